@@ -1,0 +1,1 @@
+"""Ops, types, expressions, constants, targets, diagnostics and the interpreter."""

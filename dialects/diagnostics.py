@@ -1,0 +1,80 @@
+"""Errors that a user can act on. Anything else that escapes is a compiler bug."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class CompileError(Exception):
+    """A refusal: what was found, where, and what to do about it."""
+
+    def __init__(self, message: str, *, note: str = "", help: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.note = note
+        self.help = help
+        self.node = ""
+        self.file = ""
+        self.line = 0
+
+    def __str__(self) -> str:
+        file = f"{self.file}:{self.line}" if self.file and self.line else self.file
+        lines = [": ".join(part for part in (file, self.node, self.message) if part)]
+        lines += [f"  note: {line}" for line in self.note.splitlines()]
+        lines += [f"  help: {line}" for line in self.help.splitlines()]
+        return "\n".join(lines)
+
+
+class InvalidShapeError(CompileError):
+    """Operands that do not fit together. In a branch that may never run, this is an error at run time instead."""
+
+
+class NeedsValueError(CompileError):
+    """A shape or an axis depends on values that arrive at run time. `inputs` names the graph inputs behind them."""
+
+    inputs: tuple[str, ...] = ()
+
+
+class Status(IntEnum):
+    """What the generated entry function returns. The numbers are part of the C interface."""
+
+    OK = 0
+    INPUT_SHAPE = 1
+    SHAPE = 2
+    INDEX = 3
+    BOUND = 4
+    DIVISION = 5
+    VALUE = 6
+
+    @property
+    def meaning(self) -> str:
+        return _MEANINGS[self]
+
+
+_MEANINGS = {
+    Status.OK: "success",
+    Status.INPUT_SHAPE: "an input's shape is outside what the model was compiled for",
+    Status.SHAPE: "shapes that must agree do not",
+    Status.INDEX: "an index is out of range",
+    Status.BOUND: "an extent, string or sequence is past its compiled bound",
+    Status.DIVISION: "an integer is divided by zero",
+    Status.VALUE: "an operator does not accept one of its operands' values",
+}
+
+
+class RunError(Exception):
+    """A model refused its inputs at run time. `status` is the code that the generated C returns."""
+
+    def __init__(self, status: Status, detail: str = "") -> None:
+        super().__init__(detail or status.meaning)
+        self.status = status
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The help line for a misspelt name."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.5):
+        return f"did you mean '{nearest[0]}'?"
+    return f"choose from: {', '.join(names[:40])}" if names else ""

@@ -1,0 +1,577 @@
+"""The `loop` dialect: kernels of loops over flat buffers, and the program that calls them.
+
+Buffers and loop counters go by name, as in C, and each op holds whole expressions. That keeps a kernel at a few dozen
+ops however far it is unrolled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, get_args
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Dialect, Operation, Region
+from xdsl.irdl import irdl_op_definition, prop_def, region_def, traits_def, var_region_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import NoTerminator
+
+from onnx_strata.dialects import index
+from onnx_strata.dialects.attributes import TensorAttr, parse_constant, spell_constant
+from onnx_strata.dialects.constants import Constant
+from onnx_strata.dialects.core import Port, PyAttr, StrataOp, print_body, print_symbols
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.dtypes import BOOL, INDEX
+from onnx_strata.dialects.expr import Dim, Expr, substitute
+from onnx_strata.dialects.expr_parser import ExprParser
+from onnx_strata.dialects.expr_printer import Speller, quote, spell, symbol_name
+from onnx_strata.dialects.types import TensorType, dims_of, parse_tensor_type, parse_type
+
+Kind = Literal["serial", "parallel", "reduce", "jam", "vector"]
+
+
+class Statement(StrataOp):
+    """An op of a kernel or of the program: expressions, other fields, and nested statements."""
+
+    held = prop_def(PyAttr)
+    fields = prop_def(PyAttr)
+    bodies = var_region_def()
+    traits = traits_def(NoTerminator())
+
+    @classmethod
+    def assemble(cls, exprs: Sequence[Expr], fields: Any = None, bodies: Iterable[Iterable[Operation]] = ()) -> Self:
+        properties = {"held": PyAttr(tuple(exprs)), "fields": PyAttr(fields)}
+        return cls.create(properties=properties, regions=[Region(Block(body)) for body in bodies])
+
+    def expressions(self) -> Sequence[Expr]:
+        return self.held.data
+
+    def statements(self, region: int = 0) -> list[Statement]:
+        return statements_of(self.regions[region].block)
+
+    def mapped(self, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Self:
+        """A copy with `change` applied to the expressions of this op and of those inside it."""
+        bodies = [[op.mapped(change) for op in self.statements(i)] for i in range(len(self.regions))]
+        copy = self.assemble(change(self.expressions()), self.fields.data, bodies)
+        copy.attributes = dict(self.attributes)
+        return copy
+
+    def _spelt(self, printer: Printer) -> list[str]:
+        speller = Speller(self.expressions())
+        printer.print_string("".join(f" {let} in" for let in speller.lets))
+        return [speller(expr) for expr in self.expressions()]
+
+
+def statements_of(block: Block) -> list[Statement]:
+    return list(block.ops)  # type: ignore[arg-type]
+
+
+def descend(statements: Iterable[Statement]) -> Iterator[Statement]:
+    """The statements and all those inside them, in order."""
+    for statement in statements:
+        yield from statement.walk()  # type: ignore[misc]
+
+
+def expressions_in(statements: Iterable[Statement]) -> list[Expr]:
+    return [expr for statement in descend(statements) for expr in statement.expressions()]
+
+
+def copied(statements: Iterable[Statement], values: Mapping[Expr, Expr] | None = None) -> list[Statement]:
+    """Copies of the statements, with `values` in place of variables."""
+    return [statement.mapped(lambda exprs: substitute(exprs, values or {})) for statement in statements]
+
+
+def replace_body(block: Block, statements: Iterable[Statement]) -> None:
+    """Gives `block` these statements, which belong to no block, in place of its own."""
+    fresh = list(statements)
+    for op in list(block.ops):
+        block.detach_op(op)
+    block.add_ops(fresh)
+
+
+def parse_block(exprs: ExprParser) -> list[Operation]:
+    with exprs.scope():
+        block = exprs.parser.parse_region([]).block
+    return [block.detach_op(op) for op in list(block.ops)]
+
+
+@irdl_op_definition
+class ForOp(Statement):
+    """Counts a variable from 0 to its extent. `kind` says what may be done to the loop.
+
+    serial: nothing. reduce: its body only accumulates into locals. parallel: its iterations are independent.
+    jam and vector: parallel, and chosen for `unroll-and-jam` and `vectorize`. `unroll` asks the C compiler to unroll it.
+    """
+
+    name = "loop.for"
+
+    @classmethod
+    def of(cls, variable: Expr, body: Iterable[Operation], kind: Kind = "serial", unroll: bool = False) -> Self:
+        return cls.assemble([variable], (kind, unroll), [body])
+
+    @property
+    def var(self) -> Expr:
+        return self.expressions()[0]
+
+    @property
+    def extent(self) -> Dim:
+        return index.extent(self.var)
+
+    @property
+    def kind(self) -> Kind:
+        return self.fields.data[0]
+
+    @property
+    def unroll(self) -> bool:
+        return self.fields.data[1]
+
+    def print(self, printer: Printer) -> None:
+        words = [self.kind] * (self.kind != "serial") + ["unroll"] * self.unroll
+        printer.print_string(" ".join(["", self.var.attr, "<", spell(self.extent), *words]))
+        print_body(printer, self.regions[0])
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        with exprs.scope():
+            variable = exprs.axis()
+            kind: Any = parser.parse_optional_keyword_in(get_args(Kind)) or "serial"
+            unroll = exprs.accept("unroll")
+            return cls.of(variable, parse_block(exprs), kind, unroll)
+
+
+def nest(variables: Sequence[Expr], body: Sequence[Statement], kind: Kind, unroll: bool = False) -> list[Statement]:
+    """`body` inside one loop per variable, the first outermost."""
+    statements = list(body)
+    for variable in reversed(variables):
+        statements = [ForOp.of(variable, statements, kind, unroll)]
+    return statements
+
+
+class Conditional(Statement):
+    @classmethod
+    def of(cls, condition: Expr, *bodies: Iterable[Operation]) -> Self:
+        return cls.assemble([condition], None, bodies)
+
+    @property
+    def condition(self) -> Expr:
+        return self.expressions()[0]
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self._spelt(printer)[0]}")
+        for position, region in enumerate(self.regions):
+            printer.print_string(" else" * position)
+            print_body(printer, region)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        with exprs.scope():
+            exprs.lets()
+            condition = exprs.typed(BOOL)
+        bodies = [parse_block(exprs)]
+        if cls is IfOp and exprs.accept("else"):
+            bodies.append(parse_block(exprs))
+        return cls.of(condition, *bodies)
+
+
+@irdl_op_definition
+class IfOp(Conditional):
+    """Runs its first region if the condition holds, and otherwise its second, if it has one."""
+
+    name = "loop.if"
+
+
+@irdl_op_definition
+class WhileOp(Conditional):
+    """Runs its region for as long as the condition holds."""
+
+    name = "loop.while"
+
+
+@irdl_op_definition
+class StoreOp(Statement):
+    """Writes one element or one vector."""
+
+    name = "loop.store"
+
+    @classmethod
+    def of(cls, write: Expr) -> Self:
+        return cls.assemble([write])
+
+    @property
+    def write(self) -> Expr:
+        return self.expressions()[0]
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self._spelt(printer)[0]}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        with exprs.scope():
+            exprs.lets()
+            name, _, rank = exprs.buffer()
+            return cls.of(exprs.write(name, rank))
+
+
+@irdl_op_definition
+class LocalOp(Statement):
+    """Declares a variable, or a small array of them, until the end of its block. It starts undefined."""
+
+    name = "loop.local"
+
+    @classmethod
+    def of(cls, name: str, local_type: TensorType) -> Self:
+        return cls.assemble((), (name, local_type))
+
+    @property
+    def buffer(self) -> str:
+        return self.fields.data[0]
+
+    @property
+    def type(self) -> TensorType:
+        return self.fields.data[1]
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.buffer} : {self.type}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        name, local_type = _parse_declaration(exprs)
+        exprs.buffers[name] = local_type.dtype, len(local_type.shape)
+        return cls.of(name, local_type)
+
+
+def _parse_declaration(exprs: ExprParser) -> tuple[str, TensorType]:
+    name = exprs.parser.parse_identifier()
+    exprs.expect(":")
+    declared = parse_tensor_type(exprs)
+    exprs.buffers[name] = declared.dtype, 1
+    return name, declared
+
+
+@irdl_op_definition
+class BufferOp(Statement):
+    """Declares a buffer in the arena. `plan-buffers` gives it its offset in bytes."""
+
+    name = "loop.buffer"
+
+    @classmethod
+    def of(cls, name: str, buffer_type: TensorType, offset: int | None = None) -> Self:
+        return cls.assemble(index.symbols(buffer_type.shape), (name, buffer_type, offset))
+
+    @property
+    def buffer(self) -> str:
+        return self.fields.data[0]
+
+    @property
+    def type(self) -> TensorType:
+        return self.fields.data[1]
+
+    @property
+    def offset(self) -> int | None:
+        return self.fields.data[2]
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.buffer} : {self.type}" + ("" if self.offset is None else f" at {self.offset}"))
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        return cls.of(*_parse_declaration(exprs), parser.parse_integer() if exprs.accept("at") else None)
+
+
+@irdl_op_definition
+class WeightOp(Statement):
+    """Declares a constant buffer."""
+
+    name = "loop.weight"
+
+    @classmethod
+    def of(cls, name: str, constant: Constant) -> Self:
+        op = cls.assemble((), name)
+        op.attributes["value"] = TensorAttr(constant)
+        return op
+
+    @property
+    def buffer(self) -> str:
+        return self.fields.data
+
+    @property
+    def constant(self) -> Constant:
+        value = self.attributes["value"]
+        assert isinstance(value, TensorAttr)
+        return value.data
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType.of(self.constant.dtype, self.constant.shape)
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.buffer} : {spell_constant(self.constant)}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        name = parser.parse_identifier()
+        exprs.expect(":")
+        constant = parse_constant(exprs)
+        exprs.buffers[name] = constant.dtype, 1
+        return cls.of(name, constant)
+
+
+@irdl_op_definition
+class CallOp(Statement):
+    """Runs a kernel on buffers. The kernel sees the symbols' current values. `as` names what it writes."""
+
+    name = "loop.call"
+
+    @classmethod
+    def of(cls, callee: str, buffers: Sequence[str]) -> Self:
+        return cls.assemble((), (callee, tuple(buffers)))
+
+    @property
+    def callee(self) -> str:
+        return self.fields.data[0]
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return self.fields.data[1]
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" @{self.callee}({', '.join(self.buffers)})")
+        self.print_tags(printer)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        return cls.of(exprs.at_name(), exprs.list_of(lambda: exprs.buffer()[0])).tag(*cls.parse_tags(exprs))
+
+
+@irdl_op_definition
+class BindOp(Statement):
+    """Gives symbols their values, all at once."""
+
+    name = "loop.bind"
+
+    @classmethod
+    def of(cls, values: Mapping[Expr, Dim]) -> Self:
+        return cls.assemble([index.lift(expr) for pair in values.items() for expr in pair])
+
+    @property
+    def values(self) -> dict[Expr, Expr]:
+        return dict(zip(self.expressions()[::2], self.expressions()[1::2]))
+
+    def print(self, printer: Printer) -> None:
+        spelt = self._spelt(printer)
+        printer.print_string(" " + ", ".join(f"{symbol_name(s)} = {v}" for s, v in zip(self.values, spelt[1::2])))
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+
+        def pair() -> tuple[Expr, Expr]:
+            symbol = exprs.symbol()
+            exprs.expect("=")
+            return symbol, exprs.typed(INDEX)
+
+        with exprs.scope():
+            exprs.lets()
+            return cls.of(dict(parser.parse_comma_separated_list(Parser.Delimiter.NONE, pair)))
+
+
+def parse_failure(exprs: ExprParser) -> tuple[Status, str]:
+    """`else INDEX "what is wrong"`"""
+    exprs.expect("else")
+    return Status[exprs.parser.parse_keyword_in([status.name for status in Status if status])], exprs.string()
+
+
+@irdl_op_definition
+class CheckOp(Statement):
+    """Ends the program with a status unless the condition holds."""
+
+    name = "loop.check"
+
+    @classmethod
+    def of(cls, condition: Expr, status: Status, message: str) -> Self:
+        return cls.assemble([condition], (status, message))
+
+    @property
+    def failure(self) -> tuple[Status, str]:
+        return self.fields.data
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self._spelt(printer)[0]} else {self.failure[0].name} {quote(self.failure[1])}")
+        self.print_tags(printer)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        with exprs.scope():
+            exprs.lets()
+            return cls.of(exprs.typed(BOOL), *parse_failure(exprs)).tag(*cls.parse_tags(exprs))
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A kernel's buffer. It is addressed flat; the shape is for the reader."""
+
+    name: str
+    type: TensorType
+    written: bool = False
+    reuses: tuple[str, ...] = ()
+    """The parameters that this one may share its memory with: each element is read before it is written."""
+    restrict: bool = False
+    """Whether, in every call, nothing that is written is reached both through it and through another parameter."""
+
+    def __str__(self) -> str:
+        words = ["out" if self.written else "in", f"{self.name}:", str(self.type), *["restrict"] * self.restrict]
+        return " ".join(words + [f"reuses({', '.join(self.reuses)})"] * bool(self.reuses))
+
+    @staticmethod
+    def parse(exprs: ExprParser) -> Parameter:
+        written = exprs.parser.parse_keyword_in(("in", "out")) == "out"
+        name, declared = _parse_declaration(exprs)
+        restrict = exprs.accept("restrict")
+        reuses = exprs.list_of(exprs.parser.parse_identifier) if exprs.accept("reuses") else ()
+        return Parameter(name, declared, written, tuple(reuses), restrict)
+
+
+@irdl_op_definition
+class KernelOp(StrataOp):
+    """A function over buffers. It cannot fail, and calls nothing."""
+
+    name = "loop.kernel"
+    signature = prop_def(PyAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def __init__(self, symbol: str, parameters: Sequence[Parameter], body: Iterable[Operation], macs: int = 0) -> None:
+        super().__init__(properties={"signature": PyAttr((symbol, tuple(parameters), macs))}, regions=[[Block(body)]])
+
+    @property
+    def macs(self) -> int:
+        """The multiply-adds of the formula that it was lowered from, at the largest shapes."""
+        return self.signature.data[2]
+
+    @property
+    def symbol(self) -> str:
+        return self.signature.data[0]
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self.signature.data[1]
+
+    def set_parameters(self, parameters: Iterable[Parameter]) -> None:
+        self.properties["signature"] = PyAttr((self.symbol, tuple(parameters), self.macs))
+
+    def statements(self) -> list[Statement]:
+        return statements_of(self.body.block)
+
+    def expressions(self) -> Sequence[Dim]:
+        return dims_of(parameter.type for parameter in self.parameters)
+
+    def verify_(self) -> None:
+        from onnx_strata.dialects.loop_verifier import verify_kernel
+
+        verify_kernel(self.parameters, self.statements())
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" @{self.symbol}")
+        print_symbols(printer, self)
+        printer.print_string(f" ({', '.join(map(str, self.parameters))})" + f" macs {self.macs}" * bool(self.macs))
+        print_body(printer, self.body)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        symbol = exprs.at_name()
+        exprs.declare_symbols()
+        with exprs.scope():
+            parameters = exprs.list_of(lambda: Parameter.parse(exprs))
+            macs = parser.parse_integer() if exprs.accept("macs") else 0
+            return cls(symbol, parameters, parse_block(exprs), macs)
+
+
+@irdl_op_definition
+class ProgramOp(StrataOp):
+    """The entry function. Its ports are the buffers `input_0`, ..., `output_0`, ...; the inputs bind their symbols."""
+
+    name = "loop.program"
+    ports = prop_def(PyAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def __init__(self, inputs: Sequence[Port], outputs: Sequence[Port], body: Iterable[Operation]) -> None:
+        super().__init__(properties={"ports": PyAttr((tuple(inputs), tuple(outputs)))}, regions=[[Block(body)]])
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return self.ports.data[0]
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return self.ports.data[1]
+
+    def statements(self) -> list[Statement]:
+        return statements_of(self.body.block)
+
+    def expressions(self) -> Sequence[Dim]:
+        return dims_of(port.type for port in self.inputs + self.outputs)
+
+    def verify_(self) -> None:
+        from onnx_strata.dialects.loop_verifier import verify_program
+
+        verify_program(self)
+
+    def print(self, printer: Printer) -> None:
+        print_symbols(printer, self)
+        lists = [", ".join(f"{port.type} as {quote(port.name)}" for port in ports) for ports in self.ports.data]
+        printer.print_string(f" ({lists[0]}) -> ({lists[1]})")
+        print_body(printer, self.body)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+
+        def port() -> Port:
+            port_type = parse_type(exprs)
+            exprs.expect("as")
+            return Port(exprs.string(), port_type)
+
+        exprs.declare_symbols()
+        inputs = exprs.list_of(port)
+        exprs.expect("->")
+        outputs = exprs.list_of(port)
+        with exprs.scope():
+            buffers = port_buffers("input", inputs) | port_buffers("output", outputs)
+            exprs.buffers.update({name: (each.dtype, 1) for name, each in buffers.items()})
+            return cls(inputs, outputs, parse_block(exprs))
+
+
+def port_buffers(side: str, ports: Sequence[Port]) -> dict[str, TensorType]:
+    """The buffers behind the inputs or the outputs, by name."""
+    return {
+        f"{side}_{position}{suffix}": part
+        for position, port in enumerate(ports)
+        for suffix, part in port.type.parts().items()
+    }
+
+
+def kernels_of(module: ModuleOp) -> list[KernelOp]:
+    return [op for op in module.ops if isinstance(op, KernelOp)]
+
+
+def program_of(module: ModuleOp) -> ProgramOp:
+    for op in module.ops:
+        if isinstance(op, ProgramOp):
+            return op
+    raise CompileError("the module holds no loop.program", help="run lower-to-loops first")
+
+
+LOOP = Dialect(
+    "loop", [ProgramOp, KernelOp, ForOp, IfOp, WhileOp, StoreOp, LocalOp, BufferOp, WeightOp, CallOp, BindOp, CheckOp]
+)

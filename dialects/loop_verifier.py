@@ -1,0 +1,121 @@
+"""Checks the names, types and nesting of the loop level."""
+
+from __future__ import annotations
+
+import re
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.utils.exceptions import VerifyException
+
+from onnx_strata.dialects import index, loop, scalar
+from onnx_strata.dialects.dtypes import BOOL, INDEX
+from onnx_strata.dialects.expr import ACCESSES, WRITES, Expr, walk
+from onnx_strata.dialects.types import TensorType, dims_of
+
+_PROGRAM_ONLY = (loop.BufferOp, loop.WeightOp, loop.CallOp, loop.BindOp, loop.CheckOp)
+
+
+class _Buffer(NamedTuple):
+    type: TensorType
+    writable: bool
+    flat: bool = True
+
+
+def verify_kernel(parameters: Sequence[loop.Parameter], body: Sequence[loop.Statement]) -> None:
+    buffers: ChainMap[str, _Buffer] = ChainMap()
+    for parameter in parameters:
+        _declare(buffers, parameter.name, _Buffer(parameter.type, parameter.written))
+    if unknown := [name for parameter in parameters for name in parameter.reuses if name not in buffers]:
+        raise VerifyException(f"'{unknown[0]}' is reused but is no parameter")
+    _verify_block(body, buffers, frozenset(), None)
+
+
+def verify_program(program: loop.ProgramOp) -> None:
+    module = program.parent_op()
+    kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)} if isinstance(module, ModuleOp) else {}
+    if isinstance(module, ModuleOp) and len(kernels) < len(loop.kernels_of(module)):
+        raise VerifyException("two kernels have the same name")
+    buffers = {name: _Buffer(each, False) for name, each in loop.port_buffers("input", program.inputs).items()}
+    buffers |= {name: _Buffer(each, True) for name, each in loop.port_buffers("output", program.outputs).items()}
+    _verify_block(program.statements(), ChainMap(buffers), frozenset(), kernels)
+    bound = {dim for dim in dims_of(port.type for port in program.inputs) if isinstance(dim, Expr)}
+    bound |= {s for op in loop.descend(program.statements()) if isinstance(op, loop.BindOp) for s in op.values}
+    bodies = [program.statements(), *(kernel.statements() for kernel in kernels.values())]
+    if unbound := [s for s in index.symbols(e for body in bodies for e in loop.expressions_in(body)) if s not in bound]:
+        raise VerifyException(f"symbol {unbound[0]} is bound by no input and no loop.bind")
+
+
+def _declare(buffers: ChainMap[str, _Buffer], name: str, buffer: _Buffer) -> None:
+    if name in buffers or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise VerifyException(f"buffer '{name}' is declared twice, or its name is no C identifier")
+    buffers[name] = buffer
+
+
+def _verify_block(
+    statements: Iterable[loop.Statement],
+    buffers: ChainMap[str, _Buffer],
+    variables: frozenset[Expr],
+    kernels: Mapping[str, loop.KernelOp] | None,
+) -> None:
+    for op in statements:
+        if not isinstance(op, loop.Statement) or (kernels is None and isinstance(op, _PROGRAM_ONLY)):
+            raise VerifyException(f"{op.name} cannot stand here")
+        inner = variables
+        if isinstance(op, loop.ForOp):
+            if op.var.op != "var" or any(op.var.attr == outer.attr for outer in variables):
+                raise VerifyException(f"loop counter '{op.var}' is no variable, or hides another")
+            inner = variables | {op.var}
+        elif isinstance(op, loop.LocalOp | loop.BufferOp | loop.WeightOp):
+            if isinstance(op, loop.LocalOp) and not op.type.is_static:
+                raise VerifyException(f"local '{op.buffer}' must have a fixed size")
+            _declare(buffers, op.buffer, _Buffer(op.type, not isinstance(op, loop.WeightOp), op.name != "loop.local"))
+        elif isinstance(op, loop.CallOp):
+            _verify_call(op, buffers, kernels or {})
+        elif isinstance(op, loop.Conditional | loop.CheckOp) and op.expressions()[0].dtype is not BOOL:
+            raise VerifyException(f"the condition of {op.name} is not bool")
+        for expr in walk(op.expressions()):
+            if expr.op == "reduce" or (expr.op == "var" and expr not in inner):
+                raise VerifyException(f"{op.name} uses '{expr}' outside a loop over it")
+            if expr.op in ACCESSES:
+                _verify_access(expr, buffers)
+        for region in range(len(op.regions)):
+            _verify_block(op.statements(region), buffers.new_child(), inner, kernels)
+
+
+def _verify_access(access: Expr, buffers: Mapping[str, _Buffer]) -> None:
+    if (buffer := buffers.get(access.attr)) is None:
+        raise VerifyException(f"buffer '{access.attr}' is not declared")
+    if access.op in WRITES and not buffer.writable:
+        raise VerifyException(f"buffer '{access.attr}' is read-only")
+    whole = access.op in ("load", "write")
+    if (access.dtype if whole else access.dtype.element) is not buffer.type.dtype:
+        raise VerifyException(f"buffer '{access.attr}' holds {buffer.type.dtype}, not {access.dtype}")
+    indices = scalar.subscripts(access) if whole else access.args[access.op == "vwrite" :][:1]
+    shape = (buffer.type.size,) if buffer.flat else buffer.type.shape
+    if len(indices) != len(shape) or any(position.dtype is not INDEX for position in indices):
+        raise VerifyException(f"buffer '{access.attr}' takes {len(shape)} indices")
+    if access.op == "load" and access.args[-1] is index.TRUE:
+        verify_range(access.attr, indices, shape)
+
+
+def verify_range(name: object, indices: Sequence[Expr], shape: Sequence[int | Expr]) -> None:
+    """Catches an index that is sure to leave its dimension: a sum of counters with fixed extents has an exact range."""
+    for position, dim in zip(indices, shape):
+        exact = all(atom.op == "var" and atom.args[0].op == "const" for atom in index.atoms(position))
+        if exact and isinstance(dim, int) and dim > 0 and not 0 <= position.lo <= position.hi < dim:
+            raise VerifyException(f"index '{position}' of {name} runs from {position.lo} to {position.hi}, past {dim}")
+
+
+def _verify_call(call: loop.CallOp, buffers: Mapping[str, _Buffer], kernels: Mapping[str, loop.KernelOp]) -> None:
+    if (kernel := kernels.get(call.callee)) is None:
+        raise VerifyException(f"there is no kernel @{call.callee}")
+    if len(call.buffers) != len(kernel.parameters):
+        raise VerifyException(f"@{call.callee} takes {len(kernel.parameters)} buffers, not {len(call.buffers)}")
+    for name, parameter in zip(call.buffers, kernel.parameters):
+        if name not in buffers or buffers[name].type.dtype is not parameter.type.dtype:
+            raise VerifyException(f"'{name}' is no buffer of {parameter.type.dtype}, which @{call.callee} takes")
+        if parameter.written and not buffers[name].writable:
+            raise VerifyException(f"@{call.callee} writes '{name}', which is read-only")

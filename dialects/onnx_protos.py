@@ -1,0 +1,200 @@
+"""Turns ONNX's nodes, graphs and functions into ops of the `onnx` dialect."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper, numpy_helper
+from xdsl.ir import Block, SSAValue
+
+from onnx_strata.dialects import dtypes
+from onnx_strata.dialects.core import ConstantOp, Node, ReturnOp, hint
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.onnx import FUNCTION_BODY, onnx_op
+from onnx_strata.dialects.types import UNKNOWN
+
+MAX_NESTING = 64
+MAX_NODES = 1_000_000
+
+Scope = ChainMap[str, SSAValue]
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def imported_opsets(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Any:
+    if isinstance(tensor, onnx.SparseTensorProto):
+        values, places = array_of(tensor.values), array_of(tensor.indices)
+        dense = np.full(tuple(tensor.dims), "" if values.dtype == object else 0, values.dtype)
+        dense.reshape(-1)[np.ravel_multi_index(tuple(places.T), dense.shape) if places.ndim == 2 else places] = values
+        return dense
+    dtypes.from_onnx(tensor.data_type)
+    if onnx.external_data_helper.uses_external_data(tensor):
+        raise CompileError(f"the data of tensor '{tensor.name}' is in another file", help="give the model by its path")
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError) as error:
+        raise CompileError(f"the data of tensor '{tensor.name}' does not match its shape: {error}") from error
+
+
+def attribute_value(attribute: AttributeProto) -> Any:
+    """A Python value. A type becomes its serialised TypeProto, in hexadecimal."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return array_of(value)
+        if isinstance(value, onnx.TypeProto):
+            return value.SerializeToString().hex()
+        return value.decode() if isinstance(value, bytes) else value
+
+    try:
+        value = helper.get_attribute_value(attribute)
+        if value is None or attribute.type == AttributeProto.GRAPHS:
+            raise ValueError("its type is not supported")
+        return [plain(item) for item in value] if isinstance(value, list) else plain(value)
+    except ValueError as error:
+        raise CompileError(f"cannot read attribute '{attribute.name}': {error}") from error
+
+
+def _reads(node: NodeProto) -> Iterable[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            graph = attribute.g
+            own = {v.name for v in (*graph.input, *graph.initializer)} | {o for n in graph.node for o in n.output}
+            inner = [*(name for each in graph.node for name in _reads(each)), *(v.name for v in graph.output)]
+            yield from (name for name in inner if name not in own)
+
+
+def _in_order(nodes: Sequence[NodeProto]) -> Iterable[int]:
+    """The nodes' positions, each after those that it reads from."""
+    producer = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    edges = [(producer[name], i) for i, node in enumerate(nodes) for name in _reads(node) if name in producer]
+    if all(source < reader for source, reader in edges):
+        return range(len(nodes))
+    import networkx  # a fifth of a second, which sorted graphs need not pay
+
+    graph = networkx.DiGraph(edges)
+    graph.add_nodes_from(range(len(nodes)))
+    if not networkx.is_directed_acyclic_graph(graph):
+        cycle = [Node(str(i), nodes[i].op_type, nodes[i].name).label() for i, _ in networkx.find_cycle(graph)]
+        raise CompileError(f"the graph has a cycle through {', '.join(cycle[:6])}")
+    return list(networkx.lexicographical_topological_sort(graph))
+
+
+class NodeReader:
+    """Appends ops for nodes. Types are left unknown: the formulas give them."""
+
+    def __init__(self, opsets: Mapping[str, int], functions: Iterable[FunctionProto] = ()) -> None:
+        self._module_opsets = self._opsets = opsets
+        self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in functions}
+        self._arguments: Mapping[str, AttributeProto] = {}
+        self._calls: list[FunctionProto] = []
+        self._count = 0
+
+    def read_graph(self, graph: GraphProto, block: Block, scope: Scope, path: str = "") -> None:
+        """Fills `block`, whose arguments are in `scope` already."""
+        for tensor in (*graph.initializer, *graph.sparse_initializer):
+            name = tensor.values.name if isinstance(tensor, onnx.SparseTensorProto) else tensor.name
+            if name not in scope.maps[0]:
+                block.add_op(constant := ConstantOp(array_of(tensor)).tag(names=[name]))
+                scope[name] = constant.result
+        self._read_nodes(graph.node, [value.name for value in graph.output], block, scope, path)
+
+    def read_function(
+        self, function: FunctionProto, present: Sequence[bool], attributes: Iterable[AttributeProto], path: str
+    ) -> Block:
+        """The function's body for one call, with an argument per operand that is present."""
+        if any(function is caller for caller in self._calls):
+            raise CompileError(f"function '{function.name}' calls itself, which ONNX does not allow")
+        names = [name for name, there in zip(function.input, present) if there]
+        block = Block(arg_types=[UNKNOWN] * len(names))
+        scope: Scope = ChainMap({**dict.fromkeys(function.input), **dict(zip(names, block.args))})  # type: ignore[dict-item]
+        outer = self._arguments, self._opsets
+        self._arguments = {attribute.name: attribute for attribute in (*function.attribute_proto, *attributes)}
+        self._opsets = {**self._opsets, **imported_opsets(function)}
+        self._calls.append(function)
+        self._read_nodes(function.node, function.output, block, scope, path)
+        self._calls.pop()
+        self._arguments, self._opsets = outer
+        return block
+
+    def _read_nodes(
+        self, nodes: Sequence[NodeProto], outputs: Sequence[str], block: Block, scope: Scope, path: str
+    ) -> None:
+        self._count += len(nodes)
+        if path.count("/") > 2 * MAX_NESTING or self._count > MAX_NODES:
+            raise CompileError(f"the model is past the limit of {MAX_NESTING} nested graphs or {MAX_NODES} nodes")
+        for position in _in_order(nodes):
+            proto = nodes[position]
+            node = Node(f"{path}{position}", proto.op_type, proto.name)
+            try:
+                self._read_node(proto, node, block, scope)
+            except CompileError as error:
+                error.node = error.node or node.label()
+                raise
+        if missing := [name for name in outputs if scope.get(name) is None]:
+            raise CompileError(f"no node produces output '{missing[0]}'")
+        block.add_op(ReturnOp([scope[name] for name in outputs]))
+
+    def _resolved(self, attributes: Iterable[AttributeProto]) -> Iterable[AttributeProto]:
+        """Inside a function, references to its attributes take the call's values or drop out."""
+        for attribute in attributes:
+            if not attribute.ref_attr_name:
+                yield attribute
+            elif attribute.ref_attr_name in self._arguments:
+                copy = AttributeProto()
+                copy.CopyFrom(self._arguments[attribute.ref_attr_name])
+                copy.name = attribute.name
+                yield copy
+
+    def _read_node(self, proto: NodeProto, node: Node, block: Block, scope: Scope) -> None:
+        if missing := [name for name in proto.input if name and name not in scope]:
+            raise CompileError(f"its input '{missing[0]}' is no graph input, initializer or node output")
+        inputs = [scope[name] if name else None for name in proto.input]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        domain, resolved = domain_of(proto.domain), list(self._resolved(proto.attribute))
+        attributes, subgraphs = {}, {}
+        if (function := self._functions.get((domain, proto.op_type, proto.overload))) is not None:
+            if len(inputs) > len(function.input) or len(proto.output) > len(function.output):
+                raise CompileError("it has more inputs or outputs than the function that it calls")
+            present = [value is not None for value in inputs]
+            subgraphs[FUNCTION_BODY] = self.read_function(function, present, resolved, f"{node.index}/{proto.op_type}/")
+            resolved = []
+        for attribute in resolved:
+            if attribute.type == AttributeProto.GRAPH:
+                subgraphs[attribute.name] = self._read_subgraph(attribute.g, scope, f"{node.index}/{attribute.name}/")
+            else:
+                attributes[attribute.name] = attribute_value(attribute)
+        opset = self._opsets.get(domain, 0)
+        op = onnx_op(proto.op_type, domain).make(
+            inputs,
+            [UNKNOWN if name else None for name in proto.output],
+            attributes,
+            subgraphs,
+            0 if opset == self._module_opsets.get(domain, 0) else opset,
+        )
+        names = [name for name in proto.output if name]
+        if (twice := next((n for i, n in enumerate(names) if n in scope.maps[0] or n in names[:i]), None)) is not None:
+            raise CompileError(f"its output '{twice}' is defined a second time")
+        block.add_op(op.tag([node], () if self._calls else names))
+        scope.update(zip(names, op.results))
+
+    def _read_subgraph(self, graph: GraphProto, outer: Scope, path: str) -> Block:
+        stored = {tensor.name for tensor in graph.initializer}
+        names = [value.name for value in graph.input if value.name not in stored]
+        block = Block(arg_types=[UNKNOWN] * len(names))
+        for name, argument in zip(names, block.args):
+            argument.name_hint = hint(name)
+        self.read_graph(graph, block, outer.new_child(dict(zip(names, block.args))), path)
+        return block

@@ -1,0 +1,118 @@
+"""What each scalar primitive computes, in NumPy. The C printer spells the same table.
+
+Integers wrap. Integer division and remainder truncate, and give 0 for a zero divisor. `min` and `max` pass NaN on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnx_strata.dialects.dtypes import BOOL, F32, F64, I32, I64, INDEX, U32, U64, DType
+
+INDEX_LIMIT = 1 << 30
+"""Data cast to an index saturates here, past every extent, so that index arithmetic fits 32 bits."""
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """An operation on operands of one type."""
+
+    evaluate: Callable[..., Any]
+    arity: int
+    kinds: tuple[str, ...]
+    result: DType | None = None
+    """The result's type, where it is not the operands'."""
+
+
+def _divide(a: Any, b: Any) -> Any:
+    if a.dtype.kind == "f":
+        return a / b
+    return np.floor_divide(a - np.fmod(a, b), b)
+
+
+def _shift(shift: np.ufunc) -> Callable[[Any, Any], Any]:
+    def evaluate(a: Any, b: Any) -> Any:
+        width = 8 * a.dtype.itemsize
+        return shift(a, np.where((b < 0) | (b > width), width, b).astype(a.dtype))
+
+    return evaluate
+
+
+def _erf(x: Any) -> Any:
+    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+
+
+_FLOAT = ("float",)
+_NUMBER = ("float", "int", "uint")
+_BITS = ("int", "uint", "bool")
+
+MATH: dict[str, Callable[..., Any]] = {
+    "erf": _erf,
+    "round": np.rint,
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "floor", "ceil")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+}
+
+PRIMITIVES: dict[str, Primitive] = {
+    **{name: Primitive(function, 1, _FLOAT) for name, function in MATH.items()},
+    "add": Primitive(np.add, 2, _NUMBER),
+    "sub": Primitive(np.subtract, 2, _NUMBER),
+    "mul": Primitive(np.multiply, 2, _NUMBER),
+    "div": Primitive(_divide, 2, _NUMBER),
+    "rem": Primitive(np.fmod, 2, _NUMBER),
+    "pow": Primitive(np.power, 2, _FLOAT),
+    "fma": Primitive(lambda a, b, c: a * b + c, 3, _FLOAT),
+    "neg": Primitive(np.negative, 1, _NUMBER),
+    "abs": Primitive(np.abs, 1, _NUMBER),
+    "min": Primitive(np.minimum, 2, _NUMBER),
+    "max": Primitive(np.maximum, 2, _NUMBER),
+    "lt": Primitive(np.less, 2, (*_NUMBER, "string"), BOOL),
+    "le": Primitive(np.less_equal, 2, (*_NUMBER, "string"), BOOL),
+    "eq": Primitive(np.equal, 2, (*_NUMBER, "bool", "string"), BOOL),
+    "and": Primitive(np.bitwise_and, 2, _BITS),
+    "or": Primitive(np.bitwise_or, 2, _BITS),
+    "xor": Primitive(np.bitwise_xor, 2, _BITS),
+    "not": Primitive(np.invert, 1, _BITS),
+    "shl": Primitive(_shift(np.left_shift), 2, ("int", "uint")),
+    "shr": Primitive(_shift(np.right_shift), 2, ("int", "uint")),
+}
+
+REDUCERS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.logical_and,
+    "or": np.logical_or,
+}
+
+
+def truncated_via(target: DType) -> DType:
+    """The integer type that a float saturates to on its way to `target`, which then keeps the low bits."""
+    return U64 if target is U64 else I64 if target in (I64, U32) else I32
+
+
+def convert(values: Any, source: DType, target: DType) -> Any:
+    """The `cast` primitive. Floats truncate towards zero, NaN to 0; narrow floats round to nearest even."""
+    if source.is_storage_only:
+        return convert(values.astype(source.widened.numpy), source.widened, target)
+    if target is BOOL:
+        return values != 0
+    if target is INDEX:
+        return np.clip(np.nan_to_num(values.astype(F64.numpy)), -INDEX_LIMIT, INDEX_LIMIT).astype(np.int64)
+    if source.is_float and target.is_integer:
+        via = truncated_via(target)
+        (lowest, highest), wide = via.limits, np.nan_to_num(values.astype(F64.numpy))
+        above = wide >= float(highest)
+        values = np.where(
+            above, via.numpy.type(highest), np.where(above, 0, np.maximum(wide, lowest)).astype(via.numpy)
+        )
+    if target.is_storage_only and target.is_float and not source.is_float:
+        values = values.astype(F32.numpy)
+    return values.astype(target.numpy)

@@ -1,0 +1,58 @@
+"""The options that travel in the IR, as the module's `strata.settings`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field, fields
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from onnx_strata.dialects.core import module_entry, set_module_entry
+from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.dialects.targets import Target, find_target
+
+KEY = "strata.settings"
+WEIGHT_MODES = ("auto", "inline", "source", "incbin")
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: str = "generic"
+    strict_float: bool = False
+    weights: str = "auto"
+    max_extent: int = 0
+    """The bound of a data-dependent extent that has none of its own; 0 for none."""
+    max_extents: dict[str, int] = field(default_factory=dict)
+    """The same for single values, by their ONNX names."""
+    max_string: int = 63
+    """Bytes in a string, without its NUL."""
+    max_sequence: int = 16
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "target", find_target(self.target).name)
+        object.__setattr__(self, "strict_float", bool(self.strict_float))
+        if self.weights not in WEIGHT_MODES:
+            raise CompileError(f"unknown weights mode '{self.weights}'", help=suggest(self.weights, WEIGHT_MODES))
+        for bound in (self.max_extent, self.max_string, self.max_sequence, *self.max_extents.values()):
+            if not isinstance(bound, int) or bound < 0:
+                raise CompileError(f"a bound must be a whole number that is not negative, and {bound!r} is not")
+
+    @property
+    def machine(self) -> Target:
+        return find_target(self.target)
+
+    def changed(self) -> dict[str, object]:
+        """The target, and whatever else differs from its default."""
+        defaults = asdict(Settings())
+        return {key: value for key, value in asdict(self).items() if key == "target" or value != defaults[key]}
+
+    def store(self, module: ModuleOp) -> None:
+        set_module_entry(module, KEY, self.changed())
+
+    @staticmethod
+    def of(module: Operation) -> Settings:
+        entries = module_entry(module, KEY)
+        known = [each.name for each in fields(Settings)]
+        if unknown := [key for key in entries if key not in known]:
+            raise CompileError(f"{KEY} has no entry '{unknown[0]}'", help=suggest(unknown[0], known))
+        return Settings(**entries)

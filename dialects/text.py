@@ -1,0 +1,133 @@
+"""Prints and parses whole modules, and tells which level one is at."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Literal
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ArrayAttr, Builtin, DictionaryAttr, FileLineColLoc, IntAttr, ModuleOp, StringAttr
+from xdsl.ir import Attribute, Operation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import ParseError, VerifyException
+
+from onnx_strata.dialects.attributes import ArrayData, from_attribute, is_stored, to_attribute
+from onnx_strata.dialects.constants import Constant
+from onnx_strata.dialects.core import STRATA
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.expr_parser import ExprParser
+from onnx_strata.dialects.loop import LOOP, KernelOp, ProgramOp
+from onnx_strata.dialects.onnx import OnnxOp, onnx_op
+from onnx_strata.dialects.tensor import TENSOR, TensorOp
+
+FORMAT = "strata.format"
+FORMAT_VERSION = 1
+
+Level = Literal["onnx", "tensor", "loop"]
+
+
+class StrataContext(Context):
+    """Knows our dialects, and generates an `onnx` op when it is first named."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for dialect in (Builtin, STRATA, TENSOR, LOOP):
+            self.load_dialect(dialect)
+
+    def get_optional_op(self, name: str, *, dialect_stack: Sequence[str] = ()) -> type[Operation] | None:
+        if not name.startswith("onnx."):
+            return super().get_optional_op(name, dialect_stack=dialect_stack)
+        domain, _, op_type = name.removeprefix("onnx.").rpartition(".")
+        return onnx_op(op_type, domain)
+
+
+def levels_of(module: ModuleOp) -> set[Level]:
+    """The levels that it may be at. A graph with only constants in it is at both of the upper two."""
+    if any(isinstance(op, ProgramOp | KernelOp) for op in module.ops):
+        return {"loop"}
+    for op in module.walk():
+        if isinstance(op, OnnxOp | TensorOp):
+            return {"onnx" if isinstance(op, OnnxOp) else "tensor"}
+    return {"onnx", "tensor"}
+
+
+def print_module(module: ModuleOp, locations: bool = False) -> str:
+    module.attributes = {FORMAT: to_attribute(FORMAT_VERSION), **module.attributes}
+    stream = io.StringIO()
+    Printer(stream, print_debuginfo=locations).print_op(module)
+    return stream.getvalue() + "\n"
+
+
+def stored_constants(module: ModuleOp) -> Iterator[Constant]:
+    """The constants that the printed module refers to by handle."""
+    pending: list[Attribute] = [a for op in module.walk() for a in (*op.properties.values(), *op.attributes.values())]
+    for attribute in pending:
+        if isinstance(attribute, ArrayData) and is_stored(attribute.data):
+            yield attribute.data
+        elif isinstance(attribute, ArrayAttr | DictionaryAttr):
+            pending += attribute.data if isinstance(attribute, ArrayAttr) else attribute.data.values()
+
+
+class _Parser(Parser):
+    """Gives each op the line that it stands on."""
+
+    first_line = 1
+    _counted = (0, 0)
+
+    def parse_operation(self) -> Operation:
+        position, lines = self._counted
+        lines += self.lexer.input.content.count("\n", position, self.pos)
+        self._counted = (self.pos, lines)
+        op = super().parse_operation()
+        op.location = FileLineColLoc(StringAttr(self.lexer.input.name), IntAttr(self.first_line + lines), IntAttr(1))
+        return op
+
+
+def line_of(op: Operation) -> int:
+    return op.location.line.data if isinstance(op.location, FileLineColLoc) else 0
+
+
+def parse_module(
+    text: str, file: str = "<text>", constants: Callable[[], Mapping[str, bytes]] | None = None, first_line: int = 1
+) -> ModuleOp:
+    """Parses and verifies. `constants` is called when the text first refers to a stored constant."""
+    members = cache(constants or dict)
+
+    def stored(handle: str) -> bytes:
+        if handle not in members():
+            raise CompileError(f"constant '{handle}' is not in the constants file")
+        return members()[handle]
+
+    try:
+        try:
+            parser = _Parser(StrataContext(), text, file)
+            parser.first_line = first_line
+            ExprParser.of(parser).stored = stored
+            module = parser.parse_module()
+        except ParseError as cause:
+            error = CompileError(cause.msg)
+            error.line = first_line + text.count("\n", 0, cause.span.start)
+            raise error from cause
+        version = from_attribute(module.attributes.get(FORMAT, to_attribute(FORMAT_VERSION)))
+        if version != FORMAT_VERSION:
+            raise CompileError(f"the IR has format version {version}; this release reads {FORMAT_VERSION}")
+        verify(module)
+    except CompileError as error:
+        error.file = file
+        raise
+    return module
+
+
+def verify(module: ModuleOp) -> None:
+    """Raises a short error for the first op that is not valid. xDSL's own would print the whole module."""
+    for op in module.walk(region_first=True):
+        try:
+            op.verify_()
+        except (VerifyException, TypeError) as cause:
+            error = CompileError(f"{op.name}: {cause}")
+            error.line = line_of(op)
+            error.node = op.nodes[0].label() if getattr(op, "nodes", None) else ""  # type: ignore[attr-defined]
+            raise error from cause

@@ -1,0 +1,81 @@
+"""What the passes share."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.traits import Pure
+
+from onnx_strata.dialects.core import StrataOp, name_of, nodes_of
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.text import Level, levels_of
+
+_WAY_DOWN = {"tensor": "lower-to-tensor", "loop": "lower-to-loops"}
+_ORDER = ("onnx", "tensor", "loop")
+
+
+@dataclass(frozen=True)
+class Pass(ModulePass):
+    """A pass that works on certain levels, and says so when it is given another."""
+
+    levels: ClassVar[tuple[Level, ...]]
+
+    @abstractmethod
+    def run(self, module: ModuleOp) -> None: ...
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if not (found := levels_of(op)).intersection(self.levels):
+            level = max(found, key=_ORDER.index)
+            steps = [_WAY_DOWN[each] for each in _ORDER[_ORDER.index(level) + 1 : _ORDER.index(self.levels[0]) + 1]]
+            raise CompileError(
+                f"pass '{self.name}' needs the {' or '.join(self.levels)} level, and the IR is at the {level} level",
+                help=f"run {','.join(steps)} first" if steps else "run it earlier in the pipeline",
+            )
+        self.run(op)
+
+
+def blocks_of(root: Operation) -> Iterator[Block]:
+    """Every block in `root`, outer ones first. A block may be rewritten before the next is asked for."""
+    for region in root.regions:
+        for block in region.blocks:
+            yield block
+            for op in list(block.ops):
+                yield from blocks_of(op)
+
+
+def insert_before(anchor: Operation, *ops: Operation) -> None:
+    assert anchor.parent is not None
+    anchor.parent.insert_ops_before(ops, anchor)
+
+
+def erase(op: Operation) -> None:
+    op.detach()
+    op.erase()
+
+
+def replace(old: Operation, new: StrataOp, absorbed: Sequence[Operation] = ()) -> None:
+    """Puts `new` in place of `old`. It takes over the names of `old`'s results, its nodes, and those of `absorbed`."""
+    new.tag(nodes_of([*absorbed, old]), [name_of(result) for result in old.results])
+    new.location = old.location
+    insert_before(old, new)
+    replace_results(old, new.results)
+
+
+def replace_results(old: Operation, values: Sequence[SSAValue]) -> None:
+    for result, value in zip(old.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    erase(old)
+
+
+def erase_dead(root: Operation) -> None:
+    """Erases the ops whose results nothing uses, unless they can fail."""
+    for op in list(root.walk(reverse=True)):
+        if op.parent is not None and op.results and not any(r.uses for r in op.results) and op.has_trait(Pure):
+            erase(op)

@@ -1,0 +1,90 @@
+"""The `fold-constants` pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from onnx_strata.dialects import index, tensor
+from onnx_strata.dialects.core import ConstantOp, GraphOp, StrataOp, constant_of, name_of
+from onnx_strata.dialects.diagnostics import CompileError, RunError
+from onnx_strata.dialects.interpreter import Interpreter
+from onnx_strata.dialects.onnx import OnnxOp, opsets_of
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.types import TensorType, dims_of
+from onnx_strata.passes.base import Pass, erase, erase_dead, insert_before, replace_results
+from onnx_strata.passes.isolated import trace_alone
+
+_LONGEST_ROUTINE = 1 << 12
+"""Routines are interpreted one element at a time, so one over more elements is left to the C."""
+
+
+def _bytes(types: Iterable[Attribute]) -> float:
+    return sum(each.capacity * (each.dtype.bits or 64) / 8 for each in types if isinstance(each, TensorType))
+
+
+def _is_quick(op: Operation) -> bool:
+    if isinstance(op, tensor.RoutineOp):
+        return _bytes([*op.operand_types, *op.result_types]) <= 4 * _LONGEST_ROUTINE
+    return isinstance(op, ConstantOp | tensor.ComputeOp | tensor.CheckOp)
+
+
+def _is_closed(op: Operation) -> bool:
+    inner = [expr for each in op.walk() if isinstance(each, StrataOp) for expr in each.expressions()]
+    return not index.symbols([*inner, *dims_of(op.result_types)])
+
+
+@dataclass(frozen=True)
+class FoldConstants(Pass):
+    """Replaces each op on constants by its value, unless that is more than `growth` bytes larger than its operands.
+
+    So a large broadcast stays a formula, and a large int8 weight stays int8.
+    """
+
+    name = "fold-constants"
+    levels = ("onnx", "tensor")
+
+    growth: int = 1024
+
+    def run(self, module: ModuleOp) -> None:
+        settings, opsets = Settings.of(module), opsets_of(module)
+        erase_dead(module)
+        for op in list(module.walk()):
+            if isinstance(op, ConstantOp) or not isinstance(op, OnnxOp | tensor.TensorOp):
+                continue
+            if any(constant_of(operand) is None for operand in op.operands) or not _is_closed(op):
+                continue
+            grows = _bytes(op.result_types) - _bytes(operand.type for operand in set(op.operands))
+            if grows > self.growth and not (isinstance(op, OnnxOp) and op.op_type == "Constant"):
+                continue
+            if not isinstance(op, OnnxOp):
+                self._fold(op, [*(operand.owner for operand in op.operands), op], op.results)  # type: ignore[list-item]
+            elif traced := trace_alone(op, settings, opsets):
+                builder, results = traced
+                if not builder.block.args:
+                    self._fold(op, list(builder.block.ops), [result.value for result in results])
+        erase_dead(module)
+
+    def _fold(self, op: Operation, steps: Sequence[Operation], results: Sequence[SSAValue]) -> None:
+        if not all(_is_quick(step) and _is_closed(step) for step in steps):
+            return
+        interpreter = Interpreter()
+        try:
+            for step in steps:
+                interpreter.run(step)
+        except RunError as error:
+            if isinstance(op.parent_op(), GraphOp):
+                raise CompileError(str(error)) from error
+            return  # in a branch, which may never run
+        constants = [
+            ConstantOp(interpreter.arrays[new]).tag(names=[name_of(old)]) for old, new in zip(op.results, results)
+        ]
+        sources = list(dict.fromkeys(op.operands))
+        insert_before(op, *constants)
+        replace_results(op, [constant.result for constant in constants])
+        for source in sources:  # at once, so that a chain of large weights is not all in memory together
+            if not source.uses and isinstance(source.owner, ConstantOp):
+                erase(source.owner)

@@ -1,0 +1,154 @@
+"""Operators that cut, join and pad."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    axes_of,
+    axis_of,
+    ceildiv,
+    clamp,
+    compute,
+    dims,
+    equal,
+    maximum,
+    minimum,
+    replaced,
+    require,
+    require_indices,
+    require_shape,
+    update,
+    where,
+    within,
+    wrapped,
+)
+from onnx_strata.passes.formulas.registry import lowers
+
+Integers = Tensor | Sequence[int]
+
+
+@lowers("Concat", widen=False)
+def concat(*parts: Tensor, axis: int | None) -> Tensor:
+    """Each part is written into its slot of the result, so whatever computes the part can write it there."""
+    d = axis_of(1 if axis is None else axis, parts[0].rank)
+    for part in parts:
+        require_shape(part, replaced(parts[0].shape, d, *part.shape[d : d + 1]), "an operand")
+    filled = [part for part in parts if part.shape[d] != 0] or [parts[0]]
+    if len(filled) == 1:
+        return filled[0]
+    *offsets, total = accumulate((part.shape[d] for part in filled), initial=0)
+    shape = replaced(parts[0].shape, d, total)
+    result: Tensor | list[Dim] = shape
+    for part, offset in zip(filled, offsets):
+        extents = replaced(shape, d, part.shape[d])
+        result = update(result, extents, lambda *i: (replaced(i, d, i[d] + offset), part.at(*i)))
+    assert isinstance(result, Tensor)
+    return result
+
+
+def cut(x: Tensor, axis: int, start: Dim, count: Dim) -> Tensor:
+    """`count` slices along an axis from `start`, which the caller has made sure are there."""
+    return compute(replaced(x.shape, axis, count), lambda *i: x.at(*replaced(i, axis, i[axis] + start)))
+
+
+@lowers("Split", widen=False)
+def split(
+    x: Tensor, split: Integers | None, *, axis: int | None, num_outputs: int | None, outputs: int
+) -> list[Tensor]:
+    d = axis_of(axis or 0, x.rank)
+    total, sizes = x.shape[d], [] if split is None else dims(split)
+    if not sizes:
+        require(num_outputs in (None, outputs), f"num_outputs is {num_outputs}, and the node has {outputs} outputs")
+        each = ceildiv(total, outputs)
+        sizes = [each if num_outputs is None else clamp(total - n * each, 0, each) for n in range(outputs)]
+    fits = scalar.all_of(index.lift(n) >= 0 for n in sizes) & equal(sum(sizes), total) & (len(sizes) == outputs)
+    require(fits, f"axis {d} of {x} does not split into {outputs} parts of these sizes")
+    sizes = [current().extent(clamp(n, 0, total)) for n in sizes]
+    return [cut(x, d, start, count) for start, count in zip(accumulate(sizes, initial=0), sizes)]
+
+
+@lowers("Slice", widen=False)
+def slice_operator(x: Tensor, starts: Integers, ends: Integers, axes: Integers | None, steps: Tensor | None) -> Tensor:
+    firsts, lasts = dims(starts), dims(ends)
+    chosen = range(len(firsts)) if axes is None else axes_of(axes, x.rank)
+    shape, origin, strides = list(x.shape), [index.ZERO] * x.rank, [index.ONE] * x.rank
+    for d, first, last, step in zip(chosen, firsts, lasts, dims(steps) if steps else [1] * len(firsts), strict=True):
+        n, strides[d] = x.shape[d], index.lift(step)
+        require(~equal(step, 0), "a step is zero", Status.VALUE)
+        back = where(strides[d] < 0, 1, 0)
+        origin[d] = clamp(wrapped(first, n), 0, n - back)
+        stop = clamp(n if last == scalar.INDEX_LIMIT else wrapped(last, n), -back, n - back)
+        distance = where(strides[d] < 0, origin[d] - stop, stop - origin[d])
+        shape[d] = clamp(ceildiv(distance, maximum(abs(strides[d]), 1)), 0, n)
+    return compute(shape, lambda *i: x.at(*(o + k * s for o, k, s in zip(origin, i, strides))))
+
+
+def _padded_source(position: Expr, extent: Dim, mode: str) -> Expr:
+    if mode == "edge":
+        return clamp(position, 0, extent - 1)
+    if mode == "wrap":
+        return position % maximum(extent, 1)
+    last = extent - 1
+    if index.proves(position + last) and index.proves(2 * last - position):
+        return minimum(abs(position), 2 * last - position)
+    return last - abs(position % maximum(2 * last, 1) - last)
+
+
+@lowers("Pad", widen=False)
+def pad(
+    x: Tensor,
+    pads: Integers | None,
+    value: Tensor | float | None,
+    axes: Tensor | None,
+    *,
+    mode: str,
+    paddings: Sequence[int] | None,
+) -> Tensor:
+    """Negative pads cut, and what is left is then padded."""
+    require(mode in ("constant", "edge", "reflect", "wrap"), f"mode '{mode}' is not constant, edge, reflect or wrap")
+    chosen, amounts = range(x.rank) if axes is None else axes_of(axes, x.rank), dims(pads or paddings or ())
+    require(len(amounts) == 2 * len(chosen), f"{len(amounts)} pads are given for {len(chosen)} axes")
+    ends: dict[int, tuple[Dim, Dim]] = dict(zip(chosen, zip(amounts, amounts[len(chosen) :])))
+    before, after = zip(*(ends.get(d, (0, 0)) for d in range(x.rank))) if x.rank else ((), ())
+    if isinstance(value, Tensor):
+        fill = value.item() if value.size != 0 else scalar.zero(x.dtype)
+    else:
+        fill = scalar.const(value, x.dtype) if value else scalar.zero(x.dtype)
+
+    def element(*i: Expr) -> Expr:
+        source = [k - b for k, b in zip(i, before)]
+        if mode == "constant":
+            return where(within(source, x.shape), x[source], fill)
+        kept = [(maximum(-b, 0), n + minimum(b, 0) + minimum(a, 0)) for n, b, a in zip(x.shape, before, after)]
+        return x[
+            [
+                k if within([k - o], [n]) is index.TRUE else o + _padded_source(k - o, n, mode)
+                for k, (o, n) in zip(source, kept)
+            ]
+        ]
+
+    return compute([n + b + a for n, b, a in zip(x.shape, before, after)], element)
+
+
+@lowers("Tile", since=6, widen=False)
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    shape = [n * times for n, times in zip(x.shape, dims(repeats), strict=True)]
+    return compute(shape, lambda *i: x.at(*(k % n for k, n in zip(i, x.shape))))
+
+
+@lowers("Gather", widen=False)
+def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    d = axis_of(axis, x.rank)
+    require_indices(indices, x.shape[d])
+
+    def element(*i: Expr) -> Expr:
+        return x[[*i[:d], wrapped(indices.at(*i[d : d + indices.rank]), x.shape[d]), *i[d + indices.rank :]]]
+
+    return compute(replaced(x.shape, d, *indices.shape), element)

@@ -1,0 +1,70 @@
+"""Which formula an operator has at an opset."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import pkgutil
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, TypeVar
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Definition:
+    function: Callable[..., Any]
+    since: int
+    widen: bool
+    containers: bool
+
+    @cached_property
+    def parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())
+
+
+_DEFINITIONS: dict[tuple[str, str], list[Definition]] = defaultdict(list)
+
+
+def lowers(
+    *op_types: str, since: int = 1, domain: str = "", widen: bool = True, containers: bool = False
+) -> Callable[[FunctionT], FunctionT]:
+    """Makes a function the formula of these operators, from opset `since` until a later formula takes over.
+
+    It takes the operands in order, None for one left out, and the attributes by name, with the schema's defaults. A
+    parameter may be both, for an attribute that became an operand. The keywords `outputs` and `opset` receive the
+    node's output count and its opset. It returns a value or a sequence of them, where None stands for one not produced.
+
+    With `widen`, operands of a type that C has no arithmetic on, such as float16, arrive as float32 or as bytes, and
+    results that the schema gives the same type are narrowed again. With `containers`, operands may be sequences.
+    """
+
+    def register(function: FunctionT) -> FunctionT:
+        if not function.__module__.startswith(f"{__package__}."):
+            _load()  # so that a plugin's formula comes later, and wins
+        for op_type in op_types:
+            _DEFINITIONS[domain, op_type].append(Definition(function, since, widen, containers))
+        return function
+
+    return register
+
+
+@cache
+def _load() -> None:
+    package = importlib.import_module(__package__)
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{__package__}.{module.name}")
+
+
+def definitions() -> dict[tuple[str, str], list[Definition]]:
+    """Every formula, by domain and operator."""
+    _load()
+    return _DEFINITIONS
+
+
+def find_definition(domain: str, op_type: str, opset: int) -> Definition | None:
+    usable = [each for each in definitions().get((domain, op_type), ()) if each.since <= opset]
+    return max(reversed(usable), key=lambda each: each.since, default=None)

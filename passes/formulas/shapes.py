@@ -1,0 +1,135 @@
+"""Operators that make constants, read shapes, or give the same elements another shape."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_strata.dialects import dtypes, index, scalar
+from onnx_strata.dialects.diagnostics import InvalidShapeError, Status
+from onnx_strata.dialects.dtypes import F32, F64, I64, INDEX, STRING
+from onnx_strata.dialects.expr import Dim, Expr, to_dim
+from onnx_strata.dialects.types import spell_shape
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    axes_of,
+    axis_of,
+    broadcast_shapes,
+    cast,
+    ceildiv,
+    clamp,
+    compute,
+    constant,
+    dims,
+    equal,
+    full,
+    ints,
+    maximum,
+    primitive,
+    require,
+    shape_tensor,
+    size,
+    where,
+)
+from onnx_strata.passes.formulas.registry import lowers
+
+
+@lowers("Constant")
+def constant_operator(**attributes: Any) -> Tensor:
+    ((name, value),) = attributes.items()
+    return constant(value, {"float": F32, "int": I64, "string": STRING}.get(name.removeprefix("value_").rstrip("s")))
+
+
+@lowers("ConstantOfShape")
+def constant_of_shape(shape: Tensor, *, value: Any) -> Tensor:
+    return (
+        full(dims(shape), 0, F32) if value is None else full(dims(shape), value.item(), dtypes.from_numpy(value.dtype))
+    )
+
+
+@lowers("Range")
+def range_operator(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    first, last, step = start.item(), limit.item(), delta.item()
+    require(~equal(step, 0), "delta is zero", Status.VALUE)
+    if step.op == "const" and step.dtype.is_integer:
+        count = ceildiv(cast(last - first if step.attr > 0 else first - last, INDEX), abs(step.attr))
+    else:
+        count = cast(primitive("ceil")((cast(last, F64) - cast(first, F64)) / cast(step, F64)), INDEX)
+    return compute([maximum(count, 0)], lambda i: first + cast(i, step.dtype) * step)
+
+
+@lowers("Identity", widen=False, containers=True)
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@lowers("Shape", widen=False)
+def shape_operator(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return shape_tensor(x.shape[start:end])
+
+
+@lowers("Size", widen=False)
+def size_operator(x: Tensor) -> Tensor:
+    return shape_tensor([x.size], ())
+
+
+@lowers("Reshape", widen=False)
+def reshape(x: Tensor, shape: Tensor | Sequence[int], *, allowzero: int = 0) -> Tensor:
+    """0 copies the input's extent at that place, and -1 takes what is left."""
+    asked = [index.lift(n) for n in dims(shape)]
+    message = f"{x} cannot be reshaped to {spell_shape(asked) if not any(n.reads for n in asked) else 'that shape'}"
+    wanted = [n if allowzero or d >= x.rank else where(equal(n, 0), x.shape[d], n) for d, n in enumerate(asked)]
+    open_places = sum(where(n < 0, 1, 0) for n in wanted)
+    require(scalar.all_of(n >= -1 for n in wanted) & (open_places <= 1), message)
+    known = size(where(n < 0, 1, n) for n in wanted)
+    rest = index.divide_exactly(x.size, known)
+    resolved = [where(n < 0, x.size // index.lift(known) if rest is None else rest, n) for n in wanted]
+    new = [current().extent(_at_most(n, x.size)) for n in resolved]
+    require(equal(size(new), x.size) & scalar.all_of(map(equal, new, resolved)), message)
+    return x.reshape(*new)
+
+
+def _at_most(extent: Expr, total: Dim) -> Dim:
+    """No extent of a tensor that has elements is greater than their number, which bounds one that is data."""
+    bounded = extent.reads and index.lift(total).lo > 0 and extent.hi > index.largest(total)
+    return clamp(extent, 0, total) if bounded else to_dim(extent)
+
+
+@lowers("Flatten", widen=False)
+def flatten_operator(x: Tensor, *, axis: int) -> Tensor:
+    cut = axis if axis == x.rank else axis_of(axis, x.rank)
+    return x.reshape(size(x.shape[:cut]), size(x.shape[cut:]))
+
+
+@lowers("Squeeze", widen=False)
+def squeeze(x: Tensor, axes: Tensor | Sequence[int] | None) -> Tensor:
+    gone = axes_of(axes, x.rank) if axes is not None else []
+    if not gone:
+        if any(equal(n, 1).op != "const" for n in x.shape):
+            raise InvalidShapeError(f"without axes, the rank of the result depends on the extents of {x}")
+        gone = [d for d, n in enumerate(x.shape) if n == 1]
+    require(scalar.all_of(equal(x.shape[d], 1) for d in gone), f"axes {gone} of {x} do not all have one element")
+    kept = [d for d in range(x.rank) if d not in gone]
+    return compute(
+        [x.shape[d] for d in kept], lambda *i: x.at(*(0 if d in gone else i[kept.index(d)] for d in range(x.rank)))
+    )
+
+
+@lowers("Unsqueeze", widen=False)
+def unsqueeze(x: Tensor, axes: Tensor | Sequence[int]) -> Tensor:
+    rank = x.rank + len(ints(axes))
+    added, old = axes_of(axes, rank), iter(x.shape)
+    require(x.rank + len(added) == rank, f"axes {ints(axes)} name one axis twice")
+    return x.reshape(*(1 if d in added else next(old) for d in range(rank)))
+
+
+@lowers("Expand", widen=False)
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    result = broadcast_shapes(x.shape, [current().extent(n) for n in dims(shape)])
+    return compute(result, lambda *i: x.broadcast_at(i, result))
+
+
+@lowers("Transpose", widen=False)
+def transpose(x: Tensor, *, perm: Sequence[int] | None) -> Tensor:
+    return x.transpose(range(x.rank)[::-1] if perm is None else perm)

@@ -1,0 +1,37 @@
+"""The `share-kernels` pass."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.dialects import loop
+from onnx_strata.dialects.core import PyAttr
+from onnx_strata.passes.base import Pass, erase
+
+
+@dataclass(frozen=True)
+class ShareKernels(Pass):
+    """Leaves no two equal kernels. Weights are arguments, so layers of the same shape share their code."""
+
+    name = "share-kernels"
+    levels = ("loop",)
+
+    def run(self, module: ModuleOp) -> None:
+        first: dict[Hashable, str] = {}
+        renamed = {}
+        for kernel in loop.kernels_of(module):
+            renamed[kernel.symbol] = first.setdefault((kernel.parameters, _key(kernel.statements())), kernel.symbol)
+            if renamed[kernel.symbol] != kernel.symbol:
+                erase(kernel)
+        for call in loop.descend(loop.program_of(module).statements()):
+            if isinstance(call, loop.CallOp):
+                call.properties["fields"] = PyAttr((renamed[call.callee], call.buffers))
+
+
+def _key(statements: Iterable[loop.Statement]) -> Hashable:
+    return tuple(
+        (op.name, op.held, op.fields, *(_key(op.statements(n)) for n in range(len(op.regions)))) for op in statements
+    )

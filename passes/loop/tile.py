@@ -1,0 +1,186 @@
+"""The `tile` pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from onnx_strata.dialects import index, loop, scalar
+from onnx_strata.dialects.dtypes import F32, I32
+from onnx_strata.dialects.expr import Dim, Expr, find, substitute, to_dim
+from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.types import TensorType
+from onnx_strata.passes.loop.rewriting import KernelPass, counted, perfect_nest
+from onnx_strata.passes.register_tiles import product_tile, stencil_tile
+
+VECTOR_TYPES = (F32, I32)
+
+Inner = tuple[tuple[Expr, loop.Kind], ...]
+"""The loops within a tile: each counter, and its kind."""
+
+
+@dataclass(frozen=True)
+class Tile(KernelPass):
+    """Cuts each nest of parallel loops into tiles that fit the target's registers.
+
+    The loops within a tile are marked `jam` and `vector`. What is left over at the end of a loop gets a tile of its own.
+    """
+
+    name = "tile"
+
+    def rewrite(self, kernel: KernelOp, settings: Settings) -> None:
+        axes, body = perfect_nest(kernel.statements(), "parallel")
+        if all(not isinstance(op, ForOp) or op.kind == "reduce" for op in loop.descend(body)):
+            tiled = _Nest(kernel, axes, body, settings).tiled()
+            if tiled is not None:
+                loop.replace_body(kernel.body.block, tiled)
+
+
+def _largest(axis: Expr | None) -> float:
+    return 1 if axis is None else index.largest(index.extent(axis))
+
+
+def _panel_width(address: Expr, axis: Expr) -> int | None:
+    """d, if the address steps by one within each run of d values of the axis."""
+    remainders = [a for a in index.atoms(address) if a.op == "mod" and a.args[0] is axis and a.args[1].op == "const"]
+    return (
+        remainders[0].args[1].attr if len(remainders) == 1 and index.terms(address).get((remainders[0],)) == 1 else None
+    )
+
+
+class _Nest:
+    def __init__(self, kernel: KernelOp, axes: list[Expr], body: list[Statement], settings: Settings) -> None:
+        self.axes, self.body, self.target, self.strict = axes, body, settings.machine, settings.strict_float
+        self.reduce_loops = [op for op in loop.descend(body) if isinstance(op, ForOp) and op.kind == "reduce"]
+        stores = [op.write for op in loop.descend(self.reduce_loops or body) if isinstance(op, loop.StoreOp)]
+        self.stores = list(dict.fromkeys(stores))
+        buffers = {parameter.name for parameter in kernel.parameters}
+        self.loads = [load for load in find([write.args[0] for write in self.stores], "load") if load.attr in buffers]
+        self.guarded = {v for op in loop.descend(body) if isinstance(op, loop.IfOp) for v in op.condition.vars}
+        self.vectors = self.target.lanes > 1 and all(write.dtype in VECTOR_TYPES for write in self.stores)
+
+    def _is_contiguous(self, axis: Expr) -> bool:
+        return all(
+            index.stride(load.args[0], axis) in (0, 1) or _panel_width(load.args[0], axis) for load in self.loads
+        )
+
+    def tiled(self) -> list[Statement] | None:
+        column = self.axes[-1] if self.axes else None
+        if not self.reduce_loops:
+            return (
+                self._generate(self.axes, None, 1, column, self.target.lanes)
+                if column is not None and self.vectors
+                else None
+            )
+        if self._along_reduction(column):
+            self.body = self._with_partial_sums()
+            return self._generate(self.axes, column, int(min(_largest(column), 4)), None, 1)
+        if column is None or not self._is_contiguous(column) or (self.target.lanes > 1 and not self.vectors):
+            return None
+        varying = [load for load in self.loads if column in load.args[0].vars]
+        outer = len(varying) < len(self.loads) and bool(varying)
+        shared = [axis for axis in self.axes[:-1] if any(axis not in load.args[0].vars for load in varying)]
+        row = (shared or (self.axes[:-1] if not outer else []) or [None])[-1]
+        if not outer:
+            height, width = stencil_tile(self.target, _largest(row), _largest(column))
+            return self._generate(self.axes, row, height, column, width)
+        panel = next(filter(None, (_panel_width(load.args[0], column) for load in varying)), None)
+        height, width = product_tile(self.target, _largest(row), _largest(column), panel)
+        order = self.axes
+        weights = 4 * _largest(column) * math.prod(_largest(op.var) for op in self.reduce_loops)
+        if self.target.cache and weights > self.target.cache // 4:  # one panel at a time meets all the rows
+            order = sorted(self.axes, key=lambda axis: 2 if axis in shared else axis is column)
+        return self._generate(order, row, height, column, width)
+
+    def _along_reduction(self, column: Expr | None) -> bool:
+        """Whether vectors should run along the innermost reduction, and be summed across at its end."""
+        depth, lanes = self.reduce_loops[-1].var, self.target.lanes
+        if not self.vectors or len(self.stores) != 1 or depth in self.guarded or _largest(depth) < lanes / 2:
+            return False
+        (write,) = self.stores
+        reassociates = write.dtype.is_float and write.args[0].op in ("add", "mul")
+        if (self.strict and reassociates) or not self._is_contiguous(depth):
+            return False
+        return column is None or not self._is_contiguous(column)
+
+    def _with_partial_sums(self) -> list[Statement]:
+        """acc = 0; for k { acc += x[k] }  ->  acc = 0; for l vector { part = 0; for k { part += x[16 k + l] }; acc += part }"""
+        (write,), innermost, lanes = self.stores, self.reduce_loops[-1], self.target.lanes
+        total, op = scalar.load(write.attr, (), write.dtype), write.args[0].op
+        term = next(arg for arg in reversed(write.args[0].args) if arg is not total)
+        part, lane, nothing = (
+            scalar.load("part", (), write.dtype),
+            index.var("l", lanes),
+            scalar.identity(op, write.dtype),
+        )
+        whole, rest = to_dim(innermost.extent // lanes), to_dim(innermost.extent % lanes)
+
+        def step(chunk: Dim, inside: Expr = index.TRUE) -> list[Statement]:
+            value = scalar.masked(substitute([term], {innermost.var: chunk * lanes + lane})[0], inside, nothing)
+            return [loop.StoreOp.of(scalar.write("part", (), scalar.apply(op, part, value)))]
+
+        def rebuilt(statement: Statement) -> list[Statement]:
+            if statement is innermost:
+                chunks = counted(innermost.var.attr, whole, step, "reduce")
+                return chunks + (step(whole, lane < rest) if rest != 0 else [])
+            inner = [new for old in statement.statements() for new in rebuilt(old)]
+            return [statement.assemble(statement.expressions(), statement.fields.data, [inner])]
+
+        nest = next(each for each in self.body if any(inner is innermost for inner in each.walk()))
+        start = [
+            loop.LocalOp.of("part", TensorType.of(write.dtype, ())),
+            loop.StoreOp.of(scalar.write("part", (), nothing)),
+        ]
+        finish = loop.StoreOp.of(scalar.write(write.attr, (), scalar.apply(op, total, part)))
+        across = ForOp.of(lane, [*start, *rebuilt(nest), finish], "vector")
+        return [across if each is nest else each for each in self.body]
+
+    def _generate(
+        self, order: Sequence[Expr], row: Expr | None, height: int, column: Expr | None, width: int
+    ) -> list[Statement]:
+        def level(depth: int, values: dict[Expr, Expr], inner: Inner) -> list[Statement]:
+            if depth == len(order):
+                body = loop.copied(self.body, values)
+                for counter, kind in sorted(inner, key=lambda pair: "lvu".index(pair[0].attr)):  # lanes innermost
+                    body = [ForOp.of(counter, body, kind)]
+                return body
+            axis = order[depth]
+
+            def below(value: Expr, loops: Inner) -> list[Statement]:
+                return level(depth + 1, values | {axis: value}, inner + loops)
+
+            if axis is row:
+                return _tiles(axis, height, 1, "u", below)
+            if axis is column:
+                return _tiles(axis, width, self.target.lanes, "v", below)
+            return [ForOp.of(axis, below(axis, ()), "parallel")]
+
+        return level(0, {}, ())
+
+
+def _tiles(
+    axis: Expr, size: int, lanes: int, name: str, body: Callable[[Expr, Inner], list[Statement]]
+) -> list[Statement]:
+    """The loops over an axis in whole tiles of `size`, and over what is left. `name` counts within a tile."""
+    total = index.extent(axis)
+    whole, rest = to_dim(total // size), to_dim(total % size)
+
+    def tile(start: Dim, count: Dim) -> list[Statement]:
+        steps = index.ceildiv(count, lanes) if isinstance(count, int) else 1
+        step = index.var(name, steps) if steps != 1 else index.ZERO
+        inner: Inner = ((step, "jam"),) if steps != 1 else ()
+        if lanes == 1:
+            return body(start + step, inner)
+        lane = index.var("l", scalar.apply("min", count - step * lanes, lanes))
+        return body(start + step * lanes + lane, (*inner, (lane, "vector")))
+
+    loops = counted(axis.attr, whole, lambda n: tile(n * size, size), "parallel")
+    if isinstance(rest, int):
+        return loops + counted(axis.attr, min(rest, 1), lambda _: tile(whole * size, rest), "parallel")
+
+    def single(n: Expr) -> list[Statement]:
+        return tile(whole * size + n * lanes, 1 if lanes == 1 else scalar.apply("min", rest - n * lanes, lanes))
+
+    return loops + counted(axis.attr, index.ceildiv(rest, lanes), single, "parallel")

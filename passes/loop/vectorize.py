@@ -1,0 +1,195 @@
+"""The `vectorize` pass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx_strata.dialects import index, loop, scalar
+from onnx_strata.dialects.dtypes import BOOL, F32, I32, INDEX, DType
+from onnx_strata.dialects.expr import Dim, Expr, rewrite, substitute, walk
+from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.types import TensorType
+from onnx_strata.passes.loop.rewriting import KernelPass, rewrite_loops
+
+_EXACT = {"add", "sub", "mul", "neg", "abs", "min", "max", "lt", "le", "eq"}
+_OPERATIONS: dict[DType, set[str]] = {
+    F32: _EXACT | {"div", "sqrt", "round", "floor", "ceil"},
+    I32: _EXACT | {"and", "or", "xor", "not"},
+    BOOL: {"and", "or", "xor", "not"},
+}
+_APPROXIMATE = {"exp", "erf", "tanh"}
+_CASTS = {(F32, I32), (I32, F32), (BOOL, F32), (BOOL, I32)}
+
+
+@dataclass(frozen=True)
+class Vectorize(KernelPass):
+    """Replaces each `vector` loop by operations on all its steps at once.
+
+    What has no vector form, such as a strided load, is done lane by lane through a small array.
+    """
+
+    name = "vectorize"
+
+    def rewrite(self, kernel: KernelOp, settings: Settings) -> None:
+        sizes = {parameter.name: parameter.type.size for parameter in kernel.parameters}
+
+        def rule(op: ForOp) -> list[Statement] | None:
+            if op.kind != "vector":
+                return None
+            branches = [inner for inner in loop.descend(op.statements()) if inner.regions]
+            diverges = any(op.var in expr.vars for inner in branches for expr in inner.expressions())
+            if diverges or not 1 < settings.machine.lanes >= index.largest(op.extent):
+                return [ForOp.of(op.var, loop.copied(op.statements()))]
+            return _Vectorizer(op, settings, sizes).block(op.statements())
+
+        rewrite_loops(kernel.statements(), rule)
+
+
+class _Vectorizer:
+    def __init__(self, op: ForOp, settings: Settings, sizes: Mapping[str, Dim]) -> None:
+        self.lane, self.count, self.sizes = op.var, index.lift(op.extent), sizes
+        self.lanes, self.strict = settings.machine.lanes, settings.strict_float
+        self.private = {inner.buffer for inner in loop.descend([op]) if isinstance(inner, loop.LocalOp)}
+        """The locals that each lane has its own of. They become vectors, or arrays if their type has no vectors."""
+        self.before: list[Statement] = []
+        self.arrays = 0
+
+    def block(self, statements: Sequence[Statement]) -> list[Statement]:
+        result: list[Statement] = []
+        for op in statements:
+            if isinstance(op, loop.LocalOp):
+                dtype, shape = op.type.dtype, op.type.shape
+                own = (dtype.vector(self.lanes), shape) if dtype in (F32, I32) else (dtype, (*shape, self.lanes))
+                result.append(loop.LocalOp.of(op.buffer, TensorType.of(*own)))
+            elif isinstance(op, loop.StoreOp):
+                self.before = result
+                result.append(self._store(op.write))
+            else:
+                bodies = [self.block(op.statements(n)) for n in range(len(op.regions))]
+                result.append(op.assemble(op.expressions(), op.fields.data, bodies))
+        return result
+
+    def _first(self, address: Expr) -> Expr:
+        return substitute([address], {self.lane: index.ZERO})[0]
+
+    def _store(self, write: Expr) -> Statement:
+        value, indices = write.args[0], scalar.subscripts(write)
+        if value.dtype not in (F32, I32):
+            return self._each_lane(write)
+        if write.attr in self.private:
+            return loop.StoreOp.of(scalar.write(write.attr, indices, self._vector(value)))
+        if write.attr not in self.sizes:  # total = total + part, with one total for all lanes
+            total, part = sorted(value.args, key=lambda arg: arg.attr != write.attr)
+            across = scalar.vector_op("across", [self._vector(part)], value.op, value.dtype)
+            return loop.StoreOp.of(scalar.write(write.attr, indices, scalar.apply(value.op, total, across)))
+        if value.op == "load" and value.attr in self.sizes and not self._is_contiguous(value):
+            return self._each_lane(write)
+        vector = self._vector(value)
+        if index.stride(indices[0], self.lane) == 1:
+            args = (vector, self._first(indices[0]), self.count)
+            return loop.StoreOp.of(scalar.vector_op("vwrite", args, write.attr, vector.dtype))
+        return self._each_lane(scalar.write(write.attr, indices, self._lane_of(vector)))
+
+    def _array(self, dtype: DType) -> str:
+        self.arrays += 1
+        self.before.append(local := loop.LocalOp.of(f"lanes{self.arrays}", TensorType.of(dtype, [self.lanes])))
+        return local.buffer
+
+    def _lane_of(self, vector: Expr) -> Expr:
+        """The current lane of a vector, read back from an array."""
+        name = self._array(vector.dtype.element)
+        args = (vector, index.ZERO, index.lift(self.lanes))
+        self.before.append(loop.StoreOp.of(scalar.vector_op("vwrite", args, name, vector.dtype)))
+        return scalar.load(name, [self.lane], vector.dtype.element)
+
+    def _each_lane(self, write: Expr) -> Statement:
+        def rule(expr: Expr) -> Expr | None:
+            if expr.op not in ("load", "write") or expr.attr not in self.private:
+                return None
+            indices = scalar.subscripts(expr)
+            if expr.op == "write":
+                return scalar.write(expr.attr, [*indices, self.lane], expr.args[0])
+            if expr.dtype not in (F32, I32):
+                return scalar.load(expr.attr, [*indices, self.lane], expr.dtype)
+            return self._lane_of(scalar.load(expr.attr, indices, expr.dtype.vector(self.lanes)))
+
+        return ForOp.of(self.lane, [loop.StoreOp.of(rewrite([write], rule)[0])])
+
+    def _vector(self, value: Expr) -> Expr:
+        """The value for all lanes."""
+        varying: set[Expr] = set()
+        for expr in walk([value]):
+            if (
+                expr is self.lane
+                or (expr.op == "load" and expr.attr in self.private)
+                or varying.intersection(expr.args)
+            ):
+                varying.add(expr)
+        done: dict[Expr, Expr] = {}
+
+        def get(expr: Expr) -> Expr:
+            if expr not in done:
+                done[expr] = self._leaf(expr) if expr in varying else scalar.splat(expr, self.lanes)
+            return done[expr]
+
+        for expr in walk([value], lambda expr: expr in varying and self._has_vector_form(expr)):
+            done[expr] = self._combine(expr, [get(arg) for arg in expr.args])
+        return get(value)
+
+    def _has_vector_form(self, expr: Expr) -> bool:
+        if expr.op == "cast":
+            return (expr.args[0].dtype, expr.dtype) in _CASTS
+        if expr.op == "select":
+            return expr.dtype in (F32, I32)
+        dtype = expr.args[0].dtype if expr.args and expr.op != "load" else INDEX
+        return expr.op in _OPERATIONS.get(dtype, ()) or (dtype is F32 and expr.op in _APPROXIMATE and not self.strict)
+
+    def _combine(self, expr: Expr, args: Sequence[Expr]) -> Expr:
+        if expr.op == "cast":
+            return scalar.cast(args[0], expr.dtype.vector(self.lanes))
+        if expr.op == "add" and expr.dtype is F32 and not self.strict and args[0].op == "load" and args[1].op == "mul":
+            return scalar.apply("fma", *args[1].args, args[0])
+        return scalar.rebuild(expr, tuple(args))
+
+    def _is_contiguous(self, load: Expr) -> bool:
+        return index.stride(load.args[0], self.lane) == 1
+
+    def _leaf(self, expr: Expr) -> Expr:
+        dtype = expr.dtype.vector(self.lanes)
+        if expr.op == "load" and expr.dtype in (F32, I32):
+            if expr.attr in self.private:
+                return scalar.load(expr.attr, scalar.subscripts(expr), dtype)
+            if self._is_contiguous(expr) and (loaded := self._contiguous_load(expr)) is not None:
+                return loaded
+        if expr.op == "nonneg" and isinstance(stride := index.stride(expr.args[0], self.lane), int) and not expr.reads:
+            first = self._first(expr.args[0])
+            if max(-first.lo, first.hi, abs(stride) * self.lanes) < scalar.INDEX_LIMIT:
+                steps = scalar.vector_op("iota", (), None, I32.vector(self.lanes)) * -stride
+                return steps <= scalar.splat(scalar.cast(first, I32), self.lanes)
+        held = scalar.cast(expr, I32) if expr.dtype is BOOL else expr
+        name = self._array(held.dtype)
+        self.before.append(self._each_lane(scalar.write(name, [self.lane], held)))
+        loaded = scalar.vector_op("vload", (index.ZERO, self.count, index.TRUE), name, held.dtype.vector(self.lanes))
+        return scalar.cast(loaded, dtype)
+
+    def _contiguous_load(self, load: Expr) -> Expr | None:
+        """A mask that only cuts off the last lanes shortens the load; any other needs all lanes to be in range."""
+        count, uniform, others = self.count, [], []
+        for condition in scalar.conjuncts(load.args[-1]):
+            if self.lane not in condition.vars and not condition.reads:
+                uniform.append(condition)
+            elif condition.op == "nonneg" and index.stride(condition.args[0], self.lane) == -1 and not condition.reads:
+                count = scalar.apply("min", count, scalar.apply("max", self._first(condition.args[0]) + 1, 0))
+            else:
+                others.append(condition)
+        address, dtype = load.args[0], load.dtype.vector(self.lanes)
+        varying = [condition for condition in others if self.lane in condition.vars]
+        if varying and scalar.within([address], [self.sizes[load.attr]]) is not index.TRUE:
+            return None
+        if any(expr.op == "load" and expr.attr in self.private for expr in walk(load.args)):
+            return None
+        mask = scalar.all_of([*uniform, *(condition for condition in others if condition not in varying)])
+        loaded = scalar.vector_op("vload", (self._first(address), count, mask), load.attr, dtype)
+        return scalar.select(self._vector(scalar.all_of(varying)), loaded, 0) if varying else loaded

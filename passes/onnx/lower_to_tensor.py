@@ -1,0 +1,68 @@
+"""The `lower-to-tensor` pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
+
+from onnx_strata.dialects import index
+from onnx_strata.dialects.core import GraphOp, ReturnOp, declared_shapes, graph_of
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.onnx import opsets_of
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.types import UNKNOWN, ValueType, dims_of
+from onnx_strata.passes.base import Pass, erase_dead
+from onnx_strata.passes.formulas.builder import Builder
+from onnx_strata.passes.formulas.language import Tensor, compute, require_shape
+from onnx_strata.passes.formulas.tracer import Tracer, Value, refuse_unsupported
+from onnx_strata.passes.formulas.values import argument
+
+
+@dataclass(frozen=True)
+class LowerToTensor(Pass):
+    """Replaces every `onnx` op by its operator's formula."""
+
+    name = "lower-to-tensor"
+    levels = ("onnx",)
+
+    def run(self, module: ModuleOp) -> None:
+        graph, block = graph_of(module), Block()
+        refuse_unsupported(graph.walk(), opsets_of(module))
+        inputs = list(zip(graph.input_names, graph.block.arg_types))
+        open_inputs = any(math.isinf(n.hi) for _, t in inputs for n in getattr(t, "dims", ()) if isinstance(n, Expr))
+        builder = Builder(block, Settings.of(module), bounded=not open_inputs)
+        builder.declared = declared_shapes(module)
+        arguments = []
+        for name, input_type in inputs:
+            if not isinstance(input_type, ValueType) or input_type == UNKNOWN:
+                raise CompileError(f"input '{name}' has no shape", help=f"give it one with --input-shape={name}=...")
+            arguments.append(argument(builder, input_type, name))
+        for old, new in zip(graph.block.args, arguments):
+            new.parts()[0].value.name_hint = old.name_hint
+        results = Tracer(builder, opsets_of(module)).trace_block(graph.block, arguments)
+        given = set(index.symbols(dims_of(graph.block.arg_types)))
+        with builder.node(()):
+            results = [
+                _as_declared(y, builder.declared.get(name), given, name) for y, name in zip(results, graph.output_names)
+            ]
+        block.add_op(ReturnOp([part.value for result in results for part in result.parts()]))
+        module.body.block.insert_op_before(GraphOp(block, graph.input_names, graph.output_names), graph)
+        module.body.block.erase_op(graph)
+        erase_dead(module)
+
+
+def _as_declared(output: Value, declared: Sequence[int | str] | None, given: set[Expr], name: str) -> Value:
+    """Where an extent depends on data and the model declares a number for it, checks that and fixes it."""
+    if not isinstance(output, Tensor) or declared is None or len(declared) != output.rank:
+        return output
+    shape = [
+        d if isinstance(d, int) and not given.issuperset(index.symbols([n])) else n
+        for n, d in zip(output.shape, declared)
+    ]
+    require_shape(output, shape, f"output '{name}'")
+    return output if tuple(shape) == output.shape else compute(shape, lambda *i: output[i])

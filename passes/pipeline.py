@@ -1,0 +1,75 @@
+"""Every pass by name, and the default pipeline."""
+
+from __future__ import annotations
+
+from xdsl.passes import ModulePass
+
+from onnx_strata.dialects.targets import Target
+from onnx_strata.passes.fold_constants import FoldConstants
+from onnx_strata.passes.loop.merge_loops import MergeLoops
+from onnx_strata.passes.loop.peel_borders import PeelBorders
+from onnx_strata.passes.loop.plan_buffers import PlanBuffers
+from onnx_strata.passes.loop.share_kernels import ShareKernels
+from onnx_strata.passes.loop.tile import Tile
+from onnx_strata.passes.loop.unroll_and_jam import UnrollAndJam
+from onnx_strata.passes.loop.vectorize import Vectorize
+from onnx_strata.passes.merge_duplicates import MergeDuplicates
+from onnx_strata.passes.onnx.fold_scales import FoldScales
+from onnx_strata.passes.onnx.infer_types import InferTypes
+from onnx_strata.passes.onnx.inline_functions import InlineFunctions
+from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
+from onnx_strata.passes.onnx.merge_affine import MergeAffine
+from onnx_strata.passes.onnx.simplify_shapes import SimplifyShapes
+from onnx_strata.passes.tensor.assign_layouts import AssignLayouts
+from onnx_strata.passes.tensor.fuse_elementwise import FuseElementwise
+from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
+
+PASSES: dict[str, type[ModulePass]] = {
+    each.name: each
+    for each in (
+        InferTypes,
+        InlineFunctions,
+        FoldConstants,
+        SimplifyShapes,
+        MergeAffine,
+        FoldScales,
+        LowerToTensor,
+        MergeDuplicates,
+        FuseElementwise,
+        AssignLayouts,
+        LowerToLoops,
+        MergeLoops,
+        ShareKernels,
+        Tile,
+        PeelBorders,
+        Vectorize,
+        UnrollAndJam,
+        PlanBuffers,
+    )
+}
+
+
+def default_pipeline(target: Target) -> list[ModulePass]:
+    # A machine with a cache has the memory to keep small dequantised weights as floats.
+    fold = FoldConstants(growth=1 << 18) if target.cache else FoldConstants()
+    return [
+        InlineFunctions(),
+        fold,
+        SimplifyShapes(),
+        MergeAffine(),
+        FoldScales(),
+        LowerToTensor(),
+        fold,
+        MergeDuplicates(),
+        FuseElementwise(),
+        AssignLayouts(),
+        MergeDuplicates(),
+        LowerToLoops(),
+        MergeLoops(),
+        ShareKernels(),
+        Tile(),
+        PeelBorders(),
+        *([Vectorize()] if target.lanes > 1 else []),
+        UnrollAndJam(),
+        PlanBuffers(),
+    ]

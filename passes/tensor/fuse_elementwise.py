@@ -1,0 +1,241 @@
+"""The `fuse-elementwise` pass.
+
+It walks each block backwards, so that every reader of an op has its group before the op is looked at. A group only
+notes which of its loads stand for which formulas; its expression is put together once, at the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.core import constant_of, graph_of, name_of, nodes_of
+from onnx_strata.dialects.dtypes import BOOL, INDEX
+from onnx_strata.dialects.expr import Expr, find, substitute, walk
+from onnx_strata.dialects.tensor import ComputeOp
+from onnx_strata.dialects.types import tensor_type
+from onnx_strata.passes.base import Pass, blocks_of, erase_dead, insert_before
+
+MOST_OPERANDS = 120
+"""C99 promises 127 parameters."""
+MOST_OPS = 2048
+DEEPEST_INDEX = 24
+
+
+@dataclass(frozen=True)
+class FuseElementwise(Pass):
+    """Leaves no tensor that its readers could compute on the way at no extra cost.
+
+    Views go into every reader. Elementwise ops go into the op that reads them, as a further result of it where others
+    need them too, and a reduction goes into the elementwise ops after it, which become its epilogue.
+    """
+
+    name = "fuse-elementwise"
+    levels = ("tensor",)
+
+    def run(self, module: ModuleOp) -> None:
+        erase_dead(module)
+        for block in blocks_of(graph_of(module)):
+            _Fusion(block).run()
+        erase_dead(module)
+
+
+class _Group:
+    """The ops that will be one, in the place and over the axes of the last of them."""
+
+    def __init__(self, root: ComputeOp, writes: Sequence[Expr], position: int) -> None:
+        self.root, self.position = root, position
+        self.axes, self.writes, self.results = root.axes, list(writes), list[SSAValue](root.results)
+        self.members: list[ComputeOp] = [root]
+        self.reduces = bool(root.reductions)
+        self.loads: dict[SSAValue, dict[Expr, tuple[Expr, ...]]] = {}
+        """The loads still to be decided, each with the axes of the reduction around it."""
+        self.inlined: dict[Expr, Expr] = {}
+        self.note_loads(self.writes, ())
+
+    def note_loads(self, exprs: Sequence[Expr], around: tuple[Expr, ...]) -> None:
+        def enter(expr: Expr) -> bool:
+            if expr.op == "reduce":
+                self.note_loads(expr.args[:1], expr.args[1:])
+            return (expr.reads or expr.op == "write") and expr.op != "reduce" and expr not in self.inlined
+
+        for load in walk(exprs, enter):
+            if load.op == "load":
+                known = self.loads.setdefault(load.attr, {})
+                known[load] = max(known.get(load, ()), around, key=len)
+
+    def repeats(self, value: SSAValue) -> bool:
+        """Whether it would compute some element of `value` more than once."""
+        count = 0
+        for load, around in self.loads[value].items():
+            axes = [*self.axes, *around]
+            if not all(any(axis in i.vars for i in scalar.subscripts(load)) for axis in axes):
+                return True
+            count += index.largest(index.size(map(index.extent, axes)))
+        return count > tensor_type(value).capacity
+
+    def covers(self, value: SSAValue) -> bool:
+        """Whether its only load of `value` meets each element exactly once."""
+        (load, around), *others = self.loads[value].items()
+        steps = [(i, n) for i, n in zip(scalar.subscripts(load), tensor_type(value).shape) if n != 1]
+        whole = len(steps) == len(self.axes) and set(steps) == {(axis, index.extent(axis)) for axis in self.axes}
+        return whole and not others and not around and load.args[-1] is index.TRUE
+
+    def absorb(self, op: ComputeOp, write: Expr) -> None:
+        own = [axis for total in find([write], "reduce") for axis in total.args[1:]]
+        renamed = {axis: index.var(f"r{axis.attr}", index.extent(axis)) for axis in own}
+        for load, around in self.loads.pop(op.results[0]).items():
+            values = {axis: i for axis, i in zip(scalar.subscripts(write), scalar.subscripts(load)) if axis.op == "var"}
+            (body,) = substitute(write.args[:1], values | renamed)
+            self.inlined[load] = scalar.masked(body, load.args[-1], scalar.zero(body.dtype))
+            self.note_loads([self.inlined[load]], around)
+        self.members.append(op)
+        self.reduces |= bool(own)
+
+    def build(self) -> ComputeOp:
+        done: dict[Expr, Expr] = {}
+        stack = list(self.writes)
+        while stack:
+            expr = stack[-1]
+            parts = (self.inlined[expr],) if expr in self.inlined else expr.args
+            if waiting := [part for part in parts if part.reads and part not in done]:
+                stack += waiting
+            elif stack.pop() not in done:
+                args = tuple(done.get(part, part) for part in parts)
+                done[expr] = args[0] if expr in self.inlined else scalar.rebuild(expr, args)
+        op = ComputeOp.of(self.axes, [done[write] for write in self.writes], [value.type for value in self.results])
+        op.location = self.root.location
+        return op.tag(nodes_of(reversed(self.members)), [name_of(value) for value in self.results])
+
+
+def _work(body: Expr) -> int:
+    """How many operations on data a formula does. A view does none."""
+
+    def counts(expr: Expr) -> bool:
+        if expr.op == "load":
+            return any(arg.reads for arg in expr.args)
+        free = expr.op == "select" and not expr.args[0].reads
+        return not free and bool(expr.args) and (expr.reads or expr.dtype not in (INDEX, BOOL))
+
+    return sum(map(counts, walk([body])))
+
+
+class _Fusion:
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.ops = list(block.ops)
+        self.position = {inner: n for n, op in enumerate(self.ops) for inner in op.walk()}
+        self.writes = {op: op.writes for op in self.ops if isinstance(op, ComputeOp)}
+        self.readers: dict[SSAValue, dict[_Group, None]] = {}
+        self.groups: list[_Group] = []
+        self.trail: dict[SSAValue, int] = {}
+        """For a value that can be a reduction's epilogue: the bits of the narrowest value since that reduction."""
+        for op in self.writes:
+            self._follow_trail(op)
+
+    def _trail_before(self, op: ComputeOp) -> int:
+        size = tensor_type(op.results[0]).size
+        bits = [
+            self.trail[v] for v in op.operands if v in self.trail and v.has_one_use() and tensor_type(v).size == size
+        ]
+        return min(bits, default=0)
+
+    def _follow_trail(self, op: ComputeOp) -> None:
+        bits = tensor_type(op.results[0]).dtype.bits
+        if op.reductions or (before := self._trail_before(op)):
+            self.trail[op.results[0]] = bits if op.reductions else min(bits, before)
+
+    def run(self) -> None:
+        for op in reversed(self.writes):
+            if not self._fuse(op):
+                self.groups.append(group := _Group(op, self.writes[op], self.position[op]))
+                self._note_readers(group, op)
+        renamed: dict[SSAValue, SSAValue] = {}
+        for group in self.groups:
+            if len(group.members) > 1:
+                insert_before(group.root, fused := group.build())
+                renamed.update(zip(group.results, fused.results))
+        for old, new in renamed.items():
+            old.replace_all_uses_with(new)
+        kept = {group.root for group in self.groups if len(group.members) == 1}
+        for op in self.writes:
+            if op not in kept:
+                op.detach()
+                op.drop_all_references()
+
+    def _note_readers(self, group: _Group, op: ComputeOp) -> None:
+        for operand in op.operands:
+            if operand in group.loads:
+                self.readers.setdefault(operand, {})[group] = None
+
+    def _other_uses(self, value: SSAValue) -> Iterable[int]:
+        """The positions of the uses that need it as a tensor."""
+        for use in value.uses:
+            user = use.operation
+            if (
+                not isinstance(user, ComputeOp)
+                or user not in self.writes
+                or any(w.attr is value for w in self.writes[user])
+            ):
+                yield self.position[user]
+
+    def _fuse(self, op: ComputeOp) -> bool:
+        """Gives `op` to the groups that should compute it. True if it is not needed as an op of its own after that."""
+        if len(op.results) > 1 or not op.is_plain():
+            return False
+        value, (write,) = op.results[0], self.writes[op]
+        readers, others = list(self.readers.get(value, ())), list(self._other_uses(value))
+        roomy = [group for group in readers if self._has_room(group, op)]
+        work = _work(write.args[0])
+        if not work:
+            takers = roomy
+        elif len(readers) == 1 and not others:
+            takers = [group for group in roomy if self._suits(group, op)]
+        elif not others and work <= 2 and self._rereads(op) and all(self._suits(g, op) for g in readers):
+            takers = roomy
+        else:
+            first = min(readers, key=lambda group: group.position, default=None)
+            if first not in roomy or first is None or any(position <= first.position for position in others):
+                return False
+            if not (self._suits(first, op) and first.covers(value)):
+                return False
+            (load,) = first.loads[value]
+            first.writes.append(scalar.write(None, scalar.subscripts(load), load))
+            first.results.append(value)
+            self._give(op, [first])
+            return True
+        self._give(op, takers)
+        return len(takers) == len(readers) and not others
+
+    def _give(self, op: ComputeOp, groups: Sequence[_Group]) -> None:
+        for group in groups:
+            group.absorb(op, self.writes[op][0])
+            self._note_readers(group, op)
+
+    def _has_room(self, group: _Group, op: ComputeOp) -> bool:
+        shallow = all(load.height <= DEEPEST_INDEX for load in group.loads[op.results[0]])
+        operands = len(group.loads) + len(op.operands) + len(group.results)
+        return shallow and operands <= MOST_OPERANDS and len(group.members) < MOST_OPS
+
+    def _suits(self, group: _Group, op: ComputeOp) -> bool:
+        value = op.results[0]
+        if group.repeats(value):
+            return False
+        if op.reductions:
+            (load, _), *others = group.loads[value].items()
+            return not (group.reduces or others or any(arg.reads for arg in load.args)) and load.args[-1] is index.TRUE
+        # What can be the epilogue of an earlier reduction stays there, unless that would store wider elements.
+        return not (group.reduces and self._trail_before(op) >= tensor_type(value).dtype.bits > 0)
+
+    def _rereads(self, op: ComputeOp) -> bool:
+        """Whether reading its operands in place of its result moves no more memory."""
+        own = tensor_type(op.results[0])
+        large = [v for v in op.operands if tensor_type(v).capacity >= own.capacity]
+        if len(large) != 1 or op.reductions:
+            return not large and not op.reductions
+        stored = large[0].has_more_than_one_use() or not isinstance(large[0].owner, Operation)
+        return stored or constant_of(large[0]) is not None or tensor_type(large[0]).dtype.bits < own.dtype.bits

@@ -1,0 +1,230 @@
+"""The `lower-to-loops` pass."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from onnx_strata.dialects import index, loop, scalar, tensor
+from onnx_strata.dialects.core import ConstantOp, GraphOp, Node, Port, ShapeOp, StrataOp, graph_of, name_of, returned
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.dtypes import BOOL
+from onnx_strata.dialects.expr import Expr, find
+from onnx_strata.dialects.types import TensorType, tensor_type
+from onnx_strata.passes.base import Pass
+from onnx_strata.passes.tensor import kernel_bodies
+from onnx_strata.passes.tensor.kernel_bodies import Body, flattened
+
+MOST_ELEMENTS = (1 << 31) - 1
+
+
+@dataclass(frozen=True)
+class LowerToLoops(Pass):
+    """Makes each op a kernel of plain loops, each tensor a buffer, and the graph a program that calls the kernels."""
+
+    name = "lower-to-loops"
+    levels = ("tensor",)
+
+    def run(self, module: ModuleOp) -> None:
+        graph = graph_of(module)
+        _refuse_unbounded(graph)
+        inputs = [Port(name, tensor_type(value)) for name, value in zip(graph.input_names, graph.block.args)]
+        outputs = [Port(name, tensor_type(value)) for name, value in zip(graph.output_names, returned(graph.block))]
+        lowering = _Lowering()
+        lowering.buffers.update(zip(graph.block.args, loop.port_buffers("input", inputs)))
+        body = lowering.lower_into(graph.block, list(loop.port_buffers("output", outputs)))
+        module.body.block.erase_op(graph)
+        module.body.block.add_ops([*lowering.kernels, loop.ProgramOp(inputs, outputs, [*lowering.weights, *body])])
+
+
+def _refuse_unbounded(graph: GraphOp) -> None:
+    for name, value in zip(graph.input_names, graph.block.args):
+        for symbol in index.symbols(tensor_type(value).shape):
+            if math.isinf(symbol.hi):
+                raise CompileError(
+                    f"dimension '{symbol.attr[0]}' of input '{name}', {value.type}, has no upper bound",
+                    help=f"fix it with --dim {symbol.attr[0]}=N, or bound it with --dim {symbol.attr[0]}=1..N",
+                )
+    for value in [*graph.block.args, *(result for op in graph.walk() for result in op.results)]:
+        own = tensor_type(value)
+        if own.capacity > MOST_ELEMENTS or any(index.largest(dim) >= scalar.INDEX_LIMIT for dim in own.shape):
+            error = CompileError(
+                f"a tensor of type {own} is past the limit of {MOST_ELEMENTS} elements, and 2**30 along an axis",
+                help="give it tighter bounds with --dim, --input-shape or --max-extent",
+            )
+            error.node = value.owner.nodes[0].label() if getattr(value.owner, "nodes", None) else ""  # type: ignore[union-attr]
+            raise error
+
+
+def _kernel_name(nodes: Sequence[Node]) -> str:
+    """After the node that does the most, which is the one that is no view and no activation if there is one."""
+    if not nodes:
+        return "copy"
+    heavy = ("Conv", "MatMul", "Gemm", "Pool", "Reduce", "Softmax", "Normalization", "Gather")
+    node = next((node for node in nodes if any(word in node.op_type for word in heavy)), nodes[-1])
+    return (
+        "_".join(re.findall(r"[a-z0-9]+", f"op_{node.op_type}_{node.index}".lower())[1:])[:48].lstrip("0123456789_")
+        or "op"
+    )
+
+
+class _Lowering:
+    def __init__(self) -> None:
+        self.buffers: dict[SSAValue, str] = {}
+        self.kernels: list[loop.KernelOp] = []
+        self.weights: list[loop.WeightOp] = []
+        self._names: Counter[str] = Counter()
+
+    def lower_into(self, block: Block, targets: Sequence[str], carried: bool = False) -> list[loop.Statement]:
+        """The statements of a block that leave its results in `targets`; with `carried`, its arguments are there."""
+        lowering = _BlockLowering(self, block, [] if carried else targets, carried)
+        for op in list(block.ops)[:-1]:
+            lowering.lower(op)
+        lowering.move(returned(block), targets)
+        return lowering.statements
+
+    def fresh(self, stem: str) -> str:
+        self._names[stem] += 1
+        return f"{stem}{self._names[stem] - 1}"
+
+    def kernel(self, body: Body, nodes: Sequence[Node]) -> str:
+        stem = _kernel_name(nodes)
+        self._names[stem] += 1
+        name = stem if self._names[stem] == 1 else f"{stem}__{self._names[stem]}"
+        self.kernels.append(loop.KernelOp(name, body.parameters, body.statements, body.macs))
+        return name
+
+
+class _BlockLowering:
+    def __init__(self, outer: _Lowering, block: Block, targets: Sequence[str], owns_arguments: bool) -> None:
+        self.outer, self.block, self.owns_arguments = outer, block, owns_arguments
+        self.buffers = outer.buffers
+        self.statements: list[loop.Statement] = []
+        self.last_user = {value: op for op in block.ops for inner in op.walk() for value in inner.operands}
+        self.wanted: dict[SSAValue, str] = {}
+        """Where a value has to end up, so that it is computed there."""
+        for value, target in zip(returned(block), targets):
+            while value not in self.wanted and isinstance(op := value.owner, tensor.TensorOp) and op.parent is block:
+                self.wanted[value] = target
+                start = self._start(op, op.results.index(value))
+                if start is None or not self._is_expendable(start, op):
+                    break
+                value = start
+
+    @staticmethod
+    def _start(op: Operation, position: int) -> SSAValue | None:
+        return op.destination(position) if isinstance(op, tensor.ComputeOp | tensor.RoutineOp) else None
+
+    def _is_expendable(self, value: SSAValue, op: Operation) -> bool:
+        """Whether `op` may overwrite the value's buffer."""
+        owner = value.owner
+        owned = (
+            self.owns_arguments
+            if owner is self.block
+            else owner.parent is self.block and not isinstance(owner, ConstantOp)
+        )
+        uses = sum(operand is value for inner in op.walk() for operand in inner.operands)
+        if isinstance(op, tensor.ComputeOp):
+            writes = op.writes
+            uses = sum(w.attr is value for w in writes) + any(
+                load.attr is value for load in find([arg for w in writes for arg in w.args], "load")
+            )
+        return owned and uses == 1 and self.last_user[value] is op
+
+    def _declare(self, own: TensorType) -> str:
+        self.statements.append(buffer := loop.BufferOp.of(self.outer.fresh("t"), own))
+        return buffer.buffer
+
+    def _place(self, op: Operation, result: SSAValue, start: SSAValue | None) -> None:
+        """Gives a result its buffer, holding `start`."""
+        wanted, own = self.wanted.get(result), tensor_type(result)
+        fits = start is not None and tensor_type(start).capacity >= own.capacity
+        if start is not None and fits and self._is_expendable(start, op) and wanted in (None, self.buffers[start]):
+            self.buffers[result] = self.buffers[start]
+            return
+        self.buffers[result] = wanted or self._declare(own)
+        if start is not None:
+            self._copy(self.buffers[start], self.buffers[result], tensor_type(start))
+
+    def _copy(self, source: str, target: str, own: TensorType) -> None:
+        self._call(kernel_bodies.copy_body(own), [source, target], None)
+
+    def _call(self, body: Body, buffers: Sequence[str], op: StrataOp | None) -> None:
+        if body.statements:
+            call = loop.CallOp.of(self.outer.kernel(body, op.nodes if op else ()), buffers)
+            written = [value for parameter, value in zip(body.parameters, body.values) if parameter.written]
+            self.statements.append(call.tag(op.nodes if op else (), [name_of(value) for value in written]))
+
+    def move(self, values: Sequence[SSAValue], targets: Sequence[str]) -> None:
+        """Copies the values to the targets as if all at once."""
+        moves = [(self.buffers[v], t, tensor_type(v)) for v, t in zip(values, targets) if self.buffers[v] != t]
+        overwritten = {target for _, target, _ in moves}
+        for n, (source, target, own) in enumerate(moves):
+            if source in overwritten:
+                moves[n] = (self._declare(own), target, own)
+                self._copy(source, moves[n][0], own)
+        for move in moves:
+            self._copy(*move)
+
+    def _scalars(self, op: tensor.TensorOp) -> list[Expr]:
+        return flattened(op.bound(), {value: self.buffers[value] for value in op.operands})
+
+    def _bind(self, values: Mapping[Expr, int | Expr]) -> list[loop.Statement]:
+        changed = {symbol: value for symbol, value in values.items() if symbol is not value}
+        return [loop.BindOp.of(changed)] if changed else []
+
+    def lower(self, op: Operation) -> None:
+        if isinstance(op, ConstantOp):
+            self.buffers[op.result] = self.outer.fresh("w")
+            self.outer.weights.append(loop.WeightOp.of(self.buffers[op.result], op.value.data))
+        elif isinstance(op, tensor.CheckOp):
+            self.statements.append(loop.CheckOp.of(self._scalars(op)[0], *op.failure).tag(op.nodes))
+        elif isinstance(op, tensor.ExtentOp):
+            symbol, value = self._scalars(op)
+            self.statements += self._bind({symbol: value})
+        elif isinstance(op, tensor.IfOp):
+            self._lower_if(op)
+        elif isinstance(op, tensor.LoopOp):
+            self._lower_loop(op)
+        elif isinstance(op, tensor.ComputeOp | tensor.RoutineOp | ShapeOp):
+            for position, result in enumerate(op.results):
+                self._place(op, result, self._start(op, position))
+            body = _BODIES[type(op)](op)  # type: ignore[operator]
+            self._call(body, [self.buffers[value] for value in body.values], op)
+        else:
+            raise CompileError(f"{op.name} cannot be lowered to loops")
+
+    def _lower_if(self, op: tensor.IfOp) -> None:
+        for result in op.results:
+            self._place(op, result, None)
+        targets = [self.buffers[result] for result in op.results]
+        branches = [
+            self.outer.lower_into(region.block, targets) + self._bind(op.extents_from(returned(region.block)))
+            for region in op.regions
+        ]
+        self.statements.append(loop.IfOp.of(self._scalars(op)[0], *branches))
+
+    def _lower_loop(self, op: tensor.LoopOp) -> None:
+        trips, step, done = self._scalars(op)[:3]
+        for result, argument, start in zip(op.results, op.block.args, op.initial):
+            self._place(op, result, start)
+            self.buffers[argument] = self.buffers[result]
+        targets = [self.buffers[result] for result in op.results]
+        self.statements += self._bind({done: 0, **op.extents_from(op.initial)})
+        body = self._bind({step: done}) + self.outer.lower_into(op.block, targets, carried=True)
+        body += self._bind({done: step + 1, **op.extents_from(returned(op.block))})
+        going = scalar.load(targets[0], [0], BOOL) if op.conditional else index.TRUE
+        self.statements.append(loop.WhileOp.of((done < trips) & going, body))
+
+
+_BODIES = {
+    tensor.ComputeOp: kernel_bodies.compute_body,
+    tensor.RoutineOp: kernel_bodies.routine_body,
+    ShapeOp: kernel_bodies.shape_body,
+}

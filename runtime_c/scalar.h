@@ -1,0 +1,119 @@
+/* Scalar operations that C lacks, or leaves undefined for some operands.
+ *
+ * In every header here, blank lines separate the definitions. A generated file gets those that it uses, so a
+ * definition holds no blank line.
+ */
+
+/* Define it as nothing to drop the promise that a kernel's buffers do not overlap. */
+#ifndef STRATA_RESTRICT
+#define STRATA_RESTRICT restrict
+#endif
+
+/* A kernel has the registers to itself, and its stack frame ends with it. */
+#ifndef STRATA_KERNEL
+#if defined(__GNUC__) && !defined(__clang__)
+#define STRATA_KERNEL static __attribute__((noinline, noclone))
+#elif defined(__clang__)
+#define STRATA_KERNEL static __attribute__((noinline))
+#else
+#define STRATA_KERNEL static
+#endif
+#endif
+
+#if defined(__clang__)
+#define STRATA_UNROLL _Pragma("unroll")
+#elif defined(__GNUC__) && __GNUC__ >= 8
+#define STRATA_UNROLL _Pragma("GCC unroll 64")
+#else
+#define STRATA_UNROLL
+#endif
+
+/* Division that rounds down, for b >= 0. Dividing by zero gives zero. */
+static inline ptrdiff_t strata_floordiv(ptrdiff_t a, ptrdiff_t b) { return b == 0 ? 0 : a / b - (a % b < 0); }
+
+static inline ptrdiff_t strata_mod(ptrdiff_t a, ptrdiff_t b) { return a - strata_floordiv(a, b) * b; }
+
+static inline ptrdiff_t strata_min_index(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
+
+static inline ptrdiff_t strata_max_index(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b; }
+
+/* Data as an index. It saturates past every extent, so that sums of indices fit 32 bits. */
+static inline ptrdiff_t strata_index_i64(int64_t x) {
+    return x < -0x40000000 ? -0x40000000 : x > 0x40000000 ? 0x40000000 : (ptrdiff_t)x;
+}
+
+static inline ptrdiff_t strata_index_u64(uint64_t x) { return x > 0x40000000u ? 0x40000000 : (ptrdiff_t)x; }
+
+/* The minimum and the maximum of floats pass NaN on. */
+static inline float strata_min_f32(float a, float b) { return a < b || a != a ? a : b; }
+
+static inline float strata_max_f32(float a, float b) { return a > b || a != a ? a : b; }
+
+static inline double strata_min_f64(double a, double b) { return a < b || a != a ? a : b; }
+
+static inline double strata_max_f64(double a, double b) { return a > b || a != a ? a : b; }
+
+static inline int32_t strata_min_i32(int32_t a, int32_t b) { return a < b ? a : b; }
+
+static inline int32_t strata_max_i32(int32_t a, int32_t b) { return a > b ? a : b; }
+
+static inline int64_t strata_min_i64(int64_t a, int64_t b) { return a < b ? a : b; }
+
+static inline int64_t strata_max_i64(int64_t a, int64_t b) { return a > b ? a : b; }
+
+static inline uint64_t strata_min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+static inline uint64_t strata_max_u64(uint64_t a, uint64_t b) { return a > b ? a : b; }
+
+/* Integer division never traps: a zero divisor gives zero, and the lowest value over -1 wraps. */
+static inline int32_t strata_div_i32(int32_t a, int32_t b) { return b == -1 ? (int32_t)(0u - (uint32_t)a) : b ? a / b : 0; }
+
+static inline int64_t strata_div_i64(int64_t a, int64_t b) { return b == -1 ? (int64_t)(0u - (uint64_t)a) : b ? a / b : 0; }
+
+static inline uint64_t strata_div_u64(uint64_t a, uint64_t b) { return b ? a / b : 0; }
+
+static inline int32_t strata_rem_i32(int32_t a, int32_t b) { return b == 0 || b == -1 ? 0 : a % b; }
+
+static inline int64_t strata_rem_i64(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
+
+static inline uint64_t strata_rem_u64(uint64_t a, uint64_t b) { return b ? a % b : 0; }
+
+static inline int32_t strata_abs_i32(int32_t a) { return a < 0 ? (int32_t)(0u - (uint32_t)a) : a; }
+
+static inline int64_t strata_abs_i64(int64_t a) { return a < 0 ? (int64_t)(0u - (uint64_t)a) : a; }
+
+/* A shift by the width or more, or by less than nothing, shifts all bits out. */
+static inline int32_t strata_shl_i32(int32_t a, int32_t n) { return (uint32_t)n < 32 ? (int32_t)((uint32_t)a << n) : 0; }
+
+static inline int64_t strata_shl_i64(int64_t a, int64_t n) { return (uint64_t)n < 64 ? (int64_t)((uint64_t)a << n) : 0; }
+
+static inline uint64_t strata_shl_u64(uint64_t a, uint64_t n) { return n < 64 ? a << n : 0; }
+
+static inline int32_t strata_shr_i32(int32_t a, int32_t n) { return a >> ((uint32_t)n < 32 ? n : 31); }
+
+static inline int64_t strata_shr_i64(int64_t a, int64_t n) { return a >> ((uint64_t)n < 64 ? n : 63); }
+
+static inline uint64_t strata_shr_u64(uint64_t a, uint64_t n) { return n < 64 ? a >> n : 0; }
+
+/* A float as an integer: towards zero, saturating, and NaN as 0. */
+static inline int32_t strata_i32_from_f32(float x) {
+    return x >= 2147483648.0f ? INT32_MAX : x > -2147483648.0f ? (int32_t)x : x == x ? INT32_MIN : 0;
+}
+
+static inline int32_t strata_i32_from_f64(double x) {
+    return x >= 2147483648.0 ? INT32_MAX : x > -2147483648.0 ? (int32_t)x : x == x ? INT32_MIN : 0;
+}
+
+static inline int64_t strata_i64_from_f64(double x) {
+    return x >= 9223372036854775808.0 ? INT64_MAX : x > -9223372036854775808.0 ? (int64_t)x : x == x ? INT64_MIN : 0;
+}
+
+static inline uint64_t strata_u64_from_f64(double x) { return x >= 18446744073709551616.0 ? UINT64_MAX : x > 0 ? (uint64_t)x : 0; }
+
+static inline uint32_t strata_bits_f32(float x) { uint32_t bits; memcpy(&bits, &x, sizeof bits); return bits; }
+
+static inline uint64_t strata_bits_f64(double x) { uint64_t bits; memcpy(&bits, &x, sizeof bits); return bits; }
+
+static inline float strata_f32_from_bits(uint32_t bits) { float x; memcpy(&x, &bits, sizeof x); return x; }
+
+static inline double strata_f64_from_bits(uint64_t bits) { double x; memcpy(&x, &bits, sizeof x); return x; }

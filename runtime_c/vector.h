@@ -1,0 +1,125 @@
+/* Vectors of STRATA_LANES 32-bit elements, for any target. A vector of bool is -1 or 0 in each lane of a strata_i32v. */
+
+#define STRATA_INLINE static inline __attribute__((always_inline))
+
+typedef float strata_f32v __attribute__((vector_size(4 * STRATA_LANES)));
+
+typedef int32_t strata_i32v __attribute__((vector_size(4 * STRATA_LANES)));
+
+typedef uint32_t strata_u32v __attribute__((vector_size(4 * STRATA_LANES)));
+
+typedef float strata_unaligned_f32v __attribute__((vector_size(4 * STRATA_LANES), aligned(4), may_alias));
+
+/* Subtracting zero keeps the sign of -0.0, which adding it would not. */
+STRATA_INLINE strata_f32v strata_splat_f32v(float x) { return x - (strata_f32v){0}; }
+
+STRATA_INLINE strata_i32v strata_splat_i32v(int32_t x) { return x - (strata_i32v){0}; }
+
+STRATA_INLINE strata_i32v strata_splat_boolv(int x) { return strata_splat_i32v(x ? -1 : 0); }
+
+STRATA_INLINE strata_i32v strata_iota_i32v(void) {
+    strata_i32v v = {0};
+    STRATA_UNROLL for (int l = 0; l < STRATA_LANES; l++) v[l] = l;
+    return v;
+}
+
+/* Loads and stores take the number of lanes to move, and need only the element's alignment. */
+STRATA_INLINE strata_f32v strata_load_f32v(const float *p, ptrdiff_t n) {
+    if (__builtin_constant_p(n) && n == STRATA_LANES) return *(const strata_unaligned_f32v *)p;
+    return strata_load_first_f32v(p, n);
+}
+
+STRATA_INLINE void strata_store_f32v(float *p, strata_f32v v, ptrdiff_t n) {
+    if (__builtin_constant_p(n) && n == STRATA_LANES) *(strata_unaligned_f32v *)p = v;
+    else strata_store_first_f32v(p, v, n);
+}
+
+STRATA_INLINE strata_i32v strata_load_i32v(const int32_t *p, ptrdiff_t n) {
+    return (strata_i32v)strata_load_f32v((const float *)(const void *)p, n);
+}
+
+STRATA_INLINE void strata_store_i32v(int32_t *p, strata_i32v v, ptrdiff_t n) {
+    strata_store_f32v((float *)(void *)p, (strata_f32v)v, n);
+}
+
+STRATA_INLINE strata_i32v strata_select_i32v(strata_i32v mask, strata_i32v a, strata_i32v b) { return (mask & a) | (~mask & b); }
+
+STRATA_INLINE strata_f32v strata_select_f32v(strata_i32v mask, strata_f32v a, strata_f32v b) {
+    return (strata_f32v)strata_select_i32v(mask, (strata_i32v)a, (strata_i32v)b);
+}
+
+/* These pass NaN on. Where a is a literal, the test for it folds away. */
+STRATA_INLINE strata_f32v strata_max_f32v(strata_f32v a, strata_f32v b) {
+    return (strata_f32v)((strata_i32v)strata_greater_f32v(a, b) | (a != a));
+}
+
+STRATA_INLINE strata_f32v strata_min_f32v(strata_f32v a, strata_f32v b) {
+    return (strata_f32v)((strata_i32v)strata_lesser_f32v(a, b) | (a != a));
+}
+
+STRATA_INLINE strata_i32v strata_max_i32v(strata_i32v a, strata_i32v b) { return strata_select_i32v(a > b, a, b); }
+
+STRATA_INLINE strata_i32v strata_min_i32v(strata_i32v a, strata_i32v b) { return strata_select_i32v(a < b, a, b); }
+
+STRATA_INLINE strata_f32v strata_abs_f32v(strata_f32v x) { return (strata_f32v)((strata_i32v)x & INT32_MAX); }
+
+/* Integers wrap, which C promises only of unsigned ones. */
+STRATA_INLINE strata_i32v strata_add_i32v(strata_i32v a, strata_i32v b) { return (strata_i32v)((strata_u32v)a + (strata_u32v)b); }
+
+STRATA_INLINE strata_i32v strata_sub_i32v(strata_i32v a, strata_i32v b) { return (strata_i32v)((strata_u32v)a - (strata_u32v)b); }
+
+STRATA_INLINE strata_i32v strata_mul_i32v(strata_i32v a, strata_i32v b) { return (strata_i32v)((strata_u32v)a * (strata_u32v)b); }
+
+STRATA_INLINE strata_i32v strata_neg_i32v(strata_i32v x) { return (strata_i32v)-(strata_u32v)x; }
+
+STRATA_INLINE strata_i32v strata_abs_i32v(strata_i32v x) { return strata_max_i32v(x, strata_neg_i32v(x)); }
+
+STRATA_INLINE strata_f32v strata_f32v_from_i32v(strata_i32v x) { return __builtin_convertvector(x, strata_f32v); }
+
+/* Towards zero, saturating, and NaN as 0. */
+STRATA_INLINE strata_i32v strata_i32v_from_f32v(strata_f32v x) {
+    const strata_i32v fits = strata_abs_f32v(x) < 2147483648.0f;
+    const strata_i32v whole = __builtin_convertvector((strata_f32v)((strata_i32v)x & fits), strata_i32v);
+    return whole | (~fits & (((x > 0.0f) & INT32_MAX) | ((x < 0.0f) & INT32_MIN)));
+}
+
+STRATA_INLINE strata_i32v strata_i32v_from_boolv(strata_i32v mask) { return mask & 1; }
+
+STRATA_INLINE strata_f32v strata_f32v_from_boolv(strata_i32v mask) { return strata_f32v_from_i32v(mask & 1); }
+
+/* Each lane from the one whose number differs from its own in the bit `distance`. */
+STRATA_INLINE strata_i32v strata_swap_i32v(strata_i32v v, int distance) {
+#ifdef __clang__
+    strata_i32v r = v;
+    STRATA_UNROLL for (int l = 0; l < STRATA_LANES; l++) r[l] = v[l ^ distance];
+    return r;
+#else
+    return __builtin_shuffle(v, strata_iota_i32v() ^ distance);
+#endif
+}
+
+/* Defines a function that combines all lanes of a vector. `combined` is an expression in a and b. */
+#define STRATA_ACROSS(name, element, vector, combined) \
+    STRATA_INLINE element name(vector a) { \
+        STRATA_UNROLL for (int distance = STRATA_LANES / 2; distance > 0; distance /= 2) { \
+            const vector b = (vector)strata_swap_i32v((strata_i32v)a, distance); \
+            a = combined; \
+        } \
+        return a[0]; \
+    }
+
+STRATA_ACROSS(strata_across_add_f32v, float, strata_f32v, a + b)
+
+STRATA_ACROSS(strata_across_mul_f32v, float, strata_f32v, a * b)
+
+STRATA_ACROSS(strata_across_min_f32v, float, strata_f32v, strata_min_f32v(a, b))
+
+STRATA_ACROSS(strata_across_max_f32v, float, strata_f32v, strata_max_f32v(a, b))
+
+STRATA_ACROSS(strata_across_add_i32v, int32_t, strata_i32v, strata_add_i32v(a, b))
+
+STRATA_ACROSS(strata_across_mul_i32v, int32_t, strata_i32v, strata_mul_i32v(a, b))
+
+STRATA_ACROSS(strata_across_min_i32v, int32_t, strata_i32v, strata_min_i32v(a, b))
+
+STRATA_ACROSS(strata_across_max_i32v, int32_t, strata_i32v, strata_max_i32v(a, b))

@@ -1,0 +1,45 @@
+/* exp, erf and tanh on vectors, each within 3 units in the last place. The polynomials are minimax fits. */
+
+/* The polynomial with these coefficients, highest power first. */
+STRATA_INLINE strata_f32v strata_polynomial_f32v(strata_f32v x, const float *coefficients, int count) {
+    strata_f32v sum = strata_splat_f32v(coefficients[0]);
+    STRATA_UNROLL for (int i = 1; i < count; i++) sum = strata_fma_f32v(sum, x, strata_splat_f32v(coefficients[i]));
+    return sum;
+}
+
+/* exp(x) = 2^n exp(r), with r = x - n ln 2 in [-0.35, 0.35]. */
+STRATA_INLINE strata_f32v strata_exp_f32v(strata_f32v x) {
+    const float series[] = {0.0013814602f, 0.008368716f, 0.04166839f, 0.16666521f, 0.49999994f, 1.0f, 1.0f};
+    const strata_f32v magic = strata_splat_f32v(12582912.0f); /* adding it leaves a rounded integer in the low bits */
+    const strata_i32v vanishes = x < -104.0f;                 /* taken apart, since underflow is slow on some cores */
+    x = strata_lesser_f32v(strata_splat_f32v(89.0f), (strata_f32v)((strata_i32v)x & ~vanishes));
+    const strata_f32v shifted = strata_fma_f32v(x, strata_splat_f32v(1.44269504f), magic), n = shifted - magic;
+    const strata_f32v coarse = strata_fma_f32v(n, strata_splat_f32v(-0.693147182f), x);
+    const strata_f32v r = strata_fma_f32v(n, strata_splat_f32v(1.90465430e-9f), coarse);
+    /* 2^n in two factors, so that each is a normal number. */
+    const strata_u32v biased = (strata_u32v)shifted - (strata_u32v)magic + 254u, half = biased >> 1;
+    const strata_f32v y = strata_polynomial_f32v(r, series, 7) * (strata_f32v)(half << 23) * (strata_f32v)((biased - half) << 23);
+    return (strata_f32v)((strata_i32v)y & ~vanishes);
+}
+
+/* The magnitude of a, which is not negative, with the sign of b. */
+STRATA_INLINE strata_f32v strata_signed_f32v(strata_f32v a, strata_f32v b) {
+    return (strata_f32v)((strata_i32v)a | ((strata_i32v)b & INT32_MIN));
+}
+
+/* erf(x) = x P(x^2) up to 1, and 1 - exp(Q(x)) from there. */
+STRATA_INLINE strata_f32v strata_erf_f32v(strata_f32v x) {
+    const float inner[] = {7.853908e-05f, -0.0008010209f, 0.0051883296f, -0.026853813f, 0.112835854f, -0.37612626f, 1.1283791f};
+    const float outer[] = {0.00018413161f, -0.0029261184f, 0.021753797f, -0.10293443f, -0.6383393f, -1.1269743f, -0.00036927048f};
+    const strata_f32v a = strata_lesser_f32v(strata_splat_f32v(4.0f), strata_abs_f32v(x));
+    const strata_f32v tail = 1.0f - strata_exp_f32v(strata_polynomial_f32v(a, outer, 7));
+    return strata_signed_f32v(strata_select_f32v(a < 1.0f, a * strata_polynomial_f32v(a * a, inner, 7), tail), x);
+}
+
+/* tanh(x) = x + x^3 P(x^2) up to 0.625, and 1 - 2 / (exp(2x) + 1) from there. */
+STRATA_INLINE strata_f32v strata_tanh_f32v(strata_f32v x) {
+    const float inner[] = {-0.0057170456f, 0.020650588f, -0.053743497f, 0.13331491f, -0.33333284f};
+    const strata_f32v a = strata_abs_f32v(x), square = a * a;
+    const strata_f32v small = strata_fma_f32v(a * square, strata_polynomial_f32v(square, inner, 5), a);
+    return strata_signed_f32v(strata_select_f32v(a < 0.625f, small, 1.0f - 2.0f / (strata_exp_f32v(a + a) + 1.0f)), x);
+}

@@ -1,0 +1,32 @@
+"""onnx-strata compiles ONNX models to plain C.
+
+The names in `__all__` are the public API, with the modules that docs/python.md lists. All else is internal.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
+    from onnx_strata.program import Program, compile
+    from onnx_strata.session import Session
+
+__all__ = ["CompileError", "Program", "RunError", "Session", "Status", "compile"]
+
+_HOMES = {
+    "CompileError": "dialects.diagnostics",
+    "RunError": "dialects.diagnostics",
+    "Status": "dialects.diagnostics",
+    "Program": "program",
+    "compile": "program",
+    "Session": "session",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that asking for `--help` stays quick."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onnx_strata' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"onnx_strata.{_HOMES[name]}"), name)

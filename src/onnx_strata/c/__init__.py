@@ -1,0 +1,1 @@
+"""Spells fully lowered IR as C. Internal."""

@@ -1,0 +1,109 @@
+"""Spells the entry function: the checks of its arguments, then a list of kernel calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from onnx_strata.c.header import status_macro
+from onnx_strata.c.interface import Interface
+from onnx_strata.c.statements import StatementWriter, indented
+from onnx_strata.c.text import c_type, comment, spell_nodes, wrapped_call
+from onnx_strata.dialects import index, loop
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.expr import Expr, find
+
+
+class EntryWriter(StatementWriter):
+    """`passed` gives the symbols that each kernel takes."""
+
+    def __init__(
+        self,
+        prefix: str,
+        interface: Interface,
+        symbols: Mapping[Expr, str],
+        weights: Mapping[str, str],
+        passed: Mapping[str, Sequence[Expr]],
+    ) -> None:
+        super().__init__(
+            symbols, {name: text if text.isidentifier() else f"({text})" for name, text in weights.items()}
+        )
+        self.prefix, self.interface, self.passed, self.weights = prefix, interface, passed, weights
+        self.rules |= {
+            loop.WeightOp: lambda _: [],
+            loop.BufferOp: self._buffer,
+            loop.CallOp: self._call,
+            loop.BindOp: self._bind,
+            loop.CheckOp: self._check,
+        }
+
+    def function(self, program: loop.ProgramOp) -> list[str]:
+        everything = list(loop.descend(program.statements()))
+        used = {name for op in everything if isinstance(op, loop.CallOp) for name in op.buffers}
+        used |= {load.attr for load in find(loop.expressions_in(program.statements()), "load")}
+        used |= {"arena" for op in everything if isinstance(op, loop.BufferOp)}
+        unused = [name for name in ("arena", *(a.name for a in self.interface.arguments)) if name not in used]
+        body = [f"(void){name};" for name in unused] + self._read_shapes()
+        body += (
+            self.block(program.statements())
+            + self._write_shapes()
+            + [f"return {status_macro(self.prefix, Status.OK)};"]
+        )
+        return [
+            *wrapped_call(f"int {self.prefix}_run", self.interface.parameters(self.prefix), " {"),
+            *indented(body),
+            "}",
+        ]
+
+    def _read_shapes(self) -> list[str]:
+        if not self.interface.has_dims and not self.symbols:
+            return []
+        lines: list[str] = []
+        bound: set[Expr] = set()
+        for argument in self.interface.inputs if self.interface.has_dims else ():
+            for axis, dim in enumerate(map(index.lift, argument.data.shape)):
+                given, first = f"dims->{argument.name}[{axis}]", dim.op == "symbol" and dim not in bound
+                wrong = f"{given} < {dim.lo} || {given} > {dim.hi}" if first else f"{given} != {self.spell([dim])(dim)}"
+                lines.append(f"if ({wrong}) return {status_macro(self.prefix, Status.INPUT_SHAPE)};")
+                if first:
+                    lines.append(f"const ptrdiff_t {self.symbols[dim]} = (ptrdiff_t){given};")
+                    bound.add(dim)
+        lines += [f"ptrdiff_t {name} = 0;" for symbol, name in self.symbols.items() if symbol not in bound]
+        return lines + [f"(void){name};" for name in self.symbols.values()]
+
+    def _write_shapes(self) -> list[str]:
+        lines = []
+        for argument in self.interface.outputs if self.interface.has_dims else ():
+            shape = [index.lift(dim) for dim in argument.data.shape]
+            spelt = self.spell(shape)
+            lines += spelt.lines + [f"dims->{argument.name}[{axis}] = {spelt(dim)};" for axis, dim in enumerate(shape)]
+        return lines
+
+    def _buffer(self, op: loop.BufferOp) -> list[str]:
+        if op.offset is None:
+            raise CompileError(f"buffer '{op.buffer}' has no place in the arena", help="run plan-buffers first")
+        element = c_type(op.type.dtype)
+        declaration = f"{element} *const {op.buffer} = ({element} *)(void *)((char *)arena + {op.offset});"
+        return f"{declaration} {chr(10).join(comment([str(op.type)]))}".splitlines()
+
+    def _call(self, op: loop.CallOp) -> list[str]:
+        arguments = [self.weights.get(name, name) for name in op.buffers] + [
+            self.symbols[s] for s in self.passed[op.callee]
+        ]
+        described = comment([spell_nodes(op.nodes)], "    ") if op.nodes else []
+        return [line[4:] for line in described + wrapped_call(f"{self.prefix}_{op.callee}", arguments, ";", "    ")]
+
+    def _bind(self, op: loop.BindOp) -> list[str]:
+        spelt = self.spell(list(op.values.values()))
+        values = {symbol: spelt(value) for symbol, value in op.values.items()}
+        lines = list(spelt.lines)
+        if len(values) > 1:  # each value may use the symbols as they were
+            held = {symbol: self.fresh() for symbol in values}
+            lines += [f"const ptrdiff_t {held[symbol]} = {value};" for symbol, value in values.items()]
+            values = held
+        return lines + [f"{self.symbols[symbol]} = {value};" for symbol, value in values.items()]
+
+    def _check(self, op: loop.CheckOp) -> list[str]:
+        (condition,), (status, message) = op.expressions(), op.failure
+        spelt = self.spell([condition])
+        reason = comment([f"{spell_nodes(op.nodes)}: {message}" if op.nodes else message])
+        return [*reason, *spelt.lines, f"if (!{spelt(condition, 9)}) return {status_macro(self.prefix, status)};"]

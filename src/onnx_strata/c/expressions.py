@@ -1,0 +1,183 @@
+"""Spells expressions as C, with one rule per primitive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from onnx_strata.c.text import c_type, literal
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.dtypes import BOOL, F32, F64, I32, I64, INDEX, U32, U64, DType
+from onnx_strata.dialects.expr import Expr, walk
+from onnx_strata.dialects.expr_printer import ATOM, Spelling, bound, comparison, polynomial, temporaries
+from onnx_strata.dialects.primitives import INDEX_LIMIT, MATH, truncated_via
+
+UNARY = 8
+_ARITHMETIC = {
+    "add": ("+", 4),
+    "sub": ("-", 4),
+    "mul": ("*", 5),
+    "div": ("/", 5),
+    "floordiv": ("/", 5),
+    "mod": ("%", 5),
+}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
+_BITWISE = {"and": "&", "or": "|", "xor": "^"}
+_LIBM = {**{name: name for name in MATH}, "round": "rint", "abs": "fabs", "rem": "fmod", "pow": "pow", "fma": "fma"}
+
+
+def _call(function: str, args: Sequence[Spelling]) -> Spelling:
+    return f"{function}({', '.join(text for text, _ in args)})", ATOM
+
+
+def _as(dtype: DType, value: Spelling) -> Spelling:
+    return f"({c_type(dtype)}){bound(value, UNARY)}", UNARY
+
+
+def _infix(sign: str, level: int, args: Sequence[Spelling]) -> Spelling:
+    return f"{bound(args[0], level)} {sign} {bound(args[1], level + 1)}", level
+
+
+def _suffix(dtype: DType) -> str:
+    return f"{dtype.element}v" if dtype.lanes > 1 else dtype.name
+
+
+def _carrier(dtype: DType) -> DType:
+    """The integer type whose helper functions serve this one."""
+    return dtype if dtype in (I64, U64, INDEX) or dtype.is_float else U64 if dtype is U32 else I32
+
+
+class ExprWriter:
+    """Spells the expressions of one statement. `lines` declares the temporaries that must stand before it."""
+
+    def __init__(self, roots: Sequence[Expr], name: Callable[[Expr], str], fresh: Callable[[], str]) -> None:
+        """`name` gives the C name of a variable, a symbol, or the buffer of an access."""
+        self._name = name
+        self._spelt: dict[Expr, Spelling] = {}
+        self.lines: list[str] = []
+        named = set(temporaries(roots))
+        for expr in walk(roots, lambda expr: expr.op != "var"):
+            self._spelt[expr] = self._spell(expr)
+            if expr in named:
+                temporary = fresh()
+                self.lines.append(f"const {c_type(expr.dtype)} {temporary} = {self._spelt[expr][0]};")
+                self._spelt[expr] = temporary, ATOM
+
+    def __call__(self, expr: Expr, tightness: int = 0) -> str:
+        return bound(self._get(expr), tightness)
+
+    def _get(self, expr: Expr) -> Spelling:
+        return (self._name(expr), ATOM) if expr.op == "var" else self._spelt[expr]
+
+    def _spell(self, expr: Expr) -> Spelling:
+        args = [self._get(arg) for arg in expr.args]
+        match expr.op:
+            case "const":
+                text = literal(expr.attr, expr.dtype)
+                return text, UNARY if text[0] in "-(" else ATOM
+            case "symbol":
+                return self._name(expr), ATOM
+            case "poly":
+                return polynomial(index.terms(expr), self._get)
+            case "nonneg" | "zero":
+                return comparison(expr, self._get)
+            case "load" | "write" | "vload" | "vwrite":
+                return self._access(expr, args)
+            case "cast":
+                return _cast(expr.args[0], expr.dtype, args[0])
+            case "bitcast":
+                return _bitcast(expr.args[0].dtype, expr.dtype, args[0])
+            case "lane":
+                return f"{bound(args[0], ATOM)}[{args[1][0]}]", ATOM
+            case "across":
+                return _call(f"strata_across_{expr.attr}_{_suffix(expr.args[0].dtype)}", args)
+            case "select" if expr.dtype.lanes == 1:
+                choice = f"{bound(args[0], 1)} ? {bound(args[1], 1)} : {bound(args[2], 1)}", 0
+                return _as(expr.dtype, choice) if 0 < expr.dtype.bits < 32 else choice
+            case "select" | "splat" | "iota":
+                return _call(f"strata_{expr.op}_{_suffix(expr.dtype)}", args)
+        return _primitive(expr, args)
+
+    def _access(self, expr: Expr, args: Sequence[Spelling]) -> Spelling:
+        buffer, vector = self._name(expr), expr.op.startswith("v")
+        if vector:
+            at = int(expr.op == "vwrite")
+            address = (buffer if expr.args[at] is index.ZERO else f"&{buffer}[{args[at][0]}]"), ATOM
+            if expr.op == "vwrite":
+                return _call(f"strata_store_{_suffix(expr.dtype)}", [address, args[0], args[2]])
+            place = _call(f"strata_load_{_suffix(expr.dtype)}", [address, args[1]])[0]
+        else:
+            place = buffer + "".join(f"[{self(i)}]" for i in scalar.subscripts(expr))
+        if expr.op == "write":
+            return f"{place} = {args[0][0]}", 0
+        if expr.args[-1] is index.TRUE:
+            return place, ATOM
+        nothing = f"({c_type(expr.dtype)}){{0}}" if vector else literal(0, expr.dtype)
+        return f"{bound(args[-1], 1)} ? {place} : {nothing}", 0
+
+
+def _primitive(expr: Expr, args: Sequence[Spelling]) -> Spelling:
+    op, dtype = expr.op, expr.args[0].dtype
+    if op in _COMPARISONS:
+        return f"{bound(args[0], 4)} {_COMPARISONS[op]} {bound(args[1], 4)}", 3
+    if dtype is BOOL:
+        if op == "not":
+            return f"!{bound(args[0], UNARY)}", 3  # in parentheses beside a comparison, as compilers ask
+        if op == "xor":
+            return f"{bound(args[0], 4)} != {bound(args[1], 4)}", 3
+        same = expr.args[0].op == op
+        return f"{bound(args[0], 1 if same else 3)} {_BITWISE[op] * 2} {bound(args[1], 3)}", 2 if op == "and" else 1
+    if op in _BITWISE or op == "not":
+        spelt = (
+            (f"~{bound(args[0], UNARY)}", UNARY)
+            if op == "not"
+            else (f" {_BITWISE[op]} ".join(bound(a, UNARY) for a in args), 1)
+        )
+        return _as(dtype, spelt) if dtype.bits < 32 and dtype.lanes == 1 else spelt
+    if dtype.is_float and (op in _ARITHMETIC or op == "neg"):
+        return (f"-{bound(args[0], ATOM)}", UNARY) if op == "neg" else _infix(*_ARITHMETIC[op], args)
+    if dtype.lanes > 1:
+        return _call(f"strata_{op}_{_suffix(dtype)}", args)
+    if dtype.is_float and op in _LIBM:
+        return _call(_LIBM[op] + "f" * (dtype is F32), args)
+    if dtype is INDEX and op in ("floordiv", "mod"):
+        plain = expr.args[0].lo >= 0 and expr.args[1].lo > 0
+        return _infix(*_ARITHMETIC[op], args) if plain else _call(f"strata_{op}", args)
+    if dtype.is_integer and op in ("add", "sub", "mul", "neg"):
+        return _wrapping(expr, args)
+    spelt = _call(f"strata_{op}_{_carrier(dtype)}", args)
+    return spelt if _carrier(dtype) is dtype else _as(dtype, spelt)
+
+
+def _wrapping(expr: Expr, args: Sequence[Spelling]) -> Spelling:
+    """Integer arithmetic, through an unsigned type wherever it may overflow."""
+    dtype = expr.dtype
+    unsigned = U64 if dtype.bits == 64 else U32
+    direct = dtype is unsigned or scalar.exact_range(expr.op, expr.args) is not None
+    operands = list(args) if direct else [_as(unsigned, arg) for arg in args]
+    spelt = _infix("-", 4, [("0", ATOM), *operands]) if expr.op == "neg" else _infix(*_ARITHMETIC[expr.op], operands)
+    return spelt if direct and dtype.bits >= 32 else _as(dtype, spelt)
+
+
+def _cast(value: Expr, target: DType, spelt: Spelling) -> Spelling:
+    source = value.dtype
+    if source.is_storage_only or target.is_storage_only:
+        raise CompileError(f"there is no C for a cast from {source} to {target}")
+    if target.lanes > 1:
+        return _call(f"strata_{_suffix(target)}_from_{_suffix(source)}", [spelt])
+    lowest, highest = (-INDEX_LIMIT, INDEX_LIMIT) if target is INDEX else target.limits
+    if target.is_float or lowest <= value.lo <= value.hi <= highest or (not source.is_float and target is not INDEX):
+        return _as(target, spelt)
+    if not source.is_float:
+        return _call(f"strata_index_{U64 if source is U64 else I64}", [spelt])
+    via = I64 if target is INDEX else truncated_via(target)
+    wide = source if via is I32 else F64
+    whole = _call(f"strata_{via}_from_{wide}", [spelt if wide is source else _as(wide, spelt)])
+    return _call("strata_index_i64", [whole]) if target is INDEX else whole if via is target else _as(target, whole)
+
+
+def _bitcast(source: DType, target: DType, spelt: Spelling) -> Spelling:
+    bits = _call(f"strata_bits_{source}", [spelt]) if source in (F32, F64) else spelt
+    if target in (F32, F64):
+        return _call(f"strata_{target}_from_bits", [_as(U32 if target is F32 else U64, bits)])
+    return _as(target, bits)

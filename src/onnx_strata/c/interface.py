@@ -1,0 +1,68 @@
+"""The entry function's arguments. The header, the C file and the loader all read them from here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.c.text import c_type
+from onnx_strata.dialects import loop
+from onnx_strata.dialects.core import Port
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.types import TensorType
+from onnx_strata.passes.loop.liveness import arena_alignment, arena_size
+
+
+class Argument(NamedTuple):
+    """The pointer to one input's or output's elements."""
+
+    name: str
+    port: Port
+    written: bool
+
+    @property
+    def data(self) -> TensorType:
+        return self.port.type.parts()[""]
+
+    @property
+    def declaration(self) -> str:
+        return f"{'' if self.written else 'const '}{c_type(self.data.dtype)} *{self.name}"
+
+    def fields(self) -> dict[str, tuple[int, ...]]:
+        """Its members of the dims struct, which are all int64_t, with their array sizes."""
+        return {self.name: (max(len(self.data.shape), 1),)}
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: list[Argument]
+    outputs: list[Argument]
+    arena_size: int
+    arena_alignment: int
+
+    @staticmethod
+    def of(module: ModuleOp) -> Interface:
+        program = loop.program_of(module)
+        return Interface(
+            [Argument(f"input_{n}", port, False) for n, port in enumerate(program.inputs)],
+            [Argument(f"output_{n}", port, True) for n, port in enumerate(program.outputs)],
+            max(arena_size(module), 1),  # so that `char arena[NET_ARENA_SIZE]` is always valid
+            arena_alignment(Settings.of(module)),
+        )
+
+    @property
+    def arguments(self) -> list[Argument]:
+        return self.inputs + self.outputs
+
+    @property
+    def has_dims(self) -> bool:
+        return not all(argument.data.is_static for argument in self.arguments)
+
+    def parameters(self, prefix: str) -> list[str]:
+        return ["void *arena", *[f"{prefix}_dims *dims"] * self.has_dims, *(a.declaration for a in self.arguments)]
+
+    def dims_members(self) -> list[str]:
+        fields = {name: sizes for argument in self.arguments for name, sizes in argument.fields().items()}
+        return [f"int64_t {name}{''.join(f'[{size}]' for size in sizes)};" for name, sizes in fields.items()]

@@ -1,0 +1,110 @@
+"""Spells a fully lowered module as its C files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.c.entry import EntryWriter
+from onnx_strata.c.header import banner, spell_header
+from onnx_strata.c.interface import Interface
+from onnx_strata.c.runtime import support_for
+from onnx_strata.c.statements import StatementWriter, indented
+from onnx_strata.c.text import c_type, comment, identifier, spell_nodes, wrapped_call
+from onnx_strata.c.weights import spell_weights, weights_mode
+from onnx_strata.dialects import index, loop
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.expr import ACCESSES, Expr, walk
+from onnx_strata.dialects.settings import Settings
+
+_STRICT = """\
+/* Every product is rounded before it is added. */
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("fp-contract=off")
+#else
+#pragma STDC FP_CONTRACT OFF
+#endif"""
+
+
+def print_c(module: ModuleOp, stem: str = "net") -> dict[str, bytes | bytearray]:
+    """The files by name: `stem`.c, `stem`.h, and the weights' own where they have one."""
+    if not stem or re.search(r'["\\\x00-\x1f]|\?\?', stem):
+        raise CompileError(f"C cannot include a file named {stem + '.h'!r}", help="choose another name with -o")
+    program, settings, prefix = loop.program_of(module), Settings.of(module), identifier(stem)
+    interface, statements = Interface.of(module), list(loop.descend(program.statements()))
+    calls: dict[str, list[loop.CallOp]] = {}
+    for op in statements:
+        if isinstance(op, loop.CallOp):
+            calls.setdefault(op.callee, []).append(op)
+    kernels = [kernel for kernel in loop.kernels_of(module) if kernel.symbol in calls]
+    passed = {kernel.symbol: index.symbols(loop.expressions_in(kernel.statements())) for kernel in kernels}
+    own = [e for op in statements if not isinstance(op, loop.BufferOp) for e in op.expressions()]
+    symbols = _symbol_names(
+        index.symbols([*program.expressions(), *own, *(s for each in passed.values() for s in each)])
+    )
+
+    constants = used_weights(program)
+    weights = spell_weights(constants, prefix, stem, settings)
+    code = [line for k in kernels for line in (*_kernel(k, prefix, calls[k.symbol], passed[k.symbol], symbols), "")]
+    code += EntryWriter(prefix, interface, symbols, weights.names, passed).function(program)
+    includes = [f"#include <{name}.h>" for name in ("math", "stddef", "stdint", "string")]
+    sections = [
+        [*comment([banner(module, f"{stem}.c")]), f'#include "{stem}.h"'],
+        includes,
+        [_STRICT] * settings.strict_float,
+        *([text] for text in support_for("\n".join(code), settings.machine)),
+        weights.declarations,
+        code,
+    ]
+    files = {
+        f"{stem}.c": _text(sections),
+        f"{stem}.h": _text([spell_header(module, interface, prefix, f"{stem}.h", weights_mode(constants, settings))]),
+    }
+    if settings.weights == "source":
+        files[f"{stem}_weights.c"] = _text(
+            [comment([banner(module, f"{stem}_weights.c")]), includes, weights.definitions]
+        )
+    return {**files, **({} if weights.binary is None else {f"{stem}_weights.bin": weights.binary})}
+
+
+def used_weights(program: loop.ProgramOp) -> list[loop.WeightOp]:
+    statements = list(loop.descend(program.statements()))
+    used = {name for op in statements if isinstance(op, loop.CallOp) for name in op.buffers}
+    used |= {expr.attr for expr in walk(loop.expressions_in(program.statements())) if expr.op in ACCESSES}
+    return [op for op in statements if isinstance(op, loop.WeightOp) and op.buffer in used]
+
+
+def _text(sections: Sequence[Sequence[str]]) -> bytes:
+    return ("\n\n".join("\n".join(section) for section in sections if section) + "\n").encode()
+
+
+def _symbol_names(symbols: Sequence[Expr]) -> dict[Expr, str]:
+    names: dict[Expr, str] = {}
+    for symbol in symbols:
+        name = identifier(f"n_{symbol.attr[0][-32:]}")
+        names[symbol] = f"n{len(names)}{name[1:]}" if name in names.values() else name
+    return names
+
+
+def _kernel(
+    kernel: loop.KernelOp,
+    prefix: str,
+    calls: Sequence[loop.CallOp],
+    passed: Sequence[Expr],
+    symbols: Mapping[Expr, str],
+) -> list[str]:
+    shapes = [", ".join(f"{p.name} {p.type}" for p in kernel.parameters if p.written == side) for side in (False, True)]
+    others = f", and {len(calls) - 1} more like it" * (len(calls) > 1)
+    described = [spell_nodes(calls[0].nodes) + others] * bool(calls[0].nodes) + [" -> ".join(shapes).strip()]
+    parameters = [
+        f"{'' if p.written else 'const '}{c_type(p.type.dtype)} *{'STRATA_RESTRICT ' * p.restrict}{p.name}"
+        for p in kernel.parameters
+    ]
+    parameters += [f"ptrdiff_t {symbols[symbol]}" for symbol in passed]
+    body = StatementWriter(symbols).block(kernel.statements())
+    words = set(re.findall(r"\w+", "\n".join(body)))
+    unused = [name for name in (*(p.name for p in kernel.parameters), *map(symbols.get, passed)) if name not in words]
+    head = wrapped_call(f"STRATA_KERNEL void {prefix}_{kernel.symbol}", parameters or ["void"], " {")
+    return [*comment(described), *head, *indented([f"(void){name};" for name in unused] + body), "}"]

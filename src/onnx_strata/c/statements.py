@@ -1,0 +1,85 @@
+"""Spells the statements that kernels and the entry function share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from onnx_strata.c.expressions import ExprWriter
+from onnx_strata.c.text import c_type
+from onnx_strata.dialects import index, loop
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.expr import Expr
+
+INDENT = "    "
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [INDENT + line if line else line for line in lines]
+
+
+class StatementWriter:
+    """Spells one function's body. `symbols` and `buffers` give the C names that differ from those in the IR."""
+
+    def __init__(self, symbols: Mapping[Expr, str], buffers: Mapping[str, str] | None = None) -> None:
+        self.symbols, self.buffers = symbols, dict(buffers or {})
+        self._counter = itertools.count()
+        self.rules: dict[type, Callable[[Any], list[str]]] = {
+            loop.ForOp: self._for,
+            loop.IfOp: self._if,
+            loop.WhileOp: self._while,
+            loop.StoreOp: self._store,
+            loop.LocalOp: self._local,
+        }
+
+    def _name(self, expr: Expr) -> str:
+        return self.symbols[expr] if expr.op == "symbol" else self.buffers.get(expr.attr, expr.attr)
+
+    def spell(self, exprs: Sequence[Expr]) -> ExprWriter:
+        return ExprWriter(exprs, self._name, self.fresh)
+
+    def fresh(self) -> str:
+        return f"e{next(self._counter)}"
+
+    def block(self, statements: Sequence[loop.Statement]) -> list[str]:
+        if len(statements) == 1 and self._is_scope(statements[0]):
+            return self.block(statements[0].statements())
+        if unknown := [op.name for op in statements if type(op) not in self.rules]:
+            raise CompileError(f"there is no C for {unknown[0]}")
+        return [line for op in statements for line in self.rules[type(op)](op)]
+
+    @staticmethod
+    def _is_scope(op: loop.Statement) -> bool:
+        """Whether it is a loop of one trip that does not use its counter."""
+        once = isinstance(op, loop.ForOp) and op.extent == 1
+        return once and all(op.expressions()[0] not in expr.vars for expr in loop.expressions_in(op.statements()))
+
+    def _for(self, op: loop.ForOp) -> list[str]:
+        if self._is_scope(op):
+            return ["{", *indented(self.block(op.statements())), "}"]
+        extent, i = index.lift(op.extent), op.var.attr
+        spelt = self.spell([extent])
+        head = f"{'STRATA_UNROLL ' * op.unroll}for (ptrdiff_t {i} = 0; {i} < {spelt(extent, 4)}; {i}++) {{"
+        return [*spelt.lines, head, *indented(self.block(op.statements())), "}"]
+
+    def _if(self, op: loop.IfOp) -> list[str]:
+        spelt = self.spell([op.condition])
+        lines = [*spelt.lines, f"if ({spelt(op.condition)}) {{", *indented(self.block(op.statements()))]
+        if len(op.regions) > 1 and op.statements(1):
+            lines += ["} else {", *indented(self.block(op.statements(1)))]
+        return [*lines, "}"]
+
+    def _while(self, op: loop.WhileOp) -> list[str]:
+        spelt = self.spell([op.condition])
+        if not spelt.lines:
+            return [f"while ({spelt(op.condition)}) {{", *indented(self.block(op.statements())), "}"]
+        test = [*spelt.lines, f"if (!{spelt(op.condition, 9)}) break;"]
+        return ["for (;;) {", *indented(test + self.block(op.statements())), "}"]
+
+    def _store(self, op: loop.StoreOp) -> list[str]:
+        spelt = self.spell([op.write])
+        return [*spelt.lines, spelt(op.write) + ";"]
+
+    def _local(self, op: loop.LocalOp) -> list[str]:
+        return [f"{c_type(op.type.dtype)} {op.buffer}{''.join(f'[{max(int(n), 1)}]' for n in op.type.shape)};"]

@@ -1,0 +1,160 @@
+"""`compile`, and the program that it returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.c.interface import Interface
+from onnx_strata.c.printer import print_c, used_weights
+from onnx_strata.c.weights import INLINE_LIMIT, weight_bytes, weights_mode
+from onnx_strata.dialects import loop
+from onnx_strata.dialects.core import graph_of
+from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.dialects.onnx import opsets_of
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.text import StrataContext
+from onnx_strata.files import write_files
+from onnx_strata.importer import import_model
+from onnx_strata.input_shapes import Extent, close_input_shapes, set_input_shapes
+from onnx_strata.model_file import ModelFile, ModelLike, read_model
+from onnx_strata.passes.formulas.tracer import refuse_unsupported
+from onnx_strata.passes.loop.liveness import Liveness
+from onnx_strata.passes.loop.plan_buffers import find_slots, live_bytes
+from onnx_strata.passes.onnx.infer_types import infer_types
+from onnx_strata.passes.pipeline import default_pipeline
+from onnx_strata.session import Session
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a program costs, at its largest shapes."""
+
+    arena_bytes: int
+    live_bytes: int
+    """The most bytes in use at once, which no arena for these kernels in this order can be smaller than."""
+    weight_bytes: int
+    multiply_adds: int
+    kernels: int
+    calls: int
+
+    def __str__(self) -> str:
+        return (
+            f"arena {self.arena_bytes} bytes, weights {self.weight_bytes} bytes, {self.multiply_adds} multiply-adds, "
+            f"{self.kernels} kernel{'s' * (self.kernels != 1)} in {self.calls} call{'s' * (self.calls != 1)}"
+        )
+
+
+class Program:
+    """A compiled model. `module` is its fully lowered IR, and `notes` says what was assumed or chosen for it."""
+
+    def __init__(self, module: ModuleOp, notes: Sequence[str] = ()) -> None:
+        self.module = module
+        self.notes = list(notes)
+        settings = Settings.of(module)
+        if settings.weights == "auto":
+            mode = weights_mode(used_weights(loop.program_of(module)), settings)
+            if mode == "incbin":
+                self.notes.append(
+                    f"the weights are over {INLINE_LIMIT // 10**6} MB, so they go through incbin: keep the .bin file "
+                    "beside the C, and build there or pass its folder with -I"
+                )
+
+    @property
+    def summary(self) -> Summary:
+        liveness = Liveness(self.module)
+        macs = {kernel.symbol: kernel.macs for kernel in loop.kernels_of(self.module)}
+        calls = [step.callee for step in liveness.steps if isinstance(step, loop.CallOp)]
+        return Summary(
+            Interface.of(self.module).arena_size,
+            max(live_bytes(list(dict.fromkeys(find_slots(self.module, liveness).values())))),
+            weight_bytes(used_weights(loop.program_of(self.module)), Settings.of(self.module)),
+            sum(macs[callee] for callee in calls),
+            len(set(calls)),
+            len(calls),
+        )
+
+    def write(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Writes the C file, and beside it the header and any file of weights. Returns their paths."""
+        target = Path(path)
+        if target.suffix != ".c":
+            raise CompileError(f"the output file must end in .c, and '{target}' does not")
+        return write_files(target.parent, print_c(self.module, target.stem))
+
+    def load(self, cflags: Sequence[str] = ()) -> Session:
+        """Builds the C with the compiler in `CC`, or `cc`, and loads it. `cflags` come last on its command line."""
+        return Session(self.module, cflags)
+
+
+@contextmanager
+def reported_in(file: str) -> Iterator[None]:
+    """Names the file in the errors that do not name one yet."""
+    try:
+        yield
+    except CompileError as error:
+        error.file = error.file or file
+        raise
+
+
+def prepare(
+    model: ModelFile,
+    settings: Settings,
+    dims: Mapping[str, Extent] | None = None,
+    input_shapes: Mapping[str, Sequence[Extent]] | None = None,
+) -> tuple[ModuleOp, list[str]]:
+    """The model at the `onnx` level, with bounded inputs and all its types; and the notes on what was assumed."""
+    with reported_in(model.path):
+        module = import_model(model, settings)
+        refuse_unsupported(module.walk(), opsets_of(module))
+        values = [name for op in graph_of(module).walk() for name in getattr(op, "names", ())]
+        if unknown := [name for name in settings.max_extents if name not in values]:
+            raise CompileError(f"the model has no value named '{unknown[0]}'", help=suggest(unknown[0], values))
+        set_input_shapes(module, dims, input_shapes)
+        notes = close_input_shapes(module)
+        infer_types(module)
+    return module, notes
+
+
+def compile(
+    model: ModelLike | ModelFile,
+    *,
+    target: str = "generic",
+    dims: Mapping[str, Extent] | None = None,
+    input_shapes: Mapping[str, Sequence[Extent]] | None = None,
+    max_extent: int | Mapping[str | None, int] | None = None,
+    max_string: int = Settings.max_string,
+    max_sequence: int = Settings.max_sequence,
+    weights: str = "auto",
+    strict_float: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> Program:
+    """Compiles a model, given as a path or a ModelProto. The keywords are the flags of `onnx-compile`.
+
+    `max_extent` is one bound for all, or bounds by value name with None as the key for the rest. `progress` is called
+    with the name of each step as it starts.
+    """
+    bounds = dict(max_extent) if isinstance(max_extent, Mapping) else {None: max_extent or 0}
+    settings = Settings(
+        target=target,
+        strict_float=strict_float,
+        weights=weights,
+        max_extent=bounds.get(None, 0),
+        max_extents={name: bound for name, bound in bounds.items() if name is not None},
+        max_string=max_string,
+        max_sequence=max_sequence,
+    )
+    report = progress or (lambda _: None)
+    report("import")
+    source = model if isinstance(model, ModelFile) else read_model(model)
+    module, notes = prepare(source, settings, dims, input_shapes)
+    context = StrataContext()
+    with reported_in(source.path):
+        for each in default_pipeline(settings.machine):
+            report(each.name)
+            each.apply(context, module)
+    return Program(module, notes)

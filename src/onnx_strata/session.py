@@ -1,0 +1,133 @@
+"""Builds a program's C, loads it through cffi, and calls it on NumPy arrays."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cffi
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.c.interface import Argument, Interface
+from onnx_strata.c.printer import print_c
+from onnx_strata.dialects import index, loop
+from onnx_strata.dialects.diagnostics import CompileError, RunError, Status, suggest
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.targets import runs_here
+from onnx_strata.files import write_files
+from onnx_strata.toolchain import build_library
+
+
+class PortInfo(NamedTuple):
+    """An input or an output. An extent that varies is given by its name."""
+
+    name: str
+    shape: list[int | str]
+    dtype: np.dtype[Any]
+
+
+class Session:
+    """A loaded program, called like an ONNX Runtime session. Threads may share one: each has its own arena."""
+
+    def __init__(self, module: ModuleOp, cflags: Sequence[str] = ()) -> None:
+        target, self._interface = Settings.of(module).machine, Interface.of(module)
+        if not runs_here(target):
+            raise CompileError(f"this machine cannot run code for {target.name}", help="use --target=native")
+        self._checks = [op for op in loop.program_of(module).walk() if isinstance(op, loop.CheckOp)]
+        self._threads = threading.local()
+        self._has_dims = self._interface.has_dims
+        self._ffi = cffi.FFI()
+        pointers = ", ".join(["void *"] * len(self._interface.parameters("net")))
+        members = " ".join(self._interface.dims_members()) if self._has_dims else "int unused;"
+        self._ffi.cdef(f"typedef struct {{ {members} }} net_dims; int net_run({pointers});")
+        with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
+            files, library = write_files(Path(folder), print_c(module)), Path(folder, "net.so")
+            build_library([file for file in files if file.suffix == ".c"], library, target, cflags)
+            self._library: Any = self._ffi.dlopen(str(library))
+
+    def get_inputs(self) -> list[PortInfo]:
+        return [_describe(argument) for argument in self._interface.inputs]
+
+    def get_outputs(self) -> list[PortInfo]:
+        return [_describe(argument) for argument in self._interface.outputs]
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """The named outputs, or all of them for None. Raises `RunError` where the C returns an error."""
+        inputs, outputs, ffi = self._interface.inputs, self._interface.outputs, self._ffi
+        places = {argument.port.name: n for n, argument in enumerate(outputs)}
+        _require_known("output", output_names or (), places)
+        _require_known("input", input_feed, {argument.port.name: 0 for argument in inputs})
+        arrays = [_input_array(argument, input_feed) for argument in inputs]
+        _check_shapes(inputs, arrays)
+        dims: Any = ffi.new("net_dims *")
+        for argument, array in zip(inputs, arrays) if self._has_dims else ():
+            setattr(dims, argument.name, array.shape)
+        buffers = [np.empty(argument.data.capacity, argument.data.dtype.numpy) for argument in outputs]
+        pointers = [ffi.from_buffer(array.reshape(-1).view(np.uint8)) for array in arrays + buffers]
+        if status := self._library.net_run(self._arena(), *[dims] * self._has_dims, *pointers):
+            raise self._error(Status(status))
+        results = []
+        for argument, buffer in zip(outputs, buffers):
+            own = argument.data.shape
+            shape = list(getattr(dims, argument.name))[: len(own)] if self._has_dims else own
+            results.append(buffer[: index.size(shape)].reshape(shape))
+        return [results[places[name]] for name in output_names] if output_names else results
+
+    def _arena(self) -> Any:
+        if not hasattr(self._threads, "arena"):
+            alignment = self._interface.arena_alignment
+            memory = np.full(self._interface.arena_size + alignment, 0xFF, np.uint8)  # as NaN, a stale read shows
+            self._threads.arena = self._ffi.from_buffer(memory[-memory.ctypes.data % alignment :])
+        return self._threads.arena
+
+    def _error(self, status: Status) -> RunError:
+        """The C gives only a code, so the message lists the checks that return it."""
+        failures = [(check.nodes, check.failure[1]) for check in self._checks if check.failure[0] is status]
+        causes = list(
+            dict.fromkeys(f"{nodes[0].label()}: {message}" if nodes else message for nodes, message in failures)
+        )
+        return RunError(status, f"{status.meaning}: {'; or '.join(causes[:4])}{'; or another' * (len(causes) > 4)}")
+
+
+def _describe(argument: Argument) -> PortInfo:
+    shape = [
+        dim if isinstance(dim, int) else dim.attr[0] if dim.op == "symbol" else str(dim) for dim in argument.data.shape
+    ]
+    return PortInfo(argument.port.name, shape, argument.data.dtype.numpy)
+
+
+def _require_known(kind: str, names: Any, known: Mapping[str, int]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"the model has no {kind} named '{unknown[0]}'; {suggest(unknown[0], known)}")
+
+
+def _input_array(argument: Argument, feed: Mapping[str, Any]) -> Any:
+    name, dtype = argument.port.name, argument.data.dtype.numpy
+    if name not in feed:
+        raise ValueError(f"input '{name}' is missing")
+    if getattr(feed[name], "dtype", dtype) != dtype:
+        raise ValueError(f"input '{name}' must be {dtype}, and is {feed[name].dtype}")
+    return np.require(feed[name], dtype, "CA")
+
+
+def _check_shapes(inputs: Sequence[Argument], arrays: Sequence[Any]) -> None:
+    """The C checks too, where it is given shapes; this names the dimension."""
+    seen: dict[Expr, int] = {}
+    for argument, array in zip(inputs, arrays):
+        own, reason = argument.data, "" if array.ndim == len(argument.data.shape) else "its rank differs"
+        for axis, (dim, actual) in enumerate(zip(own.shape, array.shape)):
+            if isinstance(dim, int):
+                reason = reason or f"dimension {axis} must be {dim}" * (actual != dim)
+            elif not dim.lo <= actual <= dim.hi:
+                reason = reason or f"dimension '{dim.attr[0]}' must be from {dim.lo} to {dim.hi}"
+            elif seen.setdefault(dim, actual) != actual:
+                reason = reason or f"dimension '{dim.attr[0]}' is {seen[dim]} elsewhere"
+        if reason:
+            raise RunError(
+                Status.INPUT_SHAPE, f"input '{argument.port.name}' is {own} and is given {list(array.shape)}: {reason}"
+            )

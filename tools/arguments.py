@@ -1,0 +1,94 @@
+"""The flags and the error handling that both commands share. It imports nothing heavy, so `--help` is quick."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+from onnx_strata.dialects.diagnostics import CompileError
+
+
+class Exit(IntEnum):
+    OK = 0
+    REFUSED = 1
+    USAGE = 2
+    MISMATCH = 3
+    INTERRUPTED = 130
+
+
+def _extent(text: str) -> int | tuple[int, int]:
+    if not (match := re.fullmatch(r"\s*([0-9]+)\s*(?:\.\.\s*([0-9]+)\s*)?", text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is no extent; write a number such as 4, or a range such as 1..256")
+    return int(match[1]) if match[2] is None else (int(match[1]), int(match[2]))
+
+
+def _named(value: Callable[[str], Any], example: str) -> Callable[[str], tuple[str, Any]]:
+    def parse(text: str) -> tuple[str, Any]:
+        name, equals, rest = text.rpartition("=")
+        if not equals:
+            raise argparse.ArgumentTypeError(f"'{text}' has no '='; write it as {example}")
+        return name, value(rest)
+
+    return parse
+
+
+def _shape(text: str) -> list[int | tuple[int, int]]:
+    inner = text.strip().strip("[]()")
+    return [_extent(part) for part in re.split("[,x]", inner)] if inner else []
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]+", text.strip()):
+        raise argparse.ArgumentTypeError(f"'{text}' is no whole number")
+    return int(text)
+
+
+def _bound(text: str) -> tuple[str | None, int]:
+    name, equals, number = text.rpartition("=")
+    return name if equals else None, _count(number)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("target and shapes")
+    add = group.add_argument
+    add("--target", help="generic (ISO C99, the default), native, x86-64-v3 or x86-64-v4")
+    add("--input-shape", action="append", default=[], type=_named(_shape, "x=1,3,32..640"), metavar="NAME=SHAPE",
+        help="fix or bound one input's shape, as in x=1,3,32..640")  # fmt: skip
+    add("--dim", action="append", default=[], type=_named(_extent, "seq=1..256"), metavar="NAME=EXTENT",
+        help="fix or bound a dimension by its name, as in batch=4 or seq=1..256")  # fmt: skip
+    add("--max-extent", action="append", default=[], type=_bound, metavar="[VALUE=]N",
+        help="bound the data-dependent extents that have no bound of their own, or those of one value")  # fmt: skip
+    add("--max-string", type=_count, metavar="N", help="the most bytes in a string (default 63)")
+    add("--max-sequence", type=_count, metavar="N", help="the most tensors in a sequence (default 16)")
+    add(
+        "--weights", metavar="MODE", help="auto (the default: inline up to 2 MB, then incbin), inline, source or incbin"
+    )
+    add("--strict-float", action="store_true", default=None, help="no reassociation and no approximate math")
+
+
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, as keywords of `onnx_strata.compile`."""
+    options = {key: getattr(args, key) for key in ("target", "max_string", "max_sequence", "weights", "strict_float")}
+    options |= {"dims": dict(args.dim), "input_shapes": dict(args.input_shape), "max_extent": dict(args.max_extent)}
+    return {key: value for key, value in options.items() if value is not None and value != {}}
+
+
+def run_command(command: Callable[[], int]) -> int:
+    """Turns what a user can act on into a message and an exit status."""
+    try:
+        status = command()
+        sys.stdout.flush()
+        return status
+    except CompileError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return Exit.REFUSED
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Exit.OK

@@ -1,0 +1,69 @@
+"""The `onnx-compile` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx_strata.tools.arguments import Exit, add_model_flags, model_options, run_command
+from onnx_strata.tools.progress import Progress
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="onnx-compile", description="Compiles an ONNX model to C.", allow_abbrev=False
+    )
+    parser.add_argument("model", type=Path, help="the model, as .onnx or in one of ONNX's text formats")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE.c",
+        help="the C file; its stem names the header and prefixes every symbol (default: the model's stem, here)",
+    )
+    add_model_flags(parser)
+    checks = parser.add_argument_group("checking")
+    checks.add_argument(
+        "--verify", action="store_true", help="build the C, and compare it with a reference on random inputs"
+    )
+    checks.add_argument(
+        "--test-data", type=Path, metavar="DIR", help="build the C, and compare it with ONNX-layout test data"
+    )
+    return parser
+
+
+def _compile(args: argparse.Namespace) -> int:
+    from onnx_strata.dialects.settings import Settings
+    from onnx_strata.model_file import read_model
+    from onnx_strata.program import compile, prepare
+    from onnx_strata.verification import verify
+
+    options = model_options(args)
+    with Progress() as progress:
+        model = read_model(args.model)
+        program = compile(model, progress=progress, **options)
+        lines, agrees = [], True
+        if args.verify or args.test_data:
+            progress("build and verify")
+            shapes = options.get("dims"), options.get("input_shapes")
+            unoptimised = lambda: prepare(model, Settings.of(program.module), *shapes)[0]  # noqa: E731
+            lines, agrees = verify(program, model, unoptimised, args.verify, args.test_data)
+        progress("write")
+        files = program.write(args.output or f"{args.model.stem}.c") if agrees else []
+    for note in program.notes:
+        print(f"note: {note}", file=sys.stderr)
+    print(*[f"wrote {', '.join(map(str, files))}"] * agrees, program.summary, *lines, sep="\n")
+    if not agrees:
+        print(f"error: {args.model}: the C does not give the expected results, so nothing was written", file=sys.stderr)
+    return Exit.OK if agrees else Exit.MISMATCH
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    return int(run_command(lambda: _compile(args)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -124,7 +124,9 @@ def main():
             print(f"| {' | '.join(row)} |\n|---|{'---:|' * (len(row) - 1)}")
         print(f"| {' | '.join(row.values())} |", flush=True)
         ratios.append(ratio)
-    print(f"\nSpeed over ONNX Runtime's: geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
+    print(
+        f"\nSpeed over ONNX Runtime's: geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}"
+    )
     if not args.speed_only:
         print(f"One node, from ModelProto to a loaded library: {one_node_seconds():.2f} s")
 

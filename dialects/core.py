@@ -134,6 +134,11 @@ def nodes_of(ops: Iterable[Operation]) -> list[Node]:
     return [node for op in ops if isinstance(op, StrataOp) for node in op.nodes]
 
 
+def label_of(op: Operation) -> str:
+    """The op's first ONNX node, for a message; or ""."""
+    return next((node.label() for node in nodes_of([op])), "")
+
+
 def name_of(value: SSAValue) -> str:
     """The ONNX name of a value, or ""."""
     owner = value.owner

@@ -160,7 +160,7 @@ def _scalar() -> Any:
 
 
 def _binary(op: str, left: Operand, right: Operand) -> Expr:
-    if hasattr(right, "__getitem__") and getattr(right, "ndim", 1):  # a tensor: its reflected operator broadcasts
+    if hasattr(right, "broadcast_at"):  # a formula's tensor, whose reflected operator broadcasts
         return NotImplemented
     return _scalar().apply(op, left, right)
 

@@ -67,7 +67,7 @@ def bound(spelling: Spelling, tightness: int) -> str:
 
 def polynomial(parts: index.Terms, atom: Callable[[Expr], Spelling]) -> Spelling:
     """A sum of products, in the syntax that the IR and C share."""
-    pieces = []
+    pieces: list[str] = []
     for monomial, factor in sorted(parts.items(), key=lambda item: item[1] < 0):
         if factor == 1 and len(monomial) == 1 and len(parts) == 1:
             return atom(monomial[0])

@@ -158,7 +158,8 @@ def run_statements(statements: Iterable[loop.Statement], values: dict[Expr, int]
             local: TensorType = op.type
             buffers[op.buffer] = _blank([int(dim) for dim in local.shape], local.dtype)
         elif isinstance(op, loop.ForOp):
-            for values[op.var] in range(evaluate.number(op.extent)):
+            for step in range(evaluate.number(op.extent)):
+                values[op.var] = step
                 run_statements(op.statements(), values, buffers)
         elif isinstance(op, loop.WhileOp):
             while evaluate.number(op.condition):

@@ -101,7 +101,7 @@ class ForOp(Statement):
     """Counts a variable from 0 to its extent. `kind` says what may be done to the loop.
 
     serial: nothing. reduce: its body only accumulates into locals. parallel: its iterations are independent.
-    jam and vector: parallel, and chosen for `unroll-and-jam` and `vectorize`. `unroll` asks the C compiler to unroll it.
+    jam and vector: parallel, and chosen for `unroll-and-jam` and `vectorize`. `unroll` has the C compiler unroll it.
     """
 
     name = "loop.for"

@@ -59,7 +59,9 @@ def _verify_block(
     buffers: ChainMap[str, _Buffer],
     variables: frozenset[Expr],
     kernels: Mapping[str, loop.KernelOp] | None,
+    always: bool = True,
 ) -> None:
+    """With `always`, the statements run for every value of the variables."""
     for op in statements:
         if not isinstance(op, loop.Statement) or (kernels is None and isinstance(op, _PROGRAM_ONLY)):
             raise VerifyException(f"{op.name} cannot stand here")
@@ -80,12 +82,13 @@ def _verify_block(
             if expr.op == "reduce" or (expr.op == "var" and expr not in inner):
                 raise VerifyException(f"{op.name} uses '{expr}' outside a loop over it")
             if expr.op in ACCESSES:
-                _verify_access(expr, buffers)
+                _verify_access(expr, buffers, always)
+        sure = always and isinstance(op, loop.ForOp) and index.lift(op.extent).lo > 0
         for region in range(len(op.regions)):
-            _verify_block(op.statements(region), buffers.new_child(), inner, kernels)
+            _verify_block(op.statements(region), buffers.new_child(), inner, kernels, sure)
 
 
-def _verify_access(access: Expr, buffers: Mapping[str, _Buffer]) -> None:
+def _verify_access(access: Expr, buffers: Mapping[str, _Buffer], always: bool) -> None:
     if (buffer := buffers.get(access.attr)) is None:
         raise VerifyException(f"buffer '{access.attr}' is not declared")
     if access.op in WRITES and not buffer.writable:
@@ -97,7 +100,7 @@ def _verify_access(access: Expr, buffers: Mapping[str, _Buffer]) -> None:
     shape = (buffer.type.size,) if buffer.flat else buffer.type.shape
     if len(indices) != len(shape) or any(position.dtype is not INDEX for position in indices):
         raise VerifyException(f"buffer '{access.attr}' takes {len(shape)} indices")
-    if access.op == "load" and access.args[-1] is index.TRUE:
+    if always and (access.op == "write" or (access.op == "load" and access.args[-1] is index.TRUE)):
         verify_range(access.attr, indices, shape)
 
 

@@ -46,6 +46,11 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Any:
         raise CompileError(f"the data of tensor '{tensor.name}' does not match its shape: {error}") from error
 
 
+def stored_tensors(graph: GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    """A graph's initializers by name. One that is also listed as an input is a constant all the same."""
+    return {**{each.name: each for each in graph.initializer}, **{s.values.name: s for s in graph.sparse_initializer}}
+
+
 def attribute_value(attribute: AttributeProto) -> Any:
     """A Python value. A type becomes its serialised TypeProto, in hexadecimal."""
 
@@ -70,7 +75,11 @@ def _reads(node: NodeProto) -> Iterable[str]:
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
             graph = attribute.g
-            own = {v.name for v in (*graph.input, *graph.initializer)} | {o for n in graph.node for o in n.output}
+            own = (
+                {value.name for value in graph.input}
+                | {*stored_tensors(graph)}
+                | {o for n in graph.node for o in n.output}
+            )
             inner = [*(name for each in graph.node for name in _reads(each)), *(v.name for v in graph.output)]
             yield from (name for name in inner if name not in own)
 
@@ -103,8 +112,7 @@ class NodeReader:
 
     def read_graph(self, graph: GraphProto, block: Block, scope: Scope, path: str = "") -> None:
         """Fills `block`, whose arguments are in `scope` already."""
-        for tensor in (*graph.initializer, *graph.sparse_initializer):
-            name = tensor.values.name if isinstance(tensor, onnx.SparseTensorProto) else tensor.name
+        for name, tensor in stored_tensors(graph).items():
             if name not in scope.maps[0]:
                 block.add_op(constant := ConstantOp(array_of(tensor)).tag(names=[name]))
                 scope[name] = constant.result
@@ -191,7 +199,7 @@ class NodeReader:
         scope.update(zip(names, op.results))
 
     def _read_subgraph(self, graph: GraphProto, outer: Scope, path: str) -> Block:
-        stored = {tensor.name for tensor in graph.initializer}
+        stored = stored_tensors(graph)
         names = [value.name for value in graph.input if value.name not in stored]
         block = Block(arg_types=[UNKNOWN] * len(names))
         for name, argument in zip(names, block.args):

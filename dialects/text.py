@@ -16,7 +16,7 @@ from xdsl.utils.exceptions import ParseError, VerifyException
 
 from onnx_strata.dialects.attributes import ArrayData, from_attribute, is_stored, to_attribute
 from onnx_strata.dialects.constants import Constant
-from onnx_strata.dialects.core import STRATA
+from onnx_strata.dialects.core import STRATA, label_of
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr_parser import ExprParser
 from onnx_strata.dialects.loop import LOOP, KernelOp, ProgramOp
@@ -129,5 +129,5 @@ def verify(module: ModuleOp) -> None:
         except (VerifyException, TypeError) as cause:
             error = CompileError(f"{op.name}: {cause}")
             error.line = line_of(op)
-            error.node = op.nodes[0].label() if getattr(op, "nodes", None) else ""  # type: ignore[attr-defined]
+            error.node = label_of(op)
             raise error from cause

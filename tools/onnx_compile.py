@@ -44,7 +44,7 @@ def _compile(args: argparse.Namespace) -> int:
     with Progress() as progress:
         model = read_model(args.model)
         program = compile(model, progress=progress, **options)
-        lines, agrees = [], True
+        lines, agrees = list[str](), True
         if args.verify or args.test_data:
             progress("build and verify")
             shapes = options.get("dims"), options.get("input_shapes")

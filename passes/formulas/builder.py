@@ -98,7 +98,7 @@ class Builder:
         if named or own < scalar.INDEX_LIMIT // 2:
             return min([*named, own])
         declared = [self.declared[name] for name in self.outputs if name in self.declared]
-        fixed = [max(shape) for shape in declared if shape and all(isinstance(dim, int) for dim in shape)]
+        fixed = [max(map(int, shape)) for shape in declared if shape and all(isinstance(dim, int) for dim in shape)]
         return self.settings.max_extent or max(fixed, default=math.inf)
 
     def extent(self, value: Dim) -> Dim:

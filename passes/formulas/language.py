@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -168,7 +169,7 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
         if (j := ends.get(size(old[:i]), 0)) > cuts[-1][1]:
             cuts.append((i, j))
     cuts.append((len(old), len(new)))
-    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in zip(cuts, cuts[1:])]
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in pairwise(cuts)]
 
 
 def _indices(axes: Sequence[Expr]) -> list[Expr]:
@@ -205,7 +206,7 @@ def update(base: Tensor | Sequence[Dim], extents: Iterable[Dim], formula: Formul
 
 
 def constant(array: Any, dtype: DType | None = None) -> Tensor:
-    return Tensor(current().emit(ConstantOp(np.asarray(array, dtype and dtype.numpy))).result)
+    return Tensor(current().emit(ConstantOp(np.asarray(array, dtype.numpy if dtype else None))).result)
 
 
 def full(shape: Iterable[Dim], value: Operand, dtype: DType) -> Tensor:
@@ -261,7 +262,7 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
         return to_dim(maximum(a, b) if index.lift(a).lo and index.lift(b).lo else where(equal(a, 1), b, a))
 
     rank = max(map(len, shapes))
-    return tuple(reduce(join, dims) for dims in zip(*([1] * (rank - len(shape)) + list(shape) for shape in shapes)))
+    return tuple(reduce(join, dims) for dims in zip(*([*[1] * (rank - len(shape)), *shape] for shape in shapes)))
 
 
 def elementwise(formula: Formula, *operands: Tensor | Operand) -> Tensor:

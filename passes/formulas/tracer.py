@@ -45,7 +45,7 @@ class Subgraph:
 def is_supported(op: OnnxOp, opset: int) -> bool:
     if FUNCTION_BODY in op.blocks or find_definition(op.domain, op.op_type, opset):
         return True
-    schema = find_schema(op.domain, op.op_type, opset)
+    schema: Any = find_schema(op.domain, op.op_type, opset)
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
@@ -148,7 +148,7 @@ class Tracer:
         results = list(results) if isinstance(results, list | tuple) else [results]
         return _narrowed(results, inputs, schema) if definition.widen else results
 
-    def _expand(self, op: OnnxOp, schema: defs.OpSchema, opset: int, inputs: Sequence[Value]) -> Sequence[Value]:
+    def _expand(self, op: OnnxOp, schema: Any, opset: int, inputs: Sequence[Value]) -> Sequence[Value]:
         """Traces the function body that the schema gives for this node."""
         known = schema_attributes(schema)
         node = helper.make_node(
@@ -162,15 +162,15 @@ class Tracer:
         if op.blocks:
             raise CompileError("an operator with a subgraph needs a formula of its own")
         if schema.has_context_dependent_function:
-            versions = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+            versions = schema.context_dependent_function_opset_versions
             version = max((v for v in versions if v <= opset), default=min(versions))
             types = [_type_proto(value).SerializeToString() for value in inputs]
-            body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)  # type: ignore[attr-defined]
+            body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
         else:
-            versions = schema.function_opset_versions  # type: ignore[attr-defined]
+            versions = schema.function_opset_versions
             body = schema.get_function_with_opset_version(
                 max((v for v in versions if v <= opset), default=min(versions))
-            )  # type: ignore[attr-defined]
+            )
         function = onnx.FunctionProto.FromString(body)
         if not function.node:
             raise CompileError("the operator's definition does not cover these operands and attributes")
@@ -185,12 +185,12 @@ class Tracer:
         return [None if output is None else next(results) for output in op.outputs]
 
 
-def attribute_proto(name: str, attribute: Attribute, kind: int | None = None) -> AttributeProto:
+def attribute_proto(name: str, attribute: Attribute, kind: Any = None) -> AttributeProto:
     """An op's attribute as ONNX stores it. `kind`, its `AttributeProto` type, is needed for an empty list."""
     value = from_attribute(attribute)
     if hasattr(value, "dtype"):
         value = onnx.numpy_helper.from_array(value)
-    return helper.make_attribute(name, value, attr_type=None if kind is None else int(kind))  # type: ignore[arg-type]
+    return helper.make_attribute(name, value, attr_type=None if kind is None else int(kind))
 
 
 def _type_proto(value: Value) -> onnx.TypeProto:

@@ -25,7 +25,7 @@ Inner = tuple[tuple[Expr, loop.Kind], ...]
 class Tile(KernelPass):
     """Cuts each nest of parallel loops into tiles that fit the target's registers.
 
-    The loops within a tile are marked `jam` and `vector`. What is left over at the end of a loop gets a tile of its own.
+    The loops within a tile are marked `jam` and `vector`. What is left over at the end gets a tile of its own.
     """
 
     name = "tile"
@@ -82,7 +82,7 @@ class _Nest:
         varying = [load for load in self.loads if column in load.args[0].vars]
         outer = len(varying) < len(self.loads) and bool(varying)
         shared = [axis for axis in self.axes[:-1] if any(axis not in load.args[0].vars for load in varying)]
-        row = (shared or (self.axes[:-1] if not outer else []) or [None])[-1]
+        row = next(reversed(shared if shared or outer else self.axes[:-1]), None)
         if not outer:
             height, width = stencil_tile(self.target, _largest(row), _largest(column))
             return self._generate(self.axes, row, height, column, width)
@@ -106,7 +106,7 @@ class _Nest:
         return column is None or not self._is_contiguous(column)
 
     def _with_partial_sums(self) -> list[Statement]:
-        """acc = 0; for k { acc += x[k] }  ->  acc = 0; for l vector { part = 0; for k { part += x[16 k + l] }; acc += part }"""
+        """for k { acc += x[k] }  ->  for l vector { part = 0; for k { part += x[16 k + l] }; acc += part }"""
         (write,), innermost, lanes = self.stores, self.reduce_loops[-1], self.target.lanes
         total, op = scalar.load(write.attr, (), write.dtype), write.args[0].op
         term = next(arg for arg in reversed(write.args[0].args) if arg is not total)

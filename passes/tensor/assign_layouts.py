@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import ConstantOp, constant_of
@@ -57,17 +57,18 @@ class _Layout(NamedTuple):
     place: Callable[[Sequence[Expr]], Sequence[Expr]]
 
 
+def _written_into(user: Operation, value: SSAValue) -> list[SSAValue]:
+    """The results of an op that start as the value."""
+    return [r for n, r in enumerate(user.results) if isinstance(user, ComputeOp) and user.destination(n) is value]
+
+
 def _free_values(ops: Sequence[ComputeOp]) -> set[SSAValue]:
     """The values whose layout nothing outside compute ops sees."""
     free: set[SSAValue] = set()
     for op in reversed(ops):
         for value in op.results:
             users = [use.operation for use in value.uses]
-            if all(
-                isinstance(user, ComputeOp)
-                and all(result in free for n, result in enumerate(user.results) if user.destination(n) is value)
-                for user in users
-            ):
+            if all(isinstance(user, ComputeOp) and free.issuperset(_written_into(user, value)) for user in users):
                 free.add(value)
     return free
 
@@ -160,7 +161,7 @@ class _Assignment:
         if result not in self.free or not nest.axes:
             return None
         indices, shape = scalar.subscripts(write), tensor_type(result).shape
-        updated = any(use.operation.destination(0) is result for use in result.uses)  # type: ignore[attr-defined]
+        updated = any(_written_into(use.operation, result) for use in result.uses)
         if not updated and (layout := _in_axis_order(nest.axes, indices, shape)):
             return layout
         dimension = _contiguous_dimension(indices, nest.axes[-1])

@@ -12,7 +12,18 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from onnx_strata.dialects import index, loop, scalar, tensor
-from onnx_strata.dialects.core import ConstantOp, GraphOp, Node, Port, ShapeOp, StrataOp, graph_of, name_of, returned
+from onnx_strata.dialects.core import (
+    ConstantOp,
+    GraphOp,
+    Node,
+    Port,
+    ShapeOp,
+    StrataOp,
+    graph_of,
+    label_of,
+    name_of,
+    returned,
+)
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import BOOL
 from onnx_strata.dialects.expr import Expr, find
@@ -51,21 +62,24 @@ def _refuse_unbounded(graph: GraphOp) -> None:
                     f"dimension '{symbol.attr[0]}' of input '{name}', {value.type}, has no upper bound",
                     help=f"fix it with --dim {symbol.attr[0]}=N, or bound it with --dim {symbol.attr[0]}=1..N",
                 )
-    for value in [*graph.block.args, *(result for op in graph.walk() for result in op.results)]:
-        own = tensor_type(value)
+    typed = [(graph, own) for own in graph.block.arg_types] + [
+        (op, own) for op in graph.walk() for own in op.result_types
+    ]
+    for op, own in typed:
+        assert isinstance(own, TensorType)
         if own.capacity > MOST_ELEMENTS or any(index.largest(dim) >= scalar.INDEX_LIMIT for dim in own.shape):
             error = CompileError(
                 f"a tensor of type {own} is past the limit of {MOST_ELEMENTS} elements, and 2**30 along an axis",
                 help="give it tighter bounds with --dim, --input-shape or --max-extent",
             )
-            error.node = value.owner.nodes[0].label() if getattr(value.owner, "nodes", None) else ""  # type: ignore[union-attr]
+            error.node = label_of(op)
             raise error
 
 
 def _kernel_name(nodes: Sequence[Node]) -> str:
     """After the node that does the most, which is the one that is no view and no activation if there is one."""
     if not nodes:
-        return "copy"
+        return "kernel"
     heavy = ("Conv", "MatMul", "Gemm", "Pool", "Reduce", "Softmax", "Normalization", "Gather")
     node = next((node for node in nodes if any(word in node.op_type for word in heavy)), nodes[-1])
     return (

@@ -16,7 +16,7 @@ from onnx_strata.dialects.core import MODEL, GraphOp, hint, set_module_entry
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Dim
 from onnx_strata.dialects.onnx import OPSETS, OnnxOp, newest_opset
-from onnx_strata.dialects.onnx_protos import NodeReader, imported_opsets
+from onnx_strata.dialects.onnx_protos import NodeReader, imported_opsets, stored_tensors
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType
 from onnx_strata.model_file import ModelFile
@@ -28,7 +28,7 @@ UNNAMED = "?"
 def import_model(model: ModelFile, settings: Settings) -> ModuleOp:
     """The model as written. Its open dimensions are symbols without bounds, and only its inputs have types so far."""
     proto, graph, opsets = model.proto, model.proto.graph, imported_opsets(model.proto) or {"": 1}
-    stored = {tensor.name for tensor in graph.initializer} | {tensor.values.name for tensor in graph.sparse_initializer}
+    stored = stored_tensors(graph)
     inputs = [value for value in graph.input if value.name not in stored]
     names = [value.name for value in inputs]
     if twice := [name for n, name in enumerate(names) if name in names[:n]]:

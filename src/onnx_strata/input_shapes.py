@@ -81,13 +81,15 @@ def _substitute(module: ModuleOp, chosen: Mapping[Expr, Dim]) -> None:
 
 def close_input_shapes(module: ModuleOp) -> list[str]:
     """Sets each leading dimension that is still open to 1, and refuses any other. Returns a note for each."""
-    graph, notes = graph_of(module), {}
+    graph = graph_of(module)
+    notes: dict[Expr, str] = {}
     for name, own in zip(graph.input_names, graph.block.arg_types):
         if isinstance(own, TensorType) and own.shape and math.isinf(index.largest(first := own.shape[0])):
             notes.setdefault(
-                first, f"{_describe(first, name, own)} is taken as 1; set it with {_flag(first, name, own, 'N')}"
+                index.lift(first),
+                f"{_describe(first, name, own)} is taken as 1; set it with {_flag(first, name, own, 'N')}",
             )
-    _substitute(module, dict.fromkeys(notes, 1))  # type: ignore[arg-type]
+    _substitute(module, dict.fromkeys(notes, 1))
     for name, own in zip(graph.input_names, graph.block.arg_types):
         for dim in dims_of([own]):
             if isinstance(own, TensorType) and math.isinf(index.largest(dim)):

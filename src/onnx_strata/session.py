@@ -41,7 +41,7 @@ class Session:
         self._checks = [op for op in loop.program_of(module).walk() if isinstance(op, loop.CheckOp)]
         self._threads = threading.local()
         self._has_dims = self._interface.has_dims
-        self._ffi = cffi.FFI()
+        self._ffi: Any = cffi.FFI()
         pointers = ", ".join(["void *"] * len(self._interface.parameters("net")))
         members = " ".join(self._interface.dims_members()) if self._has_dims else "int unused;"
         self._ffi.cdef(f"typedef struct {{ {members} }} net_dims; int net_run({pointers});")
@@ -112,7 +112,7 @@ def _input_array(argument: Argument, feed: Mapping[str, Any]) -> Any:
         raise ValueError(f"input '{name}' is missing")
     if getattr(feed[name], "dtype", dtype) != dtype:
         raise ValueError(f"input '{name}' must be {dtype}, and is {feed[name].dtype}")
-    return np.require(feed[name], dtype, "CA")
+    return np.require(feed[name], dtype, ["C", "A"])
 
 
 def _check_shapes(inputs: Sequence[Argument], arrays: Sequence[Any]) -> None:

@@ -107,7 +107,7 @@ def check_samples(session: Session, samples: Iterable[Sample]) -> Iterator[tuple
 def verify(
     program: Program, model: ModelFile, unoptimised: Callable[[], ModuleOp], random: bool, test_data: Path | None
 ) -> tuple[list[str], bool]:
-    """Runs the program on random inputs, on test data, or on both. Returns the report's lines, and whether all agree."""
+    """Runs the program on random inputs, test data, or both. Returns a report's lines, and whether all agree."""
     entry, batches = loop.program_of(program.module), []
     if test_data is not None:
         batches.append((f"the test data in {test_data}", list(read_test_data(test_data, entry.inputs, entry.outputs))))

@@ -55,7 +55,8 @@ def _flags(key: str, value: object) -> list[str]:
 
 
 def _row(argument: Argument) -> str:
-    return f"  {argument.name:<9} {'out' if argument.written else 'in ':<4} {argument.port.type}  {quoted(argument.port.name)}"
+    direction = "out" if argument.written else "in"
+    return f"  {argument.name:<9} {direction:<4} {argument.port.type}  {quoted(argument.port.name)}"
 
 
 def _contract(interface: Interface, macro: str) -> list[str]:

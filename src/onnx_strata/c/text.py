@@ -46,7 +46,9 @@ def comment(lines: Iterable[str], indent: str = "") -> list[str]:
 
 
 def spell_nodes(nodes: Sequence[Node], most: int = 12) -> str:
-    spelt = [f"{quoted(node.name) if node.name else f'node {node.index}'} ({node.op_type})" for node in nodes[:most]]
+    """A very long name keeps its end, which is the part that tells nodes apart."""
+    names = [node.name if len(node.name) <= 100 else "..." + node.name[-97:] for node in nodes[:most]]
+    spelt = [f"{quoted(name) if name else f'node {node.index}'} ({node.op_type})" for node, name in zip(nodes, names)]
     return " + ".join(spelt + [f"{len(nodes) - most} more"] * (len(nodes) > most))
 
 

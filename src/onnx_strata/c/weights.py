@@ -19,7 +19,8 @@ _INCBIN = """\
 #ifdef __APPLE__
 __asm__(".const_data\\n.balign 64\\n.private_extern _{symbol}\\n_{symbol}:\\n" {directive} "\\n.text");
 #else
-__asm__(".pushsection .rodata\\n.balign 64\\n.globl {symbol}\\n.hidden {symbol}\\n{symbol}:\\n" {directive} "\\n.popsection");
+__asm__(".pushsection .rodata\\n.balign 64\\n.globl {symbol}\\n.hidden {symbol}\\n{symbol}:\\n"
+        {directive} "\\n.popsection");
 #endif
 extern const unsigned char {symbol}[] __attribute__((visibility("hidden")));"""
 

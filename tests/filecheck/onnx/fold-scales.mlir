@@ -1,0 +1,18 @@
+// RUN: onnx-opt %s --pass-pipeline=fold-scales | filecheck %s
+// BatchNormalization goes into the Conv before it, but not where the Conv's own result is needed too.
+strata.graph (%x: f32[1,1,4]) {
+  %w = strata.constant f32[2,1,1] [1.0, 3.0]
+  %v = strata.constant f32[2,1,1] [5.0, 7.0]
+  %scale = strata.constant f32[2] [4.0, 8.0]
+  %ones = strata.constant f32[2] [1.0, 1.0]
+  %c = onnx.Conv(%x, %w) : f32[1,2,4]
+  %y = onnx.BatchNormalization(%c, %scale, %ones, %ones, %ones) {epsilon = 3.0} : f32[1,2,4]
+  %d = onnx.Conv(%x, %v) : f32[1,2,4]
+  %z = onnx.BatchNormalization(%d, %scale, %ones, %ones, %ones) : f32[1,2,4]
+  strata.return %y, %d, %z
+}
+// CHECK:      %[[W:.+]] = strata.constant f32[2,1,1] [2.0, 12.0]
+// CHECK-NEXT: %[[B:.+]] = strata.constant f32[2] [-1.0, -3.0]
+// CHECK-NEXT: onnx.Conv(%x, %[[W]], %[[B]])
+// CHECK-NEXT: %d = onnx.Conv(%x, %v)
+// CHECK-NEXT: onnx.BatchNormalization(%d,

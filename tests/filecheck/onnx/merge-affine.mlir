@@ -1,0 +1,21 @@
+// RUN: onnx-opt %s --pass-pipeline=merge-affine | filecheck %s
+// RUN: onnx-opt %s --pass-pipeline=merge-affine --strict-float | filecheck %s --check-prefix=STRICT
+// ((x + 2) * 4 - 2) / 2 is 2 x + 3. Adding and subtracting 2**23 rounds, and stays.
+strata.graph (%x: f32[5]) {
+  %two = strata.constant f32[] [2.0]
+  %four = strata.constant f32[] [4.0]
+  %a = onnx.Add(%x, %two) : f32[5]
+  %b = onnx.Mul(%four, %a) : f32[5]
+  %c = onnx.Sub(%b, %two) : f32[5]
+  %y = onnx.Div(%c, %two) : f32[5]
+  %big = strata.constant f32[] [8388608.0]
+  %up = onnx.Add(%x, %big) : f32[5]
+  %rounded = onnx.Sub(%up, %big) : f32[5]
+  strata.return %y, %rounded
+}
+// CHECK:      strata.constant f32[] [2.0]
+// CHECK-NEXT: onnx.Mul(%x,
+// CHECK-NEXT: strata.constant f32[] [3.0]
+// CHECK-NEXT: onnx.Add(
+// CHECK:      %rounded = onnx.Sub(%up, %big)
+// STRICT:     onnx.Div

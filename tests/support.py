@@ -1,0 +1,78 @@
+"""Writes small models, and compares their compiled C with ONNX Runtime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import onnx_strata
+from onnx_strata.dialects.targets import TARGETS, runs_here
+
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+ISO_C99 = ["-std=c99", "-pedantic-errors", *WARNINGS]
+HOST_TARGETS = [name for name, target in TARGETS.items() if runs_here(target)]
+
+
+def parse(graph, opset=17, domains=None, **weights):
+    """A model from a graph in ONNX's text syntax, without its name. A weight is an array, or a shape to draw."""
+    imports = ", ".join(f'"{domain}": {version}' for domain, version in {"": opset, **(domains or {})}.items())
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> graph {graph}")
+    for output in model.graph.output:
+        if not output.type.tensor_type.shape.dim and output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")  # `float y` leaves the shape open
+    rng = np.random.default_rng(1)
+    for name, weight in weights.items():
+        array = rng.standard_normal(weight, np.float32) if isinstance(weight, tuple) else np.asarray(weight)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return model
+
+
+def random_inputs(model, **extents):
+    """Floats from a standard normal and integers from 1 to 4. `extents` gives the named dimensions."""
+    rng, feeds = np.random.default_rng(0), {}
+    for value in model.graph.input:
+        tensor = value.type.tensor_type
+        shape = [extents[dim.dim_param] if dim.dim_param else dim.dim_value for dim in tensor.shape.dim]
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        drawn = rng.integers(0, 2, shape) if dtype.kind == "b" else rng.integers(1, 5, shape)
+        feeds[value.name] = np.asarray(drawn if dtype.kind in "biu" else rng.standard_normal(shape)).astype(dtype)
+    return feeds
+
+
+def run_onnx_runtime(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def load(model, target="generic", **options):
+    """The loaded program. Its C must build without a warning, and for generic as ISO C99."""
+    return onnx_strata.compile(model, target=target, **options).load(ISO_C99 if target == "generic" else WARNINGS)
+
+
+def assert_same(actual, expected, tolerance=2e-5):
+    """Floats agree within `tolerance` of the largest expected value, and all else exactly."""
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected):
+        if isinstance(theirs, list):
+            assert_same(ours, theirs, tolerance)
+        elif isinstance(theirs, dict):
+            assert list(ours) == list(theirs)
+            assert_same([np.array(list(ours.values()))], [np.array(list(theirs.values()))], tolerance)
+        elif theirs is None:
+            assert ours is None
+        else:
+            assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+            if theirs.dtype.kind == "f":
+                scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+                np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * float(scale))
+            else:
+                np.testing.assert_array_equal(ours, theirs)
+
+
+def assert_matches(model, feeds=None, targets=("generic", "native"), tolerance=2e-5, **options):
+    """The compiled model gives ONNX Runtime's results on each target."""
+    feeds = random_inputs(model) if feeds is None else feeds
+    expected = run_onnx_runtime(model, feeds)
+    for target in targets:
+        assert_same(load(model, target, **options).run(None, feeds), expected, tolerance)

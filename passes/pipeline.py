@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from xdsl.passes import ModulePass
+from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
+from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 
 from onnx_strata.dialects.targets import Target
 from onnx_strata.passes.fold_constants import FoldConstants
@@ -47,6 +49,11 @@ PASSES: dict[str, type[ModulePass]] = {
         PlanBuffers,
     )
 }
+
+XDSL_PASSES: dict[str, type[ModulePass]] = {"cse": CommonSubexpressionElimination, "dce": DeadCodeElimination}
+
+LOWERINGS = (LowerToTensor.name, LowerToLoops.name, PlanBuffers.name)
+"""The passes that every model needs on its way to C. The others only improve it."""
 
 
 def default_pipeline(target: Target) -> list[ModulePass]:

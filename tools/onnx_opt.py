@@ -18,6 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--emit", choices=("mlir", "c"), default="mlir", help="what to write")
     parser.add_argument("--list-passes", action="store_true", help="list every pass")
     parser.add_argument("--print-pipeline", action="store_true", help="print the default pipeline for --target")
+    parser.add_argument("--load-plugin", action="append", default=[], metavar="FILE.py", help="load a plugin")
     add_model_flags(parser)
     return parser
 
@@ -27,6 +28,8 @@ def _optimise(args: argparse.Namespace) -> int:
     from onnx_strata.dialects.targets import find_target
     from onnx_strata.dialects.text import StrataContext, verify
     from onnx_strata.passes.pipeline import PASSES, default_pipeline
+    from onnx_strata.pipeline_text import parse_pipeline
+    from onnx_strata.plugins import load_plugins
     from onnx_strata.program import reported_in
 
     if args.list_passes:
@@ -34,8 +37,8 @@ def _optimise(args: argparse.Namespace) -> int:
     elif args.print_pipeline:
         print(*default_pipeline(find_target(args.target or "generic")), sep="\n")
     else:
-        passes = workbench.parse_pipeline(args.pass_pipeline)
-        with reported_in(args.input):
+        with load_plugins(args.load_plugin) as registry, reported_in(args.input):
+            passes = parse_pipeline(args.pass_pipeline, registry)
             module = workbench.read_module(args.input, model_options(args))
             for each in passes:
                 each.apply(StrataContext(), module)

@@ -1,0 +1,189 @@
+"""Loads plugins: Python files, and installed packages that have an `xdsl.universe` entry point."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import TypeAlias
+
+from xdsl.passes import ModulePass
+
+from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.passes.base import Pass
+from onnx_strata.passes.formulas.registry import Definition, definitions
+from onnx_strata.passes.pipeline import PASSES, XDSL_PASSES
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_LEVELS = ("onnx", "tensor", "loop")
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """What one file defines."""
+
+    path: str
+    passes: tuple[type[ModulePass], ...]
+    formulas: tuple[tuple[tuple[str, str], Definition], ...]
+
+
+class Registry:
+    """Every pass by name: ours, those of the plugin files, and those of installed packages."""
+
+    def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
+        self.files: list[str] = []
+        self._passes = PASSES | XDSL_PASSES
+        for plugin in plugins:
+            self.files.append(plugin.path)
+            for each in plugin.passes:
+                if each.name in self._passes:
+                    raise _about(each, f"there is a pass named '{each.name}' already", "give it another name")
+                self._passes[each.name] = each
+
+    def find(self, name: str) -> type[ModulePass]:
+        if name in self._passes:
+            return self._passes[name]
+        if name not in (installed := installed_passes()):
+            raise CompileError(f"unknown pass '{name}'", help=suggest(name, [*self._passes, *installed]))
+        with _reported(f"pass '{name}' of an installed package failed to load"):
+            return installed[name]()
+
+    def all(self) -> list[type[ModulePass]]:
+        return [self.find(name) for name in {**self._passes, **installed_passes()}]
+
+
+@contextmanager
+def load_plugins(paths: PathLike | Iterable[PathLike]) -> Iterator[Registry]:
+    """The files' formulas hold inside the block only, so one compilation's plugins never reach the next."""
+    files = [paths] if isinstance(paths, str | os.PathLike) else paths
+    plugins = [_read(path) for path in dict.fromkeys(map(os.path.abspath, files))]
+    registry = Registry(plugins)
+    formulas = [formula for plugin in plugins for formula in plugin.formulas]
+    for operator, definition in formulas:
+        definitions()[operator].append(definition)
+    try:
+        yield registry
+    except CompileError as error:
+        if error.__cause__ and (place := place_in(error.__cause__, registry.files)) and place not in error.note:
+            error.note = f"{error.note}\nraised at {place}".strip()
+        raise
+    except Exception as cause:
+        if not (place := place_in(cause, registry.files)):
+            raise
+        raise CompileError(f"a plugin failed: {describe(cause)}", note=f"raised at {place}") from cause
+    finally:
+        _withdraw(formulas)
+
+
+def installed_passes() -> dict[str, Callable[[], type[ModulePass]]]:
+    """Imports the packages that extend xDSL, which also registers their formulas. xDSL's own passes are left out."""
+    from importlib.metadata import entry_points  # slow to import, and most runs never come here
+
+    passes: dict[str, Callable[[], type[ModulePass]]] = {}
+    for entry in sorted(entry_points(group="xdsl.universe"), key=lambda entry: entry.name):
+        if entry.module.partition(".")[0] != "xdsl":
+            with _reported(f"the installed plugin '{entry.name}' ({entry.value}) failed to load"):
+                own = dict(entry.load().all_passes)
+            if twice := sorted(own.keys() & {*passes, *PASSES}):
+                raise CompileError(f"the installed plugin '{entry.name}' defines a second pass named '{twice[0]}'")
+            passes |= own
+    return passes
+
+
+def describe(error: BaseException) -> str:
+    text = error.msg if isinstance(error, SyntaxError) else str(error)
+    return f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+def place_in(error: BaseException, files: Iterable[str]) -> str:
+    """`file:line` of the innermost call in one of the files that the error passed through, or ""."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+
+
+@contextmanager
+def _reported(what: str, file: str = "") -> Iterator[None]:
+    """Turns a failure of a plugin's code into a message with its file and line."""
+    try:
+        yield
+    except (Exception, SystemExit) as cause:
+        error = CompileError(f"{what}: {describe(cause)}")
+        frames = traceback.extract_tb(cause.__traceback__)
+        last = ([frame for frame in frames if frame.filename == file] or frames)[-1]
+        if isinstance(cause, SyntaxError):
+            error.file, error.line = cause.filename or file, cause.lineno or 0
+        elif last.filename != __file__ and os.path.isfile(last.filename):
+            error.file, error.line = last.filename, last.lineno or 0
+        raise error from None
+
+
+def _read(path: str) -> Plugin:
+    try:
+        source = Path(path).read_bytes()
+    except OSError as cause:
+        error = CompileError(f"cannot read the plugin: {cause.strerror}")
+        error.file = path
+        raise error from cause
+    return _run(path, source)
+
+
+@cache
+def _run(path: str, source: bytes) -> Plugin:
+    """Runs the file as a module of its own. Like a script, it can import the files beside it."""
+    module = ModuleType(f"onnx_strata_plugin_{next(_numbers)}")
+    module.__file__ = path
+    sys.modules[module.__name__] = module  # dataclasses look their module up
+    sys.path.append(folder := os.path.dirname(path))
+    try:
+        with _reported("the plugin failed to load", path):
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    finally:
+        sys.path.remove(folder)
+        formulas = tuple(
+            (operator, definition)
+            for operator, known in definitions().items()
+            for definition in known
+            if definition.function.__module__ == module.__name__
+        )
+        _withdraw(formulas)
+    return Plugin(path, _passes_of(module), formulas)
+
+
+def _withdraw(formulas: Iterable[tuple[tuple[str, str], Definition]]) -> None:
+    for operator, definition in formulas:
+        definitions()[operator].remove(definition)
+        if not definitions()[operator]:
+            del definitions()[operator]
+
+
+def _passes_of(module: ModuleType) -> tuple[type[ModulePass], ...]:
+    classes = dict.fromkeys(each for each in vars(module).values() if isinstance(each, type))
+    own = [each for each in classes if issubclass(each, ModulePass) and each.__module__ == module.__name__]
+    passes = [each for each in own if "name" in vars(each) or not each.__subclasses__()]  # the rest are base classes
+    for each in passes:
+        if not isinstance(getattr(each, "name", None), str):
+            raise _about(each, f"pass {each.__name__} has no name", 'add one to the class, as in: name = "my-pass"')
+        if inspect.isabstract(each):
+            raise _about(each, f"pass '{each.name}' has no method '{min(each.__abstractmethods__)}'")
+        levels = getattr(each, "levels", ())
+        if issubclass(each, Pass) and not (levels and set(levels) <= set(_LEVELS)):
+            raise _about(each, f"pass '{each.name}' needs `levels`", f"give it a tuple of some of {_LEVELS}")
+    return tuple(passes)
+
+
+def _about(pass_type: type[ModulePass], message: str, help: str = "") -> CompileError:
+    error = CompileError(message, help=help)
+    error.file = inspect.getfile(pass_type)
+    lines = Path(error.file).read_text("utf-8", "replace").splitlines()
+    error.line = next((n for n, line in enumerate(lines, 1) if f"class {pass_type.__name__}(" in line), 0)
+    return error

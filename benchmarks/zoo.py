@@ -21,6 +21,7 @@ import onnx
 import onnxruntime
 
 import onnx_strata
+from onnx_strata.comparison import interleaved
 from onnx_strata.dialects.loop import program_of
 from onnx_strata.samples import read_test_data
 from onnx_strata.tools.arguments import add_model_flags, model_options
@@ -54,20 +55,6 @@ def largest_error(model, options, target, feeds):
     expected = runtime_session(model, optimise=False).run(None, feeds)
     actual = onnx_strata.compile(model, target=target, **options).load().run(None, feeds)
     return max(np.abs(a.astype(float) - e).max() / np.abs(e.astype(float)).max() for a, e in zip(actual, expected))
-
-
-def interleaved(calls, seconds):
-    """The median time of each call. They take turns in short bursts, whose first run only warms the caches."""
-    times = [[] for _ in calls]
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end or len(times[0]) < 15:
-        for call, own in zip(calls, times):
-            call()
-            for _ in range(5):
-                start = time.perf_counter()
-                call()
-                own.append(time.perf_counter() - start)
-    return [statistics.median(own) for own in times]
 
 
 def compile_cost(folder, flags):

@@ -6,12 +6,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import onnx
 from xdsl.dialects.builtin import ModuleOp
 
-from onnx_strata.dialects.core import graph_of
+from onnx_strata.dialects.core import Node, graph_of
 from onnx_strata.dialects.interpreter import Interpreter
+from onnx_strata.evaluator import Evaluator
 from onnx_strata.model_file import ModelFile
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
+from onnx_strata.snapshots import Snapshot
 
 
 class Reference(NamedTuple):
@@ -59,3 +63,29 @@ def interpreter(module: ModuleOp) -> Reference:
         return Interpreter().run_graph(graph.block, [feeds[name] for name in graph.input_names])
 
     return Reference("the interpreter on the unoptimised model, which checks the passes but not the formulas", run)
+
+
+def onnx_runtime_values(model: ModelFile, feeds: Mapping[str, Any]) -> Snapshot:
+    """Every node's outputs, as ONNX Runtime computes them."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model.proto)
+    outputs = {value.name for value in copy.graph.output}
+    inner = [name for node in copy.graph.node for name in node.output if name and name not in outputs]
+    copy.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
+    arrays = onnx_runtime(ModelFile(copy, "", "")).run(feeds)
+    return _snapshot(model, dict(zip((value.name for value in copy.graph.output), arrays)))
+
+
+def formula_values(model: ModelFile, feeds: Mapping[str, Any]) -> Snapshot:
+    """Every node's outputs, as its formula computes them."""
+    return _snapshot(model, Evaluator(model.proto).intermediates(feeds))
+
+
+def _snapshot(model: ModelFile, values: Mapping[str, Any]) -> Snapshot:
+    graph = model.proto.graph
+    tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    snapshot = Snapshot({value.name: tensors[value.name] for value in graph.output if value.name in tensors})
+    for position, node in enumerate(graph.node):
+        for name in filter(tensors.__contains__, node.output):
+            snapshot.add(name, tensors[name], [Node(str(position), node.op_type, node.name)])
+    return snapshot

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnx
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from onnx_strata.dialects import index
 from onnx_strata.dialects.core import Port
-from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.dtypes import DType
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.onnx_protos import array_of
@@ -21,6 +21,10 @@ from onnx_strata.dialects.types import dims_of
 
 INTEGER_RANGES = ((1, 4), (0, 1), (1, 1), (0, 0))
 """Wide integers are mostly indices, masks or counts, so these ranges are tried in turn until the model takes one."""
+SMALL_EXTENTS = (5, 33, 224, 1)
+"""Open dimensions take these in turn, since strided layers refuse an input that is too small."""
+
+ResultT = TypeVar("ResultT")
 
 
 class Sample(NamedTuple):
@@ -33,6 +37,14 @@ def sizes_to_try(inputs: Sequence[Port]) -> list[dict[Expr, int]]:
     """The highest extents, the lowest, and odd ones in between."""
     symbols = index.symbols(dims_of(port.type for port in inputs))
     picks = [[s.hi for s in symbols], [s.lo for s in symbols], [min((s.lo + s.hi) // 2 | 1, s.hi) for s in symbols]]
+    return [dict(zip(symbols, pick)) for pick in dict.fromkeys(map(tuple, picks))]
+
+
+def small_sizes(inputs: Sequence[Port]) -> list[dict[Expr, int]]:
+    """Extents that keep a run short, within their bounds. The batch of an image or a sequence stays at 2."""
+    symbols = index.symbols(dims_of(port.type for port in inputs))
+    batches = [port.type.dims[0] for port in inputs if len(port.type.dims) > 1]
+    picks = [[int(max(s.lo, min(n, s.hi, 2 if s in batches else n))) for s in symbols] for n in SMALL_EXTENTS]
     return [dict(zip(symbols, pick)) for pick in dict.fromkeys(map(tuple, picks))]
 
 
@@ -56,6 +68,23 @@ def random_feeds(
             rng, own.dtype, [n if isinstance(n, int) else sizes[n] for n in own.shape], integers
         )
     return feeds
+
+
+def first_accepted(
+    inputs: Sequence[Port], sizes: Iterable[Mapping[Expr, int]], run: Callable[[dict[str, Any]], ResultT]
+) -> tuple[dict[str, Any], ResultT]:
+    """The first random feeds on which `run` raises no `RunError`, and its result."""
+    refusal = ""
+    for each in sizes:
+        for integers in INTEGER_RANGES:
+            feeds = random_feeds(inputs, each, integers)
+            try:
+                return feeds, run(feeds)
+            except RunError as error:
+                refusal = str(error)
+    raise CompileError(
+        "the model does not accept random inputs", note=refusal, help="fix open dimensions with --dim or --input-shape"
+    )
 
 
 def read_test_data(folder: Path, inputs: Sequence[Port], outputs: Sequence[Port]) -> Iterator[Sample]:

@@ -1,57 +1,34 @@
-"""Compares a loaded program's outputs with expected ones."""
+"""Compares a loaded program's outputs with expected ones, and finds the node behind a mismatch."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from onnx_strata.dialects import dtypes, loop
+from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import Port
 from onnx_strata.dialects.diagnostics import CompileError, RunError
+from onnx_strata.differences import Difference, compare, first_divergence, logit_differences
 from onnx_strata.model_file import ModelFile
 from onnx_strata.program import Program
-from onnx_strata.references import Reference, UnavailableError, interpreter, onnx_runtime
+from onnx_strata.references import (
+    Reference,
+    UnavailableError,
+    formula_values,
+    interpreter,
+    onnx_runtime,
+    onnx_runtime_values,
+)
 from onnx_strata.samples import INTEGER_RANGES, Sample, random_feeds, read_test_data, sizes_to_try
 from onnx_strata.session import Session
+from onnx_strata.snapshots import Runnable, Snapshot, runnable
 
-TOLERANCE = 2e-4
-"""The error allowed in a float32 or float64 output, as a share of its largest expected value."""
-_NARROW_TOLERANCES = {dtypes.F16: 4e-3, dtypes.BF16: 3e-2}
-
-
-class Difference(NamedTuple):
-    """How one output differs from the expected one."""
-
-    agrees: bool
-    description: str
-
-
-def compare(actual: Any, expected: Any) -> Difference:
-    """Floats agree within the tolerance, with NaN and infinities in the same places. All else must be equal."""
-    actual, expected = np.asarray(actual), np.asarray(expected)
-    dtype = dtypes.from_numpy(actual.dtype)
-    if actual.shape != expected.shape or dtype is not dtypes.from_numpy(expected.dtype):
-        found, wanted = (f"{dtypes.from_numpy(a.dtype)}{list(a.shape)}" for a in (actual, expected))
-        return Difference(False, f"it is {found}, and should be {wanted}")
-    if dtype.kind not in ("float", "complex"):
-        wrong = int(np.count_nonzero(actual != expected))
-        return Difference(not wrong, f"{wrong} of {actual.size} elements differ")
-    wide = np.complex128 if dtype.kind == "complex" else np.float64
-    actual, expected = actual.astype(wide), expected.astype(wide)
-    with np.errstate(all="ignore"):
-        same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-        errors = np.where(same, 0, np.nan_to_num(abs(actual - expected), nan=math.inf, posinf=math.inf))
-    error, scale = float(errors.max(initial=0)), float(abs(expected[np.isfinite(expected)]).max(initial=0))
-    limit = _NARROW_TOLERANCES.get(dtype, TOLERANCE)
-    share = error / scale if scale else math.inf if error else 0
-    return Difference(
-        share <= limit, f"largest error {error:.2e}, {share:.1e} of the largest value (limit {limit:.0e})"
-    )
+_FINAL_NODES = 3
+"""Exporters put up to two views or casts between a final Softmax and the output."""
 
 
 def random_samples(inputs: Sequence[Port], reference: Reference) -> list[Sample]:
@@ -104,6 +81,52 @@ def check_samples(session: Session, samples: Iterable[Sample]) -> Iterator[tuple
             yield sample, Difference(agrees, f"output {port.name!r}{where}: {description}")
 
 
+class _Intermediates:
+    """Every named value of the C, of the formulas and of ONNX Runtime. The C is built for that on first use."""
+
+    def __init__(self, program: Program, model: ModelFile) -> None:
+        self._program, self._model = program, model
+
+    @cached_property
+    def _built(self) -> Runnable:
+        return runnable(self._program.module)
+
+    def _peer(self, feeds: Mapping[str, Any]) -> Snapshot | None:
+        try:
+            return onnx_runtime_values(self._model, feeds)
+        except UnavailableError:
+            return None
+
+    def check_logits(self, feeds: Mapping[str, Any]) -> list[Difference]:
+        """Compares what a final Softmax reads, if there is one."""
+        if not any(node.op_type == "Softmax" for node in self._model.proto.graph.node[-_FINAL_NODES:]):
+            return []
+        return list(logit_differences(self._built.run(feeds), self._peer(feeds) or formula_values(self._model, feeds)))
+
+    def explain(self, feeds: Mapping[str, Any]) -> Iterator[str]:
+        """Tells a wrong formula from a wrong pass, and names the first node."""
+        try:
+            formulas = formula_values(self._model, feeds)
+        except (RunError, CompileError) as error:
+            yield f"the formulas refuse these inputs: {error}"
+            return
+        peer = self._peer(feeds)
+        if wrong_formula := peer and first_divergence(formulas, peer):
+            yield f"first node whose formula differs from ONNX Runtime: {wrong_formula.node.label()}"
+            yield f"  {wrong_formula}"
+        try:
+            wrong_pass = first_divergence(self._built.run(feeds), formulas)
+        except RunError:
+            yield "the formulas accept these inputs and the C does not; onnx-opt --check-each finds the pass"
+            return
+        if wrong_pass:
+            yield f"first node whose C differs from its formula: {wrong_pass.node.label()}"
+            yield f"  {wrong_pass}"
+            yield "  onnx-opt --check-each finds the pass"
+        elif not wrong_formula:
+            yield f"no node's C differs from its formula{' or from ONNX Runtime' * bool(peer)}; check the expected data"
+
+
 def verify(
     program: Program, model: ModelFile, unoptimised: Callable[[], ModuleOp], random: bool, test_data: Path | None
 ) -> tuple[list[str], bool]:
@@ -115,10 +138,16 @@ def verify(
         batches.append(
             choose_reference(entry.inputs, [lambda: onnx_runtime(model), lambda: interpreter(unoptimised())])
         )
-    session, lines, agrees = program.load(), [], True
-    for name, samples in batches:
+    session, intermediates = program.load(), _Intermediates(program, model)
+    lines, failed = [], list[Sample]()
+    for batch in batches:
+        name, samples = batch
         lines.append(f"compared with {name}")
-        for _, difference in check_samples(session, samples):
-            lines.append(f"  {'ok' if difference.agrees else 'MISMATCH'}  {difference.description}")
-            agrees &= difference.agrees
-    return lines, agrees
+        results = list(check_samples(session, samples))
+        if random and batch is batches[-1] and all(difference.agrees for _, difference in results):
+            results += [(samples[0], difference) for difference in intermediates.check_logits(samples[0].feeds)]
+        lines += [f"  {'ok' if found.agrees else 'MISMATCH'}  {found.description}" for _, found in results]
+        failed += [sample for sample, found in results if not found.agrees]
+    if failed:
+        lines += intermediates.explain(failed[0].feeds)
+    return lines, not failed

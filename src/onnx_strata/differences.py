@@ -1,0 +1,111 @@
+"""How two arrays differ, and where two runs of a model part."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnx_strata.dialects import dtypes
+from onnx_strata.dialects.core import Node
+from onnx_strata.snapshots import Snapshot
+
+TOLERANCE = 2e-4
+"""The error allowed in a float32 or float64 output, as a share of its largest expected value."""
+_NARROW_TOLERANCES = {dtypes.F16: 4e-3, dtypes.BF16: 3e-2}
+
+
+class Difference(NamedTuple):
+    """How one value differs from the expected one."""
+
+    agrees: bool
+    description: str
+
+
+def compare(actual: Any, expected: Any) -> Difference:
+    """Floats agree within the tolerance, with NaN and infinities in the same places. All else must be equal."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    dtype = dtypes.from_numpy(actual.dtype)
+    if actual.shape != expected.shape or dtype is not dtypes.from_numpy(expected.dtype):
+        found, wanted = (f"{dtypes.from_numpy(a.dtype)}{list(a.shape)}" for a in (actual, expected))
+        return Difference(False, f"it is {found}, and should be {wanted}")
+    if dtype.kind not in ("float", "complex"):
+        wrong = int(np.count_nonzero(actual != expected))
+        return Difference(not wrong, f"{wrong} of {actual.size} elements differ")
+    wide = np.complex128 if dtype.kind == "complex" else np.float64
+    actual, expected = actual.astype(wide), expected.astype(wide)
+    with np.errstate(all="ignore"):
+        same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        errors = np.where(same, 0, np.nan_to_num(abs(actual - expected), nan=math.inf, posinf=math.inf))
+    error, scale = float(errors.max(initial=0)), float(abs(expected[np.isfinite(expected)]).max(initial=0))
+    limit = _NARROW_TOLERANCES.get(dtype, TOLERANCE)
+    share = error / scale if scale else math.inf if error else 0
+    return Difference(
+        share <= limit, f"largest error {error:.2e}, {share:.1e} of the largest value (limit {limit:.0e})"
+    )
+
+
+def compare_unordered(actual: Any, expected: Any) -> Difference:
+    """For values that may be stored in different layouts. Sorting never makes the largest error larger."""
+
+    def ordered(array: Any) -> Any:
+        wide = array.astype(dtypes.from_numpy(array.dtype).widened.numpy, copy=False)
+        return np.sort(wide, axis=None).astype(array.dtype, copy=False)
+
+    return compare(ordered(actual), ordered(expected))
+
+
+def output_differences(actual: Snapshot, expected: Snapshot) -> Iterator[Difference]:
+    """A result per output, and one for the logits of a final Softmax."""
+    for name, array in expected.outputs.items():
+        found = compare(actual.outputs[name], array) if name in actual.outputs else Difference(False, "it is missing")
+        yield Difference(found.agrees, f"output {name!r}: {found.description}")
+    yield from logit_differences(actual, expected)
+
+
+def logit_differences(actual: Snapshot, expected: Snapshot) -> Iterator[Difference]:
+    """A final Softmax saturates and hides errors, so this compares the last value before it that both runs hold."""
+    sizes = {array.size for array in expected.outputs.values()}
+    logits = latest = ""
+    for name, nodes in expected.nodes.items():
+        if any(node.op_type == "Softmax" for node in nodes):
+            logits = latest if expected.values[name].size in sizes else ""
+        elif name in actual.values:
+            latest = name
+    if logits and actual.values[logits].size == expected.values[logits].size:
+        found = compare_unordered(actual.values[logits], expected.values[logits])
+        yield Difference(found.agrees, f"logits {logits!r}: {found.description}")
+
+
+class Divergence(NamedTuple):
+    """The first value that differs. `nodes` computed it: several, where they are fused."""
+
+    value: str
+    nodes: tuple[Node, ...]
+    description: str
+
+    @property
+    def node(self) -> Node:
+        """The node whose output the value is."""
+        return self.nodes[-1]
+
+    def __str__(self) -> str:
+        fused = ", ".join(node.label() for node in self.nodes[:-1])
+        return f"value {self.value!r}{f', computed together with {fused}' * bool(fused)}: {self.description}"
+
+
+def first_divergence(actual: Snapshot, expected: Snapshot) -> Divergence | None:
+    """Looks at the values that both runs hold, in the order in which `expected` computed them."""
+    shared = [name for name in expected.nodes if name in actual.values]
+    same_shapes = all(actual.values[name].shape == expected.values[name].shape for name in shared)
+    same_layouts = actual.onnx_layout == expected.onnx_layout and (actual.onnx_layout or same_shapes)
+    for name in shared:
+        ours, theirs = actual.values[name], expected.values[name]
+        found = (compare if same_layouts or name in expected.outputs else compare_unordered)(ours, theirs)
+        if not found.agrees:
+            own = expected.nodes[name][-1]
+            others = [node for node in (*actual.nodes.get(name, ()), *expected.nodes[name]) if node != own]
+            return Divergence(name, (*dict.fromkeys(others), own), found.description)
+    return None

@@ -1,0 +1,113 @@
+"""Runs IR at any level, and keeps every value that has an ONNX name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from onnx_strata.dialects import loop
+from onnx_strata.dialects.core import Node, Port, PyAttr, StrataOp, graph_of
+from onnx_strata.dialects.interpreter import Interpreter
+from onnx_strata.dialects.text import levels_of
+from onnx_strata.passes.base import insert_before
+from onnx_strata.passes.loop.plan_buffers import PlanBuffers
+from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
+from onnx_strata.passes.tensor.kernel_bodies import copy_body
+from onnx_strata.session import Session
+
+
+@dataclass
+class Snapshot:
+    """The values of one run, by their ONNX names. Those inside subgraphs are left out."""
+
+    outputs: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    nodes: dict[str, tuple[Node, ...]] = field(default_factory=dict)
+    """For the values that nodes computed, in the order of the run: those nodes."""
+    onnx_layout: bool = True
+    """Otherwise a value that is no output may have its elements in another order."""
+
+    def add(self, name: str, array: Any, nodes: Sequence[Node]) -> None:
+        self.values[name] = array
+        if nodes:
+            self.nodes[name] = tuple(nodes)
+
+
+class Runnable(NamedTuple):
+    inputs: Sequence[Port]
+    run: Callable[[Mapping[str, Any]], Snapshot]
+
+
+def runnable(module: ModuleOp) -> Runnable:
+    """Interprets the `onnx` and tensor levels, and builds the C of the loop level. The module is left as it is."""
+    copy = module.clone()
+    return _built(copy) if "loop" in levels_of(copy) else _interpreted(copy)
+
+
+def _interpreted(module: ModuleOp) -> Runnable:
+    written = graph_of(module)
+    inputs = [Port(name, own) for name, own in zip(written.input_names, written.block.arg_types)]  # type: ignore[arg-type]
+    if onnx_layout := "onnx" in levels_of(module):
+        LowerToTensor().run(module)
+    graph = graph_of(module)
+
+    def run(feeds: Mapping[str, Any]) -> Snapshot:
+        snapshot = Snapshot(onnx_layout=onnx_layout)
+
+        def observe(op: Operation, results: Sequence[Any]) -> None:
+            if isinstance(op, StrataOp) and op.parent is graph.block:
+                for name, array in zip(op.names, results):
+                    if name:
+                        snapshot.add(name, array, op.nodes)
+
+        outputs = Interpreter(observe).run_graph(graph.block, [feeds[name] for name in graph.input_names])
+        snapshot.outputs.update(zip(graph.output_names, outputs))
+        return snapshot
+
+    return Runnable(inputs, run)
+
+
+def _built(module: ModuleOp) -> Runnable:
+    program = loop.program_of(module)
+    if any(isinstance(op, loop.BufferOp) and op.offset is None for op in program.walk()):
+        PlanBuffers().run(module)
+    output_names = [port.name for port in program.outputs]
+    exposed = _expose(module)
+    session = Session(module)
+
+    def run(feeds: Mapping[str, Any]) -> Snapshot:
+        results = session.run(None, feeds)
+        snapshot = Snapshot(dict(zip(output_names, results)), onnx_layout=False)
+        for (name, nodes), array in zip(exposed, results[len(output_names) :]):
+            snapshot.add(name, array, nodes)
+        return snapshot
+
+    return Runnable(program.inputs, run)
+
+
+def _expose(module: ModuleOp) -> list[tuple[str, tuple[Node, ...]]]:
+    """Copies what each call writes to a further output, right after the call, so the memory plan stays as it is.
+
+    Returns each new output's ONNX name and nodes.
+    """
+    program, kernels = loop.program_of(module), {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
+    types = loop.port_buffers("output", program.outputs)
+    types |= {op.buffer: op.type for op in program.statements() if isinstance(op, loop.BufferOp)}
+    outputs, exposed = list(program.outputs), []
+    for call in program.statements():
+        if not isinstance(call, loop.CallOp):
+            continue
+        written = [buffer for each, buffer in zip(kernels[call.callee].parameters, call.buffers) if each.written]
+        for name, buffer in zip(call.names, written):
+            if name:
+                body, symbol = copy_body(types[buffer]), f"expose_{len(outputs)}"
+                insert_before(program, loop.KernelOp(symbol, body.parameters, body.statements))
+                program.body.block.insert_op_after(loop.CallOp.of(symbol, [buffer, f"output_{len(outputs)}"]), call)
+                outputs.append(Port(name, types[buffer]))
+                exposed.append((name, call.nodes))
+    program.properties["ports"] = PyAttr((program.inputs, tuple(outputs)))
+    return exposed

@@ -14,13 +14,21 @@ from xdsl.ir import Block, SSAValue
 from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.core import ConstantOp, Node, ReturnOp, hint
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.onnx import FUNCTION_BODY, onnx_op
+from onnx_strata.dialects.onnx import FUNCTION_BODY, find_schema, onnx_op
 from onnx_strata.dialects.types import UNKNOWN
 
 MAX_NESTING = 64
 MAX_NODES = 1_000_000
 
 Scope = ChainMap[str, SSAValue]
+
+_TYPES_LOST = (
+    AttributeProto.TYPE_PROTO,
+    AttributeProto.TYPE_PROTOS,
+    AttributeProto.SPARSE_TENSOR,
+    AttributeProto.SPARSE_TENSORS,
+)
+"""Attribute types whose Python values look like those of strings and dense tensors."""
 
 
 def domain_of(name: str) -> str:
@@ -44,6 +52,12 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Any:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
         raise CompileError(f"the data of tensor '{tensor.name}' does not match its shape: {error}") from error
+
+
+def graph_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that have no initializer."""
+    stored = stored_tensors(graph)
+    return [value for value in graph.input if value.name not in stored]
 
 
 def stored_tensors(graph: GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
@@ -70,7 +84,8 @@ def attribute_value(attribute: AttributeProto) -> Any:
         raise CompileError(f"cannot read attribute '{attribute.name}': {error}") from error
 
 
-def _reads(node: NodeProto) -> Iterable[str]:
+def values_read(node: NodeProto) -> Iterable[str]:
+    """Its inputs, and the outer values that its subgraphs use."""
     yield from node.input
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
@@ -80,14 +95,14 @@ def _reads(node: NodeProto) -> Iterable[str]:
                 | {*stored_tensors(graph)}
                 | {o for n in graph.node for o in n.output}
             )
-            inner = [*(name for each in graph.node for name in _reads(each)), *(v.name for v in graph.output)]
+            inner = [*(name for each in graph.node for name in values_read(each)), *(v.name for v in graph.output)]
             yield from (name for name in inner if name not in own)
 
 
-def _in_order(nodes: Sequence[NodeProto]) -> Iterable[int]:
+def in_order(nodes: Sequence[NodeProto]) -> Iterable[int]:
     """The nodes' positions, each after those that it reads from."""
     producer = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    edges = [(producer[name], i) for i, node in enumerate(nodes) for name in _reads(node) if name in producer]
+    edges = [(producer[name], i) for i, node in enumerate(nodes) for name in values_read(node) if name in producer]
     if all(source < reader for source, reader in edges):
         return range(len(nodes))
     import networkx  # a fifth of a second, which sorted graphs need not pay
@@ -109,6 +124,10 @@ class NodeReader:
         self._arguments: Mapping[str, AttributeProto] = {}
         self._calls: list[FunctionProto] = []
         self._count = 0
+        self.subgraphs: dict[str, GraphProto] = {}
+        """The subgraphs read so far, by node and attribute, such as `4/body`."""
+        self.attribute_types: dict[str, str] = {}
+        """In the same way, the attribute types that neither a schema nor the attribute's value tells."""
 
     def read_graph(self, graph: GraphProto, block: Block, scope: Scope, path: str = "") -> None:
         """Fills `block`, whose arguments are in `scope` already."""
@@ -142,7 +161,7 @@ class NodeReader:
         self._count += len(nodes)
         if path.count("/") > 2 * MAX_NESTING or self._count > MAX_NODES:
             raise CompileError(f"the model is past the limit of {MAX_NESTING} nested graphs or {MAX_NODES} nodes")
-        for position in _in_order(nodes):
+        for position in in_order(nodes):
             proto = nodes[position]
             node = Node(f"{path}{position}", proto.op_type, proto.name)
             try:
@@ -179,12 +198,17 @@ class NodeReader:
             present = [value is not None for value in inputs]
             subgraphs[FUNCTION_BODY] = self.read_function(function, present, resolved, f"{node.index}/{proto.op_type}/")
             resolved = []
-        for attribute in resolved:
-            if attribute.type == AttributeProto.GRAPH:
-                subgraphs[attribute.name] = self._read_subgraph(attribute.g, scope, f"{node.index}/{attribute.name}/")
-            else:
-                attributes[attribute.name] = attribute_value(attribute)
         opset = self._opsets.get(domain, 0)
+        for attribute in resolved:
+            place = f"{node.index}/{attribute.name}"
+            if attribute.type == AttributeProto.GRAPH:
+                self.subgraphs[place] = attribute.g
+                subgraphs[attribute.name] = self._read_subgraph(attribute.g, scope, f"{place}/")
+                continue
+            value = attributes[attribute.name] = attribute_value(attribute)
+            is_lost = attribute.type in _TYPES_LOST or (isinstance(value, list) and not value)
+            if is_lost and find_schema(domain, proto.op_type, opset) is None:
+                self.attribute_types[place] = AttributeProto.AttributeType.Name(attribute.type)
         op = onnx_op(proto.op_type, domain).make(
             inputs,
             [UNKNOWN if name else None for name in proto.output],
@@ -199,8 +223,7 @@ class NodeReader:
         scope.update(zip(names, op.results))
 
     def _read_subgraph(self, graph: GraphProto, outer: Scope, path: str) -> Block:
-        stored = stored_tensors(graph)
-        names = [value.name for value in graph.input if value.name not in stored]
+        names = [value.name for value in graph_inputs(graph)]
         block = Block(arg_types=[UNKNOWN] * len(names))
         for name, argument in zip(names, block.args):
             argument.name_hint = hint(name)

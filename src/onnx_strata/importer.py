@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,69 +12,90 @@ import onnx
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
+from onnx_strata.declared_types import UNNAMED, declared_dims, describe
 from onnx_strata.dialects import dtypes, index
 from onnx_strata.dialects.core import MODEL, GraphOp, hint, set_module_entry
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Dim
 from onnx_strata.dialects.onnx import OPSETS, OnnxOp, newest_opset
-from onnx_strata.dialects.onnx_protos import NodeReader, imported_opsets, stored_tensors
+from onnx_strata.dialects.onnx_protos import NodeReader, graph_inputs, imported_opsets
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType
 from onnx_strata.model_file import ModelFile
-
-UNNAMED = "?"
-"""How the symbol of a dimension that has no name starts."""
+from onnx_strata.passes.formulas.tracer import is_supported
 
 
 def import_model(model: ModelFile, settings: Settings) -> ModuleOp:
-    """The model as written. Its open dimensions are symbols without bounds, and only its inputs have types so far."""
+    """The model as written. Its open dimensions are symbols without bounds.
+
+    So far only its inputs have types, and those results that the file declares and no formula can give.
+    """
     proto, graph, opsets = model.proto, model.proto.graph, imported_opsets(model.proto) or {"": 1}
-    stored = stored_tensors(graph)
-    inputs = [value for value in graph.input if value.name not in stored]
+    inputs = graph_inputs(graph)
     names = [value.name for value in inputs]
     if twice := [name for n, name in enumerate(names) if name in names[:n]]:
         raise CompileError(f"two inputs are named '{twice[0]}'")
     block = Block(arg_types=[_input_type(value) for value in inputs])
     for name, argument in zip(names, block.args):
         argument.name_hint = hint(name)
-    NodeReader(opsets, proto.functions).read_graph(graph, block, ChainMap(dict(zip(names, block.args))))
+    reader = NodeReader(opsets, proto.functions)
+    reader.read_graph(graph, block, ChainMap(dict(zip(names, block.args))))
     for domain in {op.domain for op in block.walk() if isinstance(op, OnnxOp)} & {"", "ai.onnx.ml"}:
         if not 1 <= opsets.get(domain, 1) <= newest_opset(domain):
             raise CompileError(
                 f"its opset is {opsets[domain]}, and opsets from 1 to {newest_opset(domain)} are supported"
             )
+    _keep_declared_types(block, graph, opsets)
     module = ModuleOp([GraphOp(block, names, [value.name for value in graph.output])])
     settings.store(module)
     set_module_entry(module, OPSETS, {domain or "ai.onnx": version for domain, version in opsets.items()})
-    set_module_entry(module, MODEL, _description(model))
+    set_module_entry(module, MODEL, _description(model, reader))
     return module
 
 
-def _declared_dims(value: onnx.ValueInfoProto) -> list[int | str]:
-    """Numbers and names. Exporters write an open extent without a name as nothing, as -1 or as "?"."""
-    return [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param.strip("?")
-        for dim in value.type.tensor_type.shape.dim
-    ]
+def has_formula(op: OnnxOp, opsets: Mapping[str, int]) -> bool:
+    """Whether it and all the nodes inside it have one."""
+    return all(is_supported(each, each.opset(opsets)) for each in op.walk() if isinstance(each, OnnxOp))
+
+
+def _keep_declared_types(block: Block, graph: onnx.GraphProto, opsets: Mapping[str, int]) -> None:
+    """Lets inference go on past a node without a formula."""
+    declared = {value.name: value for value in (*graph.value_info, *graph.output) if value.type.tensor_type.elem_type}
+    for op in block.ops:
+        if isinstance(op, OnnxOp) and not has_formula(op, opsets):
+            for result, name in zip(op.results, op.names):
+                if name in declared:
+                    result._type = _tensor_type(declared[name], "value")
 
 
 def _input_type(value: onnx.ValueInfoProto) -> ValueType:
     if not value.type.HasField("tensor_type"):
         raise CompileError(f"input '{value.name}' is no tensor")
+    return _tensor_type(value, "input")
+
+
+def _tensor_type(value: onnx.ValueInfoProto, role: str) -> ValueType:
     try:
         dtype = dtypes.from_onnx(value.type.tensor_type.elem_type)
     except CompileError as error:
-        raise CompileError(f"input '{value.name}': {error.message}") from error
+        raise CompileError(f"{role} '{value.name}': {error.message}") from error
     if not value.type.tensor_type.HasField("shape"):
         return UNKNOWN
     shape: list[Dim] = [
         dim if isinstance(dim, int) else index.symbol(dim or f"{UNNAMED}{value.name}.{axis}", 0, math.inf)
-        for axis, dim in enumerate(_declared_dims(value))
+        for axis, dim in enumerate(declared_dims(value.type))
     ]
     return TensorType.of(dtype, shape)
 
 
-def _description(model: ModelFile) -> dict[str, Any]:
+def _ports(graph: onnx.GraphProto) -> dict[str, list[Any]]:
+    return {
+        "inputs": [describe(value.type) for value in graph_inputs(graph)],
+        "outputs": [describe(value.type) for value in graph.output],
+    }
+
+
+def _description(model: ModelFile, reader: NodeReader) -> dict[str, Any]:
     proto, graph = model.proto, model.proto.graph
     entries = {
         "file": Path(model.path).name.encode(errors="replace").decode(),
@@ -81,12 +103,20 @@ def _description(model: ModelFile) -> dict[str, Any]:
         "graph": graph.name,
         "producer": proto.producer_name,
         "producer_version": proto.producer_version,
+        "ir_version": proto.ir_version,
+        "domain": proto.domain,
+        "model_version": proto.model_version,
+        "doc": proto.doc_string,
+        "graph_doc": graph.doc_string,
         "metadata": {entry.key: entry.value for entry in proto.metadata_props},
         "unranked_inputs": {
             value.name: value.type.tensor_type.elem_type
             for value in graph.input
             if value.type.HasField("tensor_type") and not value.type.tensor_type.HasField("shape")
         },
-        "output_shapes": {v.name: _declared_dims(v) for v in graph.output if v.type.tensor_type.HasField("shape")},
+        "output_shapes": {v.name: declared_dims(v.type) for v in graph.output if v.type.tensor_type.HasField("shape")},
+        "output_types": {value.name: describe(value.type, with_shape=False) for value in graph.output},
+        "subgraphs": {place: _ports(subgraph) for place, subgraph in reader.subgraphs.items()},
+        "attribute_types": reader.attribute_types,
     }
     return {key: value for key, value in entries.items() if value}

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
 from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 
+from onnx_strata.dialects.loop import BufferOp
 from onnx_strata.dialects.targets import Target
+from onnx_strata.dialects.text import levels_of
 from onnx_strata.passes.fold_constants import FoldConstants
 from onnx_strata.passes.loop.merge_loops import MergeLoops
 from onnx_strata.passes.loop.peel_borders import PeelBorders
@@ -54,6 +57,13 @@ XDSL_PASSES: dict[str, type[ModulePass]] = {"cse": CommonSubexpressionEliminatio
 
 LOWERINGS = (LowerToTensor.name, LowerToLoops.name, PlanBuffers.name)
 """The passes that every model needs on its way to C. The others only improve it."""
+
+
+def missing_lowerings(module: ModuleOp) -> tuple[str, ...]:
+    """Those of `LOWERINGS` that have yet to run."""
+    if "loop" not in (levels := levels_of(module)):
+        return LOWERINGS if "onnx" in levels else LOWERINGS[1:]
+    return LOWERINGS[2:] if any(isinstance(op, BufferOp) and op.offset is None for op in module.walk()) else ()
 
 
 def default_pipeline(target: Target) -> list[ModulePass]:

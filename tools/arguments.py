@@ -71,11 +71,43 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--strict-float", action="store_true", default=None, help="no reassociation and no approximate math")
 
 
+def _insertion(text: str) -> tuple[str, str]:
+    anchor, equals, passes = text.partition("=")
+    if not (equals and passes.strip()):
+        raise argparse.ArgumentTypeError(f"'{text}' names no pass to insert; write it as fold-scales=my-pass")
+    return anchor, passes
+
+
+def add_pipeline_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("passes")
+    add = group.add_argument
+    add("--load-plugin", action="append", default=[], metavar="FILE.py", help="load a file's passes and formulas")
+    add("-p", "--pass-pipeline", action="append", metavar="PASSES", help="the passes to run, as in 'a,b{x=1}'")
+    for side in ("before", "after"):
+        add(f"--insert-pass-{side}", action="append", default=[], type=_insertion, metavar="ANCHOR=PASS",
+            help=f"run PASS {side} the first ANCHOR of the pipeline; ANCHOR:2 is the second")  # fmt: skip
+    add("--disable-pass", action="append", default=[], metavar="PASS", help="leave a pass out of the pipeline")
+    return group
+
+
+def pipeline_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_pipeline_flags`, as keywords of `onnx_strata.compile`."""
+    keys = ("pass_pipeline", "insert_pass_before", "insert_pass_after", "disable_pass")
+    return {"plugins": args.load_plugin} | {key: getattr(args, key) for key in keys}
+
+
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, as keywords of `onnx_strata.compile`."""
     options = {key: getattr(args, key) for key in ("target", "max_string", "max_sequence", "weights", "strict_float")}
     options |= {"dims": dict(args.dim), "input_shapes": dict(args.input_shape), "max_extent": dict(args.max_extent)}
     return {key: value for key, value in options.items() if value is not None and value != {}}
+
+
+def report(error: CompileError) -> Exit:
+    from onnx_strata.checking import DivergenceError
+
+    print(f"error: {error}", file=sys.stderr)
+    return Exit.MISMATCH if isinstance(error, DivergenceError) else Exit.REFUSED
 
 
 def run_command(command: Callable[[], int]) -> int:
@@ -85,8 +117,7 @@ def run_command(command: Callable[[], int]) -> int:
         sys.stdout.flush()
         return status
     except CompileError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return Exit.REFUSED
+        return report(error)
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

@@ -7,7 +7,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnx_strata.tools.arguments import Exit, add_model_flags, model_options, run_command
+from onnx_strata.tools.arguments import (
+    Exit,
+    add_model_flags,
+    add_pipeline_flags,
+    model_options,
+    pipeline_options,
+    run_command,
+)
 from onnx_strata.tools.progress import Progress
 
 
@@ -24,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the C file; its stem names the header and prefixes every symbol (default: the model's stem, here)",
     )
     add_model_flags(parser)
+    add_pipeline_flags(parser)
     checks = parser.add_argument_group("checking")
     checks.add_argument(
         "--verify", action="store_true", help="build the C, and compare it with a reference on random inputs"
@@ -37,19 +45,21 @@ def _parser() -> argparse.ArgumentParser:
 def _compile(args: argparse.Namespace) -> int:
     from onnx_strata.dialects.settings import Settings
     from onnx_strata.model_file import read_model
+    from onnx_strata.plugins import load_plugins
     from onnx_strata.program import compile, prepare
     from onnx_strata.verification import verify
 
     options = model_options(args)
     with Progress() as progress:
         model = read_model(args.model)
-        program = compile(model, progress=progress, **options)
+        program = compile(model, progress=progress, **options, **pipeline_options(args))
         lines, agrees = list[str](), True
         if args.verify or args.test_data:
             progress("build and verify")
             shapes = options.get("dims"), options.get("input_shapes")
             unoptimised = lambda: prepare(model, Settings.of(program.module), *shapes)[0]  # noqa: E731
-            lines, agrees = verify(program, model, unoptimised, args.verify, args.test_data)
+            with load_plugins(args.load_plugin):
+                lines, agrees = verify(program, model, unoptimised, args.verify, args.test_data)
         progress("write")
         files = program.write(args.output or f"{args.model.stem}.c") if agrees else []
     for note in program.notes:

@@ -3,53 +3,129 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnx_strata.tools.arguments import Exit, add_model_flags, model_options, run_command
+from onnx_strata.dialects.diagnostics import suggest
+from onnx_strata.tools.arguments import Exit, add_model_flags, add_pipeline_flags, model_options, report, run_command
+
+_FORMATS = ("mlir", "onnx", "c", "dot", "svg")
+_MLIR_FLAGS = {
+    "--mlir-print-debuginfo": "--print-locations",
+    "--mlir-print-ir-tree-dir": "--print-ir-dir",
+    "--mlir-pass-statistics": "--statistics",
+    "--mlir-pass-pipeline-crash-reproducer": "--reproducer",
+}
+
+
+def _output(text: str) -> Path | None:
+    return None if text in ("-", "/dev/stdout") else Path(text)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="onnx-opt", description="Runs passes and prints the IR.", allow_abbrev=False)
-    parser.add_argument("input", nargs="?", default="-", help="a model, an .mlir file, or - for standard input")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write (default: standard output)")
-    parser.add_argument("-p", "--pass-pipeline", default="", metavar="PASSES", help="the passes, as in 'a,b{x=1}'")
-    parser.add_argument("--emit", choices=("mlir", "c"), default="mlir", help="what to write")
-    parser.add_argument("--list-passes", action="store_true", help="list every pass")
-    parser.add_argument("--print-pipeline", action="store_true", help="print the default pipeline for --target")
-    parser.add_argument("--load-plugin", action="append", default=[], metavar="FILE.py", help="load a plugin")
+    parser = argparse.ArgumentParser(
+        prog="onnx-opt",
+        usage="%(prog)s [options] [input]",
+        description="Runs passes on a model or on IR, and prints the result.",
+        epilog="--PASS and --PASS=OPTION=VALUE are short for a pipeline. --mlir-print-ir-after-all and the like work too.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("input", nargs="?", default="-", help="a model in any of ONNX's formats, IR, or - for standard input")
+    add("-o", "--output", type=_output, metavar="FILE", help="where to write (default: standard output)")
+    add("--emit", choices=_FORMATS, default="mlir", help="what to write (default: mlir)")
+    add("--constants", type=Path, metavar="FILE", help="a file of constants to read, and to add the output's to")
+    add("--print-locations", action="store_true", help="print each op's place in the input")
+    add = add_pipeline_flags(parser).add_argument
+    add("--default-pipeline", action="store_true", help="run the passes of onnx-compile")
+    add("--list-passes", action="store_true", help="list every pass, with its levels and options")
+    add("--print-pipeline", action="store_true", help="print the default pipeline for --target, one pass a line")
+    _add_watching_flags(parser)
+    _add_testing_flags(parser)
     add_model_flags(parser)
     return parser
 
 
-def _optimise(args: argparse.Namespace) -> int:
-    from onnx_strata import workbench
-    from onnx_strata.dialects.targets import find_target
-    from onnx_strata.dialects.text import StrataContext, verify
-    from onnx_strata.passes.pipeline import PASSES, default_pipeline
-    from onnx_strata.pipeline_text import parse_pipeline
-    from onnx_strata.plugins import load_plugins
-    from onnx_strata.program import reported_in
+def _add_watching_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("watching the passes, on standard error").add_argument
+    for when in ("before", "after"):
+        add(f"--print-ir-{when}", action="append", default=[], metavar="PASS", help=f"print the IR {when} a pass")
+        add(f"--print-ir-{when}-all", action="store_true", help=f"print the IR {when} every pass")
+    add("--print-ir-after-change", action="store_const", const="full", help="print it after each pass that changes it")
+    add("--print-ir-after-change=diff", action="store_const", const="diff", dest="print_ir_after_change",
+        help="print only the lines that changed")  # fmt: skip
+    add("--print-ir-dir", type=Path, metavar="DIR", help="save the IR of each step in a folder")
+    add("--timing", action="store_true", help="the time of each pass")
+    add("--statistics", action="store_true", help="ops, kernels, multiply-adds, bytes moved and peak memory by pass")
+    add("--reproducer", type=Path, metavar="FILE", help="where to save the IR from before a pass that fails")
 
-    if args.list_passes:
-        print(*(f"{name:<18} {(each.__doc__ or '').splitlines()[0]}" for name, each in PASSES.items()), sep="\n")
-    elif args.print_pipeline:
-        print(*default_pipeline(find_target(args.target or "generic")), sep="\n")
-    else:
-        with load_plugins(args.load_plugin) as registry, reported_in(args.input):
-            passes = parse_pipeline(args.pass_pipeline, registry)
-            module = workbench.read_module(args.input, model_options(args))
-            for each in passes:
-                each.apply(StrataContext(), module)
-                verify(module)
-            workbench.write_module(module, args.emit, args.output)
-    return Exit.OK
+
+def _add_testing_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("testing and measuring").add_argument
+    add("--split-input-file", action="store_true", help="treat each part between lines of '// -----' by itself")
+    add("--verify-diagnostics", action="store_true", help="compare errors with '// expected-error {{...}}' comments")
+    add("--run", action="store_true", help="run the resulting IR on seeded inputs, and describe its outputs")
+    add("--check-each", action="store_true", help="run the IR after every pass, and name the first that changes values")
+    add("--benchmark", action="store_true", help="compare the pipeline with a baseline: time, arena and code size")
+    add("--baseline-pipeline", metavar="PASSES", help="the baseline of --benchmark (default: the default pipeline)")
+    add("--reduce", metavar="'COMMAND {}'", help="shrink the model while the command still fails on it; needs -o")
+
+
+def _refuse_conflicts(parser: argparse.ArgumentParser, args: argparse.Namespace, shorthands: list[str]) -> None:
+    pipelines = args.default_pipeline + (args.pass_pipeline is not None) + bool(shorthands)
+    if pipelines > 1:
+        parser.error("give only one of --pass-pipeline, --default-pipeline and --PASS")
+    if args.split_input_file and args.emit != "mlir":
+        parser.error("--split-input-file writes only --emit=mlir")
+    if args.baseline_pipeline is not None and not args.benchmark:
+        parser.error("--baseline-pipeline needs --benchmark")
+    if args.benchmark and (args.output or args.check_each or args.run):
+        parser.error("--benchmark takes no -o, --check-each or --run")
+    if args.reduce is not None and not (args.reduce and args.output):
+        parser.error("--reduce needs a command, and -o for the smaller model")
+    if args.reduce and (pipelines or args.benchmark):
+        parser.error("--reduce runs no passes; put them in its command")
+
+
+def _respelt(word: str) -> str:
+    """Our spelling of a flag of mlir-opt."""
+    flag, equals, value = word.partition("=")
+    plain = re.sub(r"^--?mlir-(?=print-ir-|timing$)|^-(?=split-input-file|verify-diag|pass-pipeline)", "--", flag)
+    return _MLIR_FLAGS.get(flag, plain) + equals + value
+
+
+def _as_passes(parser: argparse.ArgumentParser, words: list[str], known: list[str]) -> list[str]:
+    """`--tile=x=1` is `tile{x=1}`."""
+    passes = []
+    for word in words:
+        flag, _, options = word.partition("=")
+        if not flag.startswith("-"):
+            parser.error(f"unrecognized argument {word}; there is one input")
+        if flag.lstrip("-") not in known:
+            flags = re.findall(r"--[a-z-]+", parser.format_help()) + [f"--{name}" for name in known]
+            parser.error(f"unrecognized argument {flag}; {suggest(flag, set(flags))}")
+        passes.append(f"{flag.lstrip('-')}{{{options}}}")
+    return passes
+
+
+def _optimise(parser: argparse.ArgumentParser, args: argparse.Namespace, words: list[str]) -> int:
+    from onnx_strata.plugins import load_plugins
+    from onnx_strata.workbench import Workbench
+
+    with load_plugins(args.load_plugin) as registry:
+        shorthands = _as_passes(parser, words, registry.names()) if words else []
+        _refuse_conflicts(parser, args, shorthands)
+        args.pass_pipeline = shorthands or args.pass_pipeline
+        errors = Workbench(args, model_options(args), registry).run()
+    return max(map(report, errors), default=Exit.OK)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    return int(run_command(lambda: _optimise(args)))
+    parser = _parser()
+    args, words = parser.parse_known_args([_respelt(word) for word in (sys.argv[1:] if argv is None else argv)])
+    return int(run_command(lambda: _optimise(parser, args, words)))
 
 
 if __name__ == "__main__":

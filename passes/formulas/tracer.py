@@ -16,6 +16,7 @@ from onnx_strata.dialects.core import ConstantOp, ShapeOp, StrataOp, nodes_of, r
 from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError
 from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, find_schema, schema_attributes
 from onnx_strata.dialects.onnx_protos import NodeReader, attribute_value
+from onnx_strata.dialects.text import line_of
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.language import Tensor
@@ -108,6 +109,7 @@ class Tracer:
         except CompileError as error:
             if op.nodes and not error.node:
                 error.node = op.nodes[0].label(f", opset {opset}")
+            error.line = error.line or line_of(op)
             raise
         for output, result in zip(op.outputs, results):
             if output is not None:

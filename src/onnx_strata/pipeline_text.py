@@ -102,10 +102,9 @@ def _checked(pass_type: type[ModulePass], key: str, values: tuple[Any, ...]) -> 
         values = tuple(float(v) if re.fullmatch(r"[-+]?\d+(e-?\d+)?|-?inf", str(v)) else v for v in values)
     fits = isa(values, wanted) or (len(values) <= 1 and isa(values[0] if values else None, wanted))
     if not fits or (bool not in kinds and any(isinstance(value, bool) for value in values)):
-        raise CompileError(
-            f"option '{key}' of pass '{pass_type.name}' takes {'true or false' if wanted is bool else type_repr(wanted)}"
-            f", and is given {','.join(map(str, values)) or 'nothing'}"
-        )
+        takes = "true or false" if wanted is bool else type_repr(wanted)
+        given = ",".join(map(str, values)) or "nothing"
+        raise CompileError(f"option '{key}' of pass '{pass_type.name}' takes {takes}, and is given {given}")
     return values
 
 

@@ -15,11 +15,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeAlias
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.dialects.onnx import OnnxOp, opsets_of
 from onnx_strata.passes.base import Pass
 from onnx_strata.passes.formulas.registry import Definition, definitions
+from onnx_strata.passes.formulas.tracer import is_supported
 from onnx_strata.passes.pipeline import PASSES, XDSL_PASSES
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -54,12 +57,15 @@ class Registry:
         if name in self._passes:
             return self._passes[name]
         if name not in (installed := installed_passes()):
-            raise CompileError(f"unknown pass '{name}'", help=suggest(name, [*self._passes, *installed]))
+            raise CompileError(f"unknown pass '{name}'", help=suggest(name, self.names()))
         with _reported(f"pass '{name}' of an installed package failed to load"):
             return installed[name]()
 
+    def names(self) -> list[str]:
+        return list({**self._passes, **installed_passes()})
+
     def all(self) -> list[type[ModulePass]]:
-        return [self.find(name) for name in {**self._passes, **installed_passes()}]
+        return [self.find(name) for name in self.names()]
 
 
 @contextmanager
@@ -98,6 +104,13 @@ def installed_passes() -> dict[str, Callable[[], type[ModulePass]]]:
                 raise CompileError(f"the installed plugin '{entry.name}' defines a second pass named '{twice[0]}'")
             passes |= own
     return passes
+
+
+def load_installed_formulas(module: ModuleOp) -> None:
+    """Imports the installed plugins if the module has an operator without a formula."""
+    opsets = opsets_of(module)
+    if not all(is_supported(op, op.opset(opsets)) for op in module.walk() if isinstance(op, OnnxOp)):
+        installed_passes()
 
 
 def describe(error: BaseException) -> str:

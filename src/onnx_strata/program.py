@@ -12,23 +12,25 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.c.interface import Interface
 from onnx_strata.c.printer import print_c, used_weights
-from onnx_strata.c.weights import INLINE_LIMIT, weight_bytes, weights_mode
+from onnx_strata.c.weights import INLINE_LIMIT, weights_mode
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import graph_of
 from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.text import StrataContext
 from onnx_strata.files import write_files
 from onnx_strata.importer import import_model
 from onnx_strata.input_shapes import Extent, close_input_shapes, set_input_shapes
 from onnx_strata.model_file import ModelFile, ModelLike, read_model
+from onnx_strata.overrides import with_bounds
+from onnx_strata.pass_manager import Instrument, PassManager, Step
 from onnx_strata.passes.formulas.tracer import refuse_unsupported
-from onnx_strata.passes.loop.liveness import Liveness
-from onnx_strata.passes.loop.plan_buffers import find_slots, live_bytes
 from onnx_strata.passes.onnx.infer_types import infer_types
-from onnx_strata.passes.pipeline import default_pipeline
+from onnx_strata.passes.pipeline import default_pipeline, missing_lowerings
+from onnx_strata.pipeline_text import Insertions, PipelineLike, edit_pipeline, parse_pipeline
+from onnx_strata.plugins import PathLike, load_installed_formulas, load_plugins
 from onnx_strata.session import Session
+from onnx_strata.statistics import costs_of
 
 
 @dataclass(frozen=True)
@@ -67,17 +69,8 @@ class Program:
 
     @property
     def summary(self) -> Summary:
-        liveness = Liveness(self.module)
-        macs = {kernel.symbol: kernel.macs for kernel in loop.kernels_of(self.module)}
-        calls = [step.callee for step in liveness.steps if isinstance(step, loop.CallOp)]
-        return Summary(
-            Interface.of(self.module).arena_size,
-            max(live_bytes(list(dict.fromkeys(find_slots(self.module, liveness).values())))),
-            weight_bytes(used_weights(loop.program_of(self.module)), Settings.of(self.module)),
-            sum(macs[callee] for callee in calls),
-            len(set(calls)),
-            len(calls),
-        )
+        costs, arena = costs_of(self.module), Interface.of(self.module).arena_size
+        return Summary(arena, costs.peak_bytes, costs.weight_bytes, costs.multiply_adds, costs.kernels, costs.calls)
 
     def write(self, path: str | os.PathLike[str]) -> list[Path]:
         """Writes the C file, and beside it the header and any file of weights. Returns their paths."""
@@ -110,6 +103,7 @@ def prepare(
     """The model at the `onnx` level, with bounded inputs and all its types; and the notes on what was assumed."""
     with reported_in(model.path):
         module = import_model(model, settings)
+        load_installed_formulas(module)
         refuse_unsupported(module.walk(), opsets_of(module))
         values = [name for op in graph_of(module).walk() for name in getattr(op, "names", ())]
         if unknown := [name for name in settings.max_extents if name not in values]:
@@ -131,6 +125,11 @@ def compile(
     max_sequence: int = Settings.max_sequence,
     weights: str = "auto",
     strict_float: bool = False,
+    plugins: PathLike | Sequence[PathLike] = (),
+    pass_pipeline: PipelineLike | None = None,
+    insert_pass_before: Insertions = (),
+    insert_pass_after: Insertions = (),
+    disable_pass: str | Sequence[str] = (),
     progress: Callable[[str], None] | None = None,
 ) -> Program:
     """Compiles a model, given as a path or a ModelProto. The keywords are the flags of `onnx-compile`.
@@ -138,23 +137,30 @@ def compile(
     `max_extent` is one bound for all, or bounds by value name with None as the key for the rest. `progress` is called
     with the name of each step as it starts.
     """
-    bounds = dict(max_extent) if isinstance(max_extent, Mapping) else {None: max_extent or 0}
     settings = Settings(
-        target=target,
-        strict_float=strict_float,
-        weights=weights,
-        max_extent=bounds.get(None, 0),
-        max_extents={name: bound for name, bound in bounds.items() if name is not None},
-        max_string=max_string,
-        max_sequence=max_sequence,
+        target=target, strict_float=strict_float, weights=weights, max_string=max_string, max_sequence=max_sequence
     )
+    settings = with_bounds(settings, max_extent)
     report = progress or (lambda _: None)
-    report("import")
-    source = model if isinstance(model, ModelFile) else read_model(model)
-    module, notes = prepare(source, settings, dims, input_shapes)
-    context = StrataContext()
-    with reported_in(source.path):
-        for each in default_pipeline(settings.machine):
-            report(each.name)
-            each.apply(context, module)
+    with load_plugins(plugins) as registry:
+        passes = (
+            default_pipeline(settings.machine) if pass_pipeline is None else parse_pipeline(pass_pipeline, registry)
+        )
+        passes = edit_pipeline(passes, registry, insert_pass_before, insert_pass_after, disable_pass)
+        report("import")
+        source = model if isinstance(model, ModelFile) else read_model(model)
+        module, notes = prepare(source, settings, dims, input_shapes)
+        with reported_in(source.path):
+            manager = PassManager(passes, [_Progress(report)], registry.files)
+            manager.run(module, lambda: prepare(source, settings, dims, input_shapes)[0])
+    if missing := missing_lowerings(module):
+        raise CompileError("the pipeline does not lower the model fully", help=f"end it with {','.join(missing)}")
     return Program(module, notes)
+
+
+@dataclass
+class _Progress(Instrument):
+    report: Callable[[str], None]
+
+    def before(self, step: Step, module: ModuleOp) -> None:
+        self.report(step.name)

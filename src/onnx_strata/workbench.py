@@ -1,74 +1,144 @@
-"""Reads modules and pipelines for `onnx-opt`, and writes modules back."""
+"""Does what the flags of `onnx-opt` ask for."""
 
 from __future__ import annotations
 
-import io
-import re
 import sys
-from dataclasses import replace
-from pathlib import Path
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
-from xdsl.utils import arg_spec
-from xdsl.utils.exceptions import ArgSpecParseError
 
-from onnx_strata.c.printer import print_c
-from onnx_strata.dialects.constants import load_constants, save_constants
-from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.text import parse_module, print_module, stored_constants
-from onnx_strata.files import write_files
-from onnx_strata.importer import import_model
-from onnx_strata.input_shapes import set_input_shapes
-from onnx_strata.model_file import read_model
-from onnx_strata.passes.onnx.infer_types import infer_types
-from onnx_strata.passes.pipeline import PASSES
+from onnx_strata.dialects.targets import Target, find_target
+from onnx_strata.emission import Output, note
+from onnx_strata.expected_errors import mismatches
+from onnx_strata.instruments import CheckEach, PrintIR, SaveSteps, Statistics, Timing
+from onnx_strata.pass_list import list_passes
+from onnx_strata.pass_manager import Instrument, PassManager
+from onnx_strata.passes.pipeline import default_pipeline
+from onnx_strata.pipeline_text import edit_pipeline, parse_pipeline, positions
+from onnx_strata.plugins import Registry
+from onnx_strata.program import reported_in
+from onnx_strata.sources import STDIN, Source, open_source
 
 
-def parse_pipeline(text: str) -> list[ModulePass]:
-    inner = re.fullmatch(r"\s*builtin\.module\((.*)\)\s*", text, re.S)
-    try:
-        specs = list(arg_spec.parse_pipeline((inner[1] if inner else text).strip()))
-        if unknown := [spec.name for spec in specs if spec.name not in PASSES]:
-            raise CompileError(f"unknown pass '{unknown[0]}'", help=suggest(unknown[0], PASSES))
-        return [PASSES[spec.name].from_spec(spec) for spec in specs]
-    except (ArgSpecParseError, ValueError) as error:
-        raise CompileError(f"the pipeline is not valid: {error}") from error
+@dataclass
+class Workbench:
+    """`flags` is the parsed command line, and `options` its shape and target flags as keywords of `compile`."""
 
+    flags: Namespace
+    options: dict[str, Any]
+    registry: Registry
 
-def read_module(source: str, options: dict[str, Any]) -> ModuleOp:
-    """`options` are keywords of `compile`; they override the settings that IR carries."""
-    dims, input_shapes, bounds = (options.pop(key, {}) for key in ("dims", "input_shapes", "max_extent"))
-    options |= {"max_extent": bounds.pop(None)} if None in bounds else {}
-    options |= {"max_extents": bounds} if bounds else {}
-    is_ir = source == "-" or Path(source).suffix == ".mlir"
-    if is_ir:
+    def run(self) -> list[CompileError]:
+        """Returns the errors of the input's parts, where one does not stop the others."""
+        flags = self.flags
+        named = parse_pipeline(flags.pass_pipeline or (), self.registry)
+        if flags.list_passes:
+            print(list_passes(self.registry.all()))
+        elif flags.print_pipeline:
+            print(*self._pipeline(named, find_target(flags.target or "generic")), sep="\n")
+        else:
+            with reported_in(STDIN if flags.input == "-" else flags.input):
+                source = open_source(flags.input, flags.constants)
+                if flags.reduce:
+                    self._reduce(source)
+                elif flags.benchmark:
+                    self._benchmark(source, named)
+                else:
+                    return self._optimise(source, named)
+        return []
+
+    @property
+    def _output(self) -> Output:
+        return Output(self.flags.output, self.flags.constants, self.flags.print_locations)
+
+    def _pipeline(self, named: list[ModulePass], target: Target) -> list[ModulePass]:
+        """Flags that mean nothing without passes take the default pipeline where no other is named."""
+        flags = self.flags
+        edits = (flags.insert_pass_before, flags.insert_pass_after, flags.disable_pass)
+        implied = any(edits) or flags.print_pipeline or flags.check_each or flags.benchmark
+        default = flags.default_pipeline or (implied and flags.pass_pipeline is None)
+        return edit_pipeline(default_pipeline(target) if default else named, self.registry, *edits)
+
+    def _read(self, source: Source) -> ModuleOp:
+        notes: list[str] = []
+        module = source.read(self.options, notes)
+        for each in notes:
+            note(each)
+        return module
+
+    def _optimise(self, source: Source, named: list[ModulePass]) -> list[CompileError]:
+        flags = self.flags
+        modules, errors = [], []
+        for number, part in enumerate(source.split() if flags.split_input_file else [source], 1):
+            failure = None
+            try:
+                with reported_in(part.name):
+                    modules.append(self._transform(part, named, number))
+            except CompileError as error:
+                if not (flags.split_input_file or flags.verify_diagnostics):
+                    raise
+                failure = error
+            if flags.verify_diagnostics:
+                errors += mismatches(part, failure)
+            elif failure:
+                errors.append(failure)
+        if flags.run:
+            from onnx_strata.checking import run_module
+
+            print(*(line for module in modules for line in run_module(module)), sep="\n")
+        if modules and (not errors if flags.output else not flags.run):
+            self._output.emit(modules, flags.emit)
+        return errors
+
+    def _transform(self, source: Source, named: list[ModulePass], part: int) -> ModuleOp:
+        module = self._read(source)
+        passes = self._pipeline(named, Settings.of(module).machine)
+        instruments = self._instruments(passes, part)
+        manager = PassManager(passes, instruments, self.registry.files, True, self.flags.reproducer)
         try:
-            text = sys.stdin.read() if source == "-" else Path(source).read_text("utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise CompileError(f"cannot read it: {error}") from error
-        module = parse_module(text, source, lambda: load_constants(Path(f"{source}.constants")))
-    else:
-        module = import_model(read_model(source), Settings())
-    if options:
-        replace(Settings.of(module), **options).store(module)
-    if dims or input_shapes or not is_ir:
-        set_input_shapes(module, dims, input_shapes)
-        infer_types(module)
-    return module
+            manager.run(module, lambda: source.read(self.options, []))
+        finally:
+            for each in manager.notes:
+                note(each)
+        if self.flags.check_each:
+            note(f"the values agree after each of {len(passes)} pass{'es' * (len(passes) != 1)}")
+        return module
 
+    def _instruments(self, passes: Sequence[ModulePass], part: int) -> list[Instrument]:
+        flags = self.flags
 
-def write_module(module: ModuleOp, emit: str, output: Path | None) -> None:
-    if emit == "c":
-        files = print_c(module, output.stem if output else "net")
-    else:
-        files = {output.name if output else "": print_module(module).encode()}
-        if output and (constants := list(stored_constants(module))):
-            save_constants(stream := io.BytesIO(), constants)
-            files[f"{output.name}.constants"] = stream.getvalue()
-    if output:
-        write_files(output.parent, files)
-    else:
-        sys.stdout.write(next(iter(files.values())).decode())
+        def steps(names: list[str], every: bool) -> list[int]:
+            named = [at for group in names for name in group.split(",") for at in positions(name, passes)]
+            return [at + 1 for at in (range(len(passes)) if every else named)]
+
+        after_all = flags.print_ir_after_all or (flags.print_ir_after_change and not flags.print_ir_after)
+        before, after = steps(flags.print_ir_before, flags.print_ir_before_all), steps(flags.print_ir_after, after_all)
+        instruments: list[Instrument] = [PrintIR(before, after, flags.print_ir_after_change, flags.print_locations)]
+        if folder := flags.print_ir_dir:
+            instruments.append(
+                SaveSteps(folder / str(part) if flags.split_input_file else folder, flags.print_locations)
+            )
+        chosen = ((flags.timing, Timing), (flags.statistics, Statistics), (flags.check_each, CheckEach))
+        return instruments + [instrument() for wanted, instrument in chosen if wanted]
+
+    def _benchmark(self, source: Source, named: list[ModulePass]) -> None:
+        from onnx_strata.comparison import compare_pipelines
+
+        module, text = self._read(source), self.flags.baseline_pipeline
+        target = Settings.of(module).machine
+        baseline = default_pipeline(target) if text is None else parse_pipeline(text, self.registry)
+        print(compare_pipelines(module, baseline, self._pipeline(named, target)))
+
+    def _reduce(self, source: Source) -> None:
+        from onnx_strata.exporter import export_model, serialize
+        from onnx_strata.reducer import reduce_model
+
+        model = source.model.proto if source.model else export_model(self._read(source))
+        reduced = reduce_model(model, self.flags.reduce, lambda line: print(line, file=sys.stderr))
+        self._output.write(serialize(reduced, self.flags.output))

@@ -1,0 +1,118 @@
+"""What `onnx-opt` reads: a model in any of ONNX's formats, or IR, from a file or from standard input."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import re
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.importer import import_model
+from onnx_strata.model_file import ModelFile, parse_model, read_model
+from onnx_strata.module_files import parse_text, side_file
+from onnx_strata.overrides import has_open_inputs, override_settings, override_shapes
+from onnx_strata.passes.onnx.infer_types import infer_types
+from onnx_strata.plugins import load_installed_formulas
+
+STDIN = "<stdin>"
+SEPARATOR = "// -----"
+
+_OPENINGS = {
+    "onnxtxt": r"<|\w+\s*\([^)]*\)\s*=>",
+    "json": r'\{\s*"',
+    "textproto": r"(ir_version|producer_name)\s*:|(graph|opset_import)\s*:?\s*\{",
+}
+"""How each of ONNX's text formats starts, and IR does not."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model, or else the text of IR. It can be read more than once."""
+
+    name: str
+    model: ModelFile | None = None
+    text: str = ""
+    first_line: int = 1
+    side_files: list[Path] = field(default_factory=list)
+
+    def split(self) -> list[Source]:
+        """The parts between lines of `// -----`."""
+        parts, line = [], 1
+        for text in re.split(rf"(?m)^[ \t]*{SEPARATOR}[ \t\r]*$", self.text):
+            parts.append(replace(self, text=text, first_line=line))
+            line += text.count("\n")
+        return parts
+
+    def read(self, options: dict[str, Any], notes: list[str]) -> ModuleOp:
+        """`options` are keywords of `compile`, which override what IR carries."""
+        if self.model:
+            module = import_model(self.model, Settings())
+        else:
+            module = parse_text(self.text, self.name, self.side_files, self.first_line)
+        load_installed_formulas(module)
+        override_settings(module, **{key: options[key] for key in options.keys() - {"dims", "input_shapes"}})
+        if override_shapes(module, options.get("dims", {}), options.get("input_shapes", {})) or self.model:
+            _infer(module, notes)
+        return module
+
+
+def _infer(module: ModuleOp, notes: list[str]) -> None:
+    """A node that cannot be compiled as it stands can still be looked at. One with unfit operands is an error."""
+    failures: list[CompileError] = []
+    infer_types(module, failures.append)
+    for error in failures:
+        if isinstance(error, InvalidShapeError) and not has_open_inputs(module):
+            raise error
+    notes += [f"{error.node}: its results have no types yet: {error.message}" for error in failures[:1]]
+
+
+def open_source(path: str, constants: Path | None = None) -> Source:
+    """A suffix of ONNX's, or `.mlir`, gives the format. Without one, the content does."""
+    suffix, name = Path(path).suffix, STDIN if path == "-" else path
+    if onnx.serialization.registry.get_format_from_file_extension(suffix):
+        return Source(name, read_model(path))
+    try:
+        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    except OSError as cause:
+        raise CompileError(f"cannot read it: {cause.strerror}") from cause
+    if not data.strip():
+        raise CompileError("it is empty")
+    text = _as_text(data)
+    if suffix == ".mlir" and text is None:
+        raise CompileError("it is not text in UTF-8, as IR is")
+    if text is None:
+        return Source(name, _model(data, "protobuf", path))
+    if suffix != ".mlir" and (format := _model_format(text)):
+        return Source(name, _model(text.encode(), format, path))
+    side_files = ([constants] if constants else []) + ([] if path == "-" else [side_file(Path(path))])
+    return Source(name, text=text, side_files=side_files)
+
+
+def _as_text(data: bytes) -> str | None:
+    try:
+        text = data.decode("utf-16" if data.startswith(codecs.BOM_UTF16_LE) else "utf-8-sig")
+    except UnicodeDecodeError:
+        return None
+    return None if re.search(r"[\x00-\x08]", text[:4096]) else text
+
+
+def _model_format(text: str) -> str | None:
+    start = re.sub(r"\A(?:\s|#.*)*", "", text)
+    return next((format for format, opening in _OPENINGS.items() if re.match(opening, start)), None)
+
+
+def _model(data: bytes, format: str, path: str) -> ModelFile:
+    proto = parse_model(data, format)
+    try:
+        onnx.load_external_data_for_model(proto, str(Path(path).absolute().parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as cause:
+        raise CompileError(f"cannot read its external data: {cause}") from cause
+    return ModelFile(proto, "" if path == "-" else path, hashlib.sha256(data).hexdigest())

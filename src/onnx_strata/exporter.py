@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute
 
 from onnx_strata.declared_types import describe_inferred, type_proto
-from onnx_strata.dialects import dtypes
+from onnx_strata.dialects import dtypes, index
 from onnx_strata.dialects.core import MODEL, GraphOp, graph_of, label_of, module_entry, name_of, returned
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Expr
@@ -47,10 +47,10 @@ def write_onnx(module: ModuleOp, path: str | os.PathLike[str], threshold: int = 
     is_large = sum(constant.array.nbytes for constant in stored_constants(module)) > threshold
     model = _export(module, external.tensor if is_large else numpy_helper.from_array)
     files = {external.file: external.data} if external.data else {}
-    return write_files(target.parent, {**files, target.name: serialize(model, target)})
+    return write_files(target.parent, {**files, target.name: _serialize(model, target)})
 
 
-def serialize(model: ModelProto, path: Path) -> bytes:
+def _serialize(model: ModelProto, path: Path) -> bytes:
     """In the format that `read_model` expects of a file with this name."""
     formats = onnx.serialization.registry
     return formats.get(formats.get_format_from_file_extension(path.suffix) or "protobuf").serialize_proto(model)
@@ -118,28 +118,29 @@ def _opsets(module: ModuleOp) -> dict[str, int]:
 
 
 def _write_graph(op: GraphOp, graph: GraphProto, parts: ModelParts) -> None:
-    space = _namespace(op)
+    space, outputs = _namespace(op), list(zip(op.output_names, returned(op.block)))
     writer = GraphWriter(graph, parts, space)
     writer.write_ops(op.block)
-    for name, value in zip(op.input_names, op.block.args):
+    for name, own in zip(op.input_names, op.block.arg_types):
         unranked = parts.description.get("unranked_inputs", {}).get(name)
-        description = describe_inferred(value.type, space.extents) or (unranked and dtypes.from_onnx(unranked).name)
+        description = describe_inferred(own, space.extents) or (unranked and dtypes.from_onnx(unranked).name)
         graph.input.append(_port("input", name, description))
-    for name, value in dict(zip(op.output_names, returned(op.block))).items():
+    for name, value in dict(outputs).items():
         if space.values[value] != name:
             writer.add_node("Identity", [space.values[value]], [name])
-    for name, value in zip(op.output_names, returned(op.block)):
+    for name, value in outputs:
         graph.output.append(_port("output", name, _output_type(name, value.type, parts.description, space.extents)))
-    # Other types are left to the reader's own inference, which rejects a model where it disagrees.
-    opaque = [each for each in op.block.ops if isinstance(each, OnnxOp) and not has_formula(each, parts.opsets)]
-    named = {dim for each in opaque for dim in dims_of(each.result_types) if _is_symbol(dim)}
-    for value in (result for each in opaque for result in each.results):
-        if value.type != UNKNOWN and space.values[value] not in op.output_names:
-            graph.value_info.append(_port("value", space.values[value], describe_inferred(value.type, named)))
+    graph.value_info.extend(_declared_values(op, space, parts.opsets))
 
 
-def _is_symbol(dim: object) -> bool:
-    return isinstance(dim, Expr) and dim.op == "symbol"
+def _declared_values(op: GraphOp, space: Namespace, opsets: Mapping[str, int]) -> Iterator[onnx.ValueInfoProto]:
+    """The types that no formula gives. The rest are left to the reader, which rejects a model where it disagrees."""
+    for each in op.block.ops:
+        if isinstance(each, OnnxOp) and not has_formula(each, opsets):
+            named = index.symbols(dims_of(each.result_types))
+            for result in each.results:
+                if result.type != UNKNOWN and space.values[result] not in op.output_names:
+                    yield _port("value", space.values[result], describe_inferred(result.type, named))
 
 
 def _namespace(op: GraphOp) -> Namespace:
@@ -153,7 +154,7 @@ def _namespace(op: GraphOp) -> Namespace:
         space.values.setdefault(value, name)
     for name, own in zip(op.input_names, op.block.arg_types):
         for axis, dim in enumerate(own.shape if isinstance(own, TensorType) else ()):
-            if isinstance(dim, Expr) and _is_symbol(dim):
+            if isinstance(dim, Expr) and dim.op == "symbol":
                 space.extents.setdefault(dim, (name, axis))
     return space
 

@@ -143,7 +143,8 @@ class GraphWriter:
     def _attribute(self, op: OnnxOp, name: str) -> AttributeProto:
         schema = find_schema(op.domain, op.op_type, self._parts.opsets[op.domain])
         formal = schema_attributes(schema).get(name) if schema else None
-        kind = formal.type.name if formal else self._parts.declared("attribute_types", op, name)
+        declared = self._parts.declared("attribute_types", op, name)
+        kind: Any = AttributeProto.AttributeType.Name(int(formal.type)) if formal else declared
         value = op.attr(name)
         if not kind and isinstance(value, list) and not value:
             kind = "INTS"
@@ -180,13 +181,15 @@ class GraphWriter:
                 getattr(graph, side).add(name=name, type=type_proto(description) if description else None)
 
     def _write_body(self, block: Block, results: Sequence[SSAValue]) -> list[str]:
-        """Returns a name for each result. Runtimes want each to come from a node of its own inside the body."""
+        """Returns a name for each result. A constant, a captured value or a repeated one goes through Identity."""
         self.write_ops(block)
         outputs: list[str] = []
         for value in results:
             name = self._space.name(value)
-            is_own = isinstance(value.owner, OnnxOp | ShapeOp) and value.owner.parent is block and name not in outputs
-            outputs.append(name if is_own else self._helper_node("Identity", name))
+            is_computed = isinstance(value.owner, OnnxOp | ShapeOp) and value.owner.parent is block
+            is_carried = value.owner is block and isinstance(self._target, GraphProto)
+            is_direct = (is_computed or is_carried) and name not in outputs
+            outputs.append(name if is_direct else self._helper_node("Identity", name))
         return outputs
 
     def _function(self, call: OnnxOp) -> str:

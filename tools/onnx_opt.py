@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="onnx-opt",
         usage="%(prog)s [options] [input]",
         description="Runs passes on a model or on IR, and prints the result.",
-        epilog="--PASS and --PASS=OPTION=VALUE are short for a pipeline. --mlir-print-ir-after-all and the like work too.",
+        epilog="--PASS and --PASS=OPTION=VALUE are short for a pipeline. --mlir-timing and the like work too.",
         allow_abbrev=False,
     )
     add = parser.add_argument

@@ -76,7 +76,7 @@ class PassManager:
         try:
             for number, action in enumerate(self.passes, 1):
                 step = Step(number, action)
-                self.notes += _ready(action, module)
+                self.notes += close_inputs_for([action], module)
                 for instrument in self.instruments:
                     instrument.before(step, module)
                 try:
@@ -115,7 +115,7 @@ class PassManager:
         try:
             module = reread()
             PassManager(self.passes[: step.number - 1]).run(module)
-            _ready(step.action, module)
+            close_inputs_for([step.action], module)
             path = self.reproducer or Path(tempfile.mkdtemp(prefix="onnx-strata-"), "reproducer.mlir")
             plugins = [f"--load-plugin={plugin}" for plugin in self.plugins]
             command = shlex.join(["onnx-opt", os.path.abspath(path), *plugins, f"--pass-pipeline={step.action}"])
@@ -125,9 +125,10 @@ class PassManager:
         return f"the IR before the pass is saved; run it again with: {command}"
 
 
-def _ready(action: ModulePass, module: ModuleOp) -> list[str]:
-    """Open dimensions end with the `onnx` level. Returns a note for each that is taken as 1."""
-    if not (isinstance(action, LowerToTensor) and "onnx" in levels_of(module) and has_open_inputs(module)):
+def close_inputs_for(passes: Sequence[ModulePass], module: ModuleOp) -> list[str]:
+    """Open dimensions end if the passes leave the `onnx` level. Returns a note for each that is taken as 1."""
+    lowers = any(isinstance(each, LowerToTensor) for each in passes)
+    if not (lowers and "onnx" in levels_of(module) and has_open_inputs(module)):
         return []
     remember_dimensions(module)
     notes = close_input_shapes(module)

@@ -45,24 +45,24 @@ class Registry:
 
     def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
         self.files: list[str] = []
-        self._passes = PASSES | XDSL_PASSES
+        self.passes = PASSES | XDSL_PASSES
         for plugin in plugins:
             self.files.append(plugin.path)
             for each in plugin.passes:
-                if each.name in self._passes:
+                if each.name in self.passes:
                     raise _about(each, f"there is a pass named '{each.name}' already", "give it another name")
-                self._passes[each.name] = each
+                self.passes[each.name] = each
 
     def find(self, name: str) -> type[ModulePass]:
-        if name in self._passes:
-            return self._passes[name]
+        if name in self.passes:
+            return self.passes[name]
         if name not in (installed := installed_passes()):
             raise CompileError(f"unknown pass '{name}'", help=suggest(name, self.names()))
         with _reported(f"pass '{name}' of an installed package failed to load"):
             return installed[name]()
 
     def names(self) -> list[str]:
-        return list({**self._passes, **installed_passes()})
+        return list({**self.passes, **installed_passes()})
 
     def all(self) -> list[type[ModulePass]]:
         return [self.find(name) for name in self.names()]

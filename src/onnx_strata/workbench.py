@@ -18,7 +18,7 @@ from onnx_strata.emission import Output, note
 from onnx_strata.expected_errors import mismatches
 from onnx_strata.instruments import CheckEach, PrintIR, SaveSteps, Statistics, Timing
 from onnx_strata.pass_list import list_passes
-from onnx_strata.pass_manager import Instrument, PassManager
+from onnx_strata.pass_manager import Instrument, PassManager, close_inputs_for
 from onnx_strata.passes.pipeline import default_pipeline
 from onnx_strata.pipeline_text import edit_pipeline, parse_pipeline, positions
 from onnx_strata.plugins import Registry
@@ -65,10 +65,12 @@ class Workbench:
         default = flags.default_pipeline or (implied and flags.pass_pipeline is None)
         return edit_pipeline(default_pipeline(target) if default else named, self.registry, *edits)
 
-    def _read(self, source: Source) -> ModuleOp:
+    def _read(self, source: Source, named: list[ModulePass], quiet: bool = False) -> ModuleOp:
         notes: list[str] = []
         module = source.read(self.options, notes)
-        for each in notes:
+        if self.flags.check_each:  # every step must take the same inputs
+            notes += close_inputs_for(self._pipeline(named, Settings.of(module).machine), module)
+        for each in () if quiet else notes:
             note(each)
         return module
 
@@ -97,12 +99,12 @@ class Workbench:
         return errors
 
     def _transform(self, source: Source, named: list[ModulePass], part: int) -> ModuleOp:
-        module = self._read(source)
+        module = self._read(source, named)
         passes = self._pipeline(named, Settings.of(module).machine)
         instruments = self._instruments(passes, part)
         manager = PassManager(passes, instruments, self.registry.files, True, self.flags.reproducer)
         try:
-            manager.run(module, lambda: source.read(self.options, []))
+            manager.run(module, lambda: self._read(source, named, quiet=True))
         finally:
             for each in manager.notes:
                 note(each)
@@ -130,7 +132,7 @@ class Workbench:
     def _benchmark(self, source: Source, named: list[ModulePass]) -> None:
         from onnx_strata.comparison import compare_pipelines
 
-        module, text = self._read(source), self.flags.baseline_pipeline
+        module, text = self._read(source, named), self.flags.baseline_pipeline
         target = Settings.of(module).machine
         baseline = default_pipeline(target) if text is None else parse_pipeline(text, self.registry)
         print(compare_pipelines(module, baseline, self._pipeline(named, target)))
@@ -139,6 +141,6 @@ class Workbench:
         from onnx_strata.exporter import export_model, serialize
         from onnx_strata.reducer import reduce_model
 
-        model = source.model.proto if source.model else export_model(self._read(source))
+        model = source.model.proto if source.model else export_model(self._read(source, []))
         reduced = reduce_model(model, self.flags.reduce, lambda line: print(line, file=sys.stderr))
         self._output.write(serialize(reduced, self.flags.output))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import faulthandler
+import multiprocessing
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +14,7 @@ from xdsl.ir import Operation
 
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import Node, Port, PyAttr, StrataOp, graph_of
+from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.passes.base import insert_before
@@ -80,13 +84,39 @@ def _built(module: ModuleOp) -> Runnable:
     session = Session(module)
 
     def run(feeds: Mapping[str, Any]) -> Snapshot:
-        results = session.run(None, feeds)
+        results = _run_apart(session, feeds)
         snapshot = Snapshot(dict(zip(output_names, results)), onnx_layout=False)
         for (name, nodes), array in zip(exposed, results[len(output_names) :]):
             snapshot.add(name, array, nodes)
         return snapshot
 
     return Runnable(program.inputs, run)
+
+
+def _run_apart(session: Session, feeds: Mapping[str, Any]) -> list[Any]:
+    """Runs the C in a child process, since that of a broken pass may crash."""
+
+    def run() -> None:
+        faulthandler.disable()
+        try:
+            sender.send((None, session.run(None, feeds)))
+        except RunError as error:
+            sender.send((error.status, str(error)))
+
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=run, daemon=True)
+    with sender, warnings.catch_warnings(action="ignore"):  # of other threads, whose locks the child never takes
+        child.start()
+    try:
+        status, result = receiver.recv()
+    except EOFError:
+        child.join()
+        raise CompileError(f"the generated C crashed, with exit status {child.exitcode}") from None
+    child.join()
+    if status is not None:
+        raise RunError(status, result)
+    return result
 
 
 def _expose(module: ModuleOp) -> list[tuple[str, tuple[Node, ...]]]:

@@ -207,6 +207,18 @@ def test_large_tensors_go_to_a_file_beside_the_model(tmp_path):
     assert_same(run_onnx_runtime(onnx.load(written[1]), feeds), run_onnx_runtime(model, feeds), 0)
 
 
+@pytest.mark.parametrize("element", ["INT4", "BOOL", "BFLOAT16", "STRING"])
+def test_every_kind_of_element_survives_external_data(element, tmp_path):
+    dtype = helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(element))
+    numbers = np.arange(3001) % 5
+    array = (numbers.astype(str) if element == "STRING" else numbers).astype(dtype)
+    g = GraphBuilder()
+    g.output(g.constant(array))
+    *data, path = write_onnx(imported(g.model()), tmp_path / "model.onnx", threshold=0)
+    assert len(data) == (element != "STRING")
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(onnx.load(path).graph.initializer[0]), array)
+
+
 def test_the_extension_chooses_the_format(tmp_path):
     model = parse("(float[5] x) => (float[5] y) { y = Add(x, w) }", w=(5,))
     (path,) = write_onnx(imported(model), tmp_path / "model.json")

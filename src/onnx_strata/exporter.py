@@ -14,6 +14,7 @@ from xdsl.ir import Attribute
 
 from onnx_strata.declared_types import describe_inferred, type_proto
 from onnx_strata.dialects import dtypes, index
+from onnx_strata.dialects.constants import Constant
 from onnx_strata.dialects.core import MODEL, GraphOp, graph_of, label_of, module_entry, name_of, returned
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Expr
@@ -47,10 +48,10 @@ def write_onnx(module: ModuleOp, path: str | os.PathLike[str], threshold: int = 
     is_large = sum(constant.array.nbytes for constant in stored_constants(module)) > threshold
     model = _export(module, external.tensor if is_large else numpy_helper.from_array)
     files = {external.file: external.data} if external.data else {}
-    return write_files(target.parent, {**files, target.name: _serialize(model, target)})
+    return write_files(target.parent, {**files, target.name: serialize(model, target)})
 
 
-def _serialize(model: ModelProto, path: Path) -> bytes:
+def serialize(model: ModelProto, path: Path) -> bytes:
     """In the format that `read_model` expects of a file with this name."""
     formats = onnx.serialization.registry
     return formats.get(formats.get_format_from_file_extension(path.suffix) or "protobuf").serialize_proto(model)
@@ -62,11 +63,12 @@ class _ExternalData:
         self.data = bytearray()
 
     def tensor(self, array: Any) -> TensorProto:
-        whole = numpy_helper.from_array(array)
-        if len(raw := whole.raw_data) < _SMALLEST_EXTERNAL:
-            return whole
+        constant = Constant(array)
+        if array.size * constant.dtype.bits < 8 * _SMALLEST_EXTERNAL:  # strings, of no bits, cannot be external
+            return numpy_helper.from_array(array)
+        raw = numpy_helper.from_array(array).raw_data if constant.dtype.is_packed else constant.data()
         self.data += bytes(-len(self.data) % _ALIGNMENT)
-        tensor = TensorProto(dims=whole.dims, data_type=whole.data_type, data_location=TensorProto.EXTERNAL)
+        tensor = TensorProto(dims=array.shape, data_type=constant.dtype.onnx, data_location=TensorProto.EXTERNAL)
         for key, value in (("location", self.file), ("offset", len(self.data)), ("length", len(raw))):
             tensor.external_data.add(key=key, value=str(value))
         self.data += raw

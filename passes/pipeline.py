@@ -7,6 +7,7 @@ from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
 from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 
+from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.loop import BufferOp
 from onnx_strata.dialects.targets import Target
 from onnx_strata.dialects.text import levels_of
@@ -64,6 +65,11 @@ def missing_lowerings(module: ModuleOp) -> tuple[str, ...]:
     if "loop" not in (levels := levels_of(module)):
         return LOWERINGS if "onnx" in levels else LOWERINGS[1:]
     return LOWERINGS[2:] if any(isinstance(op, BufferOp) and op.offset is None for op in module.walk()) else ()
+
+
+def require_lowered(module: ModuleOp) -> None:
+    if missing := missing_lowerings(module):
+        raise CompileError("the pipeline does not lower the model fully", help=f"end it with {','.join(missing)}")
 
 
 def default_pipeline(target: Target) -> list[ModulePass]:

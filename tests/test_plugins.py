@@ -132,6 +132,12 @@ def test_a_pass_that_breaks_the_ir(model, write, command):
     result.refused("node 0 (Relu): pass 'swap' left IR that is not valid", "run it again with")
 
 
+def test_a_benchmark_reports_a_bad_pipeline(model, write):
+    flags = [model, "--benchmark", "--load-plugin", write(PASSES)]
+    opt(*flags, "-p", "throw").refused("pass 'throw' failed", "run it again with")
+    opt(*flags, "-p", "swap").refused("does not lower the model fully")
+
+
 def test_an_installed_package(model, tmp_path, monkeypatch):
     universe = "from xdsl.universe import Universe\nALL = Universe(all_passes={'swap': lambda: Swap})\n"
     (tmp_path / "installed_passes.py").write_text(HEAD + PASSES + SQUARE.replace("Square", "Installed") + universe)

@@ -26,7 +26,7 @@ from onnx_strata.overrides import with_bounds
 from onnx_strata.pass_manager import Instrument, PassManager, Step
 from onnx_strata.passes.formulas.tracer import refuse_unsupported
 from onnx_strata.passes.onnx.infer_types import infer_types
-from onnx_strata.passes.pipeline import default_pipeline, missing_lowerings
+from onnx_strata.passes.pipeline import default_pipeline, require_lowered
 from onnx_strata.pipeline_text import Insertions, PipelineLike, edit_pipeline, parse_pipeline
 from onnx_strata.plugins import PathLike, load_installed_formulas, load_plugins
 from onnx_strata.session import Session
@@ -153,8 +153,7 @@ def compile(
         with reported_in(source.path):
             manager = PassManager(passes, [_Progress(report)], registry.files)
             manager.run(module, lambda: prepare(source, settings, dims, input_shapes)[0])
-    if missing := missing_lowerings(module):
-        raise CompileError("the pipeline does not lower the model fully", help=f"end it with {','.join(missing)}")
+    require_lowered(module)
     return Program(module, notes)
 
 

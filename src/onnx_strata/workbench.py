@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
@@ -19,11 +21,25 @@ from onnx_strata.expected_errors import mismatches
 from onnx_strata.instruments import CheckEach, PrintIR, SaveSteps, Statistics, Timing
 from onnx_strata.pass_list import list_passes
 from onnx_strata.pass_manager import Instrument, PassManager, close_inputs_for
-from onnx_strata.passes.pipeline import default_pipeline
+from onnx_strata.passes.pipeline import default_pipeline, require_lowered
 from onnx_strata.pipeline_text import edit_pipeline, parse_pipeline, positions
 from onnx_strata.plugins import Registry
 from onnx_strata.program import reported_in
 from onnx_strata.sources import STDIN, Source, open_source
+
+
+@dataclass(frozen=True)
+class _WholePipeline(ModulePass):
+    """Lowers a copy of `original` through the manager, which reports a pass that fails."""
+
+    name = "whole-pipeline"
+
+    manager: PassManager
+    original: ModuleOp
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        self.manager.run(op, self.original.clone)
+        require_lowered(op)
 
 
 @dataclass
@@ -68,7 +84,7 @@ class Workbench:
     def _read(self, source: Source, named: list[ModulePass], quiet: bool = False) -> ModuleOp:
         notes: list[str] = []
         module = source.read(self.options, notes)
-        if self.flags.check_each:  # every step must take the same inputs
+        if self.flags.check_each or self.flags.benchmark:  # all the runs take the same inputs
             notes += close_inputs_for(self._pipeline(named, Settings.of(module).machine), module)
         for each in () if quiet else notes:
             note(each)
@@ -135,12 +151,19 @@ class Workbench:
         module, text = self._read(source, named), self.flags.baseline_pipeline
         target = Settings.of(module).machine
         baseline = default_pipeline(target) if text is None else parse_pipeline(text, self.registry)
-        print(compare_pipelines(module, baseline, self._pipeline(named, target)))
+        both = [self._as_one(passes, module) for passes in (baseline, self._pipeline(named, target))]
+        print(compare_pipelines(module, *both))
+
+    def _as_one(self, passes: Sequence[ModulePass], original: ModuleOp) -> list[ModulePass]:
+        manager = PassManager(passes, (), self.registry.files, reproducer=self.flags.reproducer)
+        return [_WholePipeline(manager, original)]
 
     def _reduce(self, source: Source) -> None:
-        from onnx_strata.exporter import export_model, serialize
+        from onnx_strata.exporter import export_model
         from onnx_strata.reducer import reduce_model
 
         model = source.model.proto if source.model else export_model(self._read(source, []))
         reduced = reduce_model(model, self.flags.reduce, lambda line: print(line, file=sys.stderr))
-        self._output.write(serialize(reduced, self.flags.output))
+        formats = onnx.serialization.registry
+        format = formats.get_format_from_file_extension(self.flags.output.suffix) or "protobuf"
+        self._output.write(formats.get(format).serialize_proto(reduced))

@@ -151,8 +151,8 @@ class Workbench:
         module, text = self._read(source, named), self.flags.baseline_pipeline
         target = Settings.of(module).machine
         baseline = default_pipeline(target) if text is None else parse_pipeline(text, self.registry)
-        both = [self._as_one(passes, module) for passes in (baseline, self._pipeline(named, target))]
-        print(compare_pipelines(module, *both))
+        candidate = self._pipeline(named, target)
+        print(compare_pipelines(module, self._as_one(baseline, module), self._as_one(candidate, module)))
 
     def _as_one(self, passes: Sequence[ModulePass], original: ModuleOp) -> list[ModulePass]:
         manager = PassManager(passes, (), self.registry.files, reproducer=self.flags.reproducer)

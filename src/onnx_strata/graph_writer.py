@@ -142,9 +142,8 @@ class GraphWriter:
 
     def _attribute(self, op: OnnxOp, name: str) -> AttributeProto:
         schema = find_schema(op.domain, op.op_type, self._parts.opsets[op.domain])
-        formal = schema_attributes(schema).get(name) if schema else None
-        declared = self._parts.declared("attribute_types", op, name)
-        kind: Any = AttributeProto.AttributeType.Name(int(formal.type)) if formal else declared
+        formal: Any = schema_attributes(schema).get(name) if schema else None
+        kind = formal.type.name if formal else self._parts.declared("attribute_types", op, name)
         value = op.attr(name)
         if not kind and isinstance(value, list) and not value:
             kind = "INTS"

@@ -204,9 +204,8 @@ class ReturnOp(StrataOp):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        found = parser.parse_optional_undelimited_comma_separated_list(
-            parser.parse_optional_operand, parser.parse_operand
-        )
+        exprs = ExprParser.of(parser)
+        found = parser.parse_optional_undelimited_comma_separated_list(exprs.optional_operand, exprs.operand)
         return cls(found or ())
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
+from xdsl.ir import SSAValue
 from xdsl.parser import AttrParser, Parser
 from xdsl.utils.mlir_lexer import MLIRTokenKind, StringLiteral
 
@@ -253,11 +254,22 @@ class ExprParser:
             return scalar.splat(scalar.cast(value, dtype.element), dtype.lanes)
         return scalar.cast(value, dtype)
 
+    def operand(self) -> SSAValue:
+        """`%name`, which must be defined before this point."""
+        start, unresolved = self.parser.pos, self.parser.parse_unresolved_operand()
+        values = self.parser.ssa_values.get(unresolved.operand_name, ())
+        if unresolved.index >= len(values):
+            self.parser.raise_error(f"%{unresolved.operand_name} is not defined before this", start)
+        return values[unresolved.index]
+
+    def optional_operand(self) -> SSAValue | None:
+        return self.operand() if self.next.startswith("%") else None
+
     def buffer(self) -> tuple[Any, DType, int]:
         """A tensor or a named buffer, with its element type and rank."""
         start = self.parser.pos
         if self.next.startswith("%"):
-            value = self.parser.parse_operand()
+            value = self.operand()
             dtype, shape = getattr(value.type, "dtype", None), getattr(value.type, "shape", None)
             if dtype is None or shape is None:
                 self.parser.raise_error("expected a tensor", start)

@@ -120,8 +120,8 @@ class Speller:
         for expr in walk(roots):
             self._spelt[expr] = self._spell(expr)
             if expr in named:
-                self.lets.append(f"let t{len(self.lets)} = {self._spelt[expr][0]}")
-                self._spelt[expr] = (f"t{len(self.lets) - 1}", ATOM)
+                self.lets.append(f"let e{len(self.lets)} = {self._spelt[expr][0]}")
+                self._spelt[expr] = (f"e{len(self.lets) - 1}", ATOM)
 
     def __call__(self, expr: Expr) -> str:
         return self._spelt[expr][0]

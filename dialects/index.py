@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, wraps
 from typing import Any
 
 from onnx_strata.dialects.dtypes import BOOL, INDEX
@@ -22,10 +23,18 @@ _PROOF_DEPTH = 8
 
 
 def lift(value: Dim) -> Expr:
-    if isinstance(value, Expr):
-        return value
-    number = int(value)
+    return value if isinstance(value, Expr) else _literal(int(value))
+
+
+@lru_cache(maxsize=1 << 12)
+def _literal(number: int) -> Expr:
     return node("const", (), number, INDEX, lambda: (number, number))
+
+
+def _remembered(function: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    """Caches the results, but for those with loads in them, which would keep a module's tensors alive."""
+    cached = lru_cache(maxsize=1 << 12)(function)
+    return wraps(function)(lambda a, b: function(a, b) if a.reads or b.reads else cached(a, b))
 
 
 ZERO, ONE = lift(0), lift(1)
@@ -105,7 +114,11 @@ def _plain(parts: Terms) -> Expr:
 
 def from_terms(parts: Terms) -> Expr:
     poly = _plain(parts)
-    return _recombine(poly) if poly.op == "poly" and divisions(poly) > 1 else poly
+    if poly.op != "poly" or divisions(poly) < 2:
+        return poly
+    if "recombined" not in poly.memo:
+        poly.memo["recombined"] = _recombine(poly)
+    return poly.memo["recombined"]
 
 
 def _sum(left: Terms, right: Terms, scale: int = 1) -> Terms:
@@ -128,6 +141,7 @@ def add(a: Expr, b: Expr, scale: int = 1) -> Expr:
     return a if b is ZERO else from_terms(_sum(terms(a), terms(b), scale))
 
 
+@_remembered
 def mul(a: Expr, b: Expr) -> Expr:
     return a if b is ONE else b if a is ONE else from_terms(_product(terms(a), terms(b)))
 
@@ -241,6 +255,7 @@ def _is_positive(d: Expr, x: Expr) -> bool:
     return d.lo > 0 or any(v.op == "var" for v in x.vars)
 
 
+@_remembered
 def floordiv(x: Expr, d: Expr) -> Expr:
     if d is ZERO or x is ZERO:
         return ZERO
@@ -263,6 +278,7 @@ def floordiv(x: Expr, d: Expr) -> Expr:
     return whole + node("floordiv", (x, d), None, INDEX, bounds)
 
 
+@_remembered
 def mod(x: Expr, d: Expr) -> Expr:
     if d is ZERO:
         return x

@@ -145,7 +145,7 @@ class OnnxOp(StrataOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         exprs = ExprParser.of(parser)
-        inputs = exprs.list_of(lambda: None if exprs.accept("_") else parser.parse_operand())
+        inputs = exprs.list_of(lambda: None if exprs.accept("_") else exprs.operand())
         opset = parser.parse_integer() if exprs.accept("opset") else 0
         attributes = parse_entries(exprs) if exprs.next == "{" else {}
         subgraphs = {}

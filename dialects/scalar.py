@@ -76,6 +76,8 @@ _INDEX_RULES: dict[str, Callable[..., Expr]] = {
 
 def apply(op: str, *operands: Operand) -> Expr:
     """The primitive `op` on operands of one type."""
+    if op in _INDEX_RULES and all(type(x) is int or getattr(x, "dtype", None) is INDEX for x in operands):
+        return _INDEX_RULES[op](*map(index.lift, operands))  # type: ignore[arg-type]
     args = unify(*operands)
     dtype = args[0].dtype
     if dtype is INDEX and op in _INDEX_RULES:

@@ -202,7 +202,7 @@ class ComputeOp(TensorOp):
                 writes = []
                 for result_type in result_types:
                     exprs.expect("yield")
-                    writes.append(exprs.write(parser.parse_optional_operand(), len(result_type.shape)))
+                    writes.append(exprs.write(exprs.optional_operand(), len(result_type.shape)))
         if not writes:
             parser.raise_error("tensor.compute needs a result")
         return cls.of(axes, writes, result_types).tag(*tags)
@@ -457,7 +457,7 @@ class LoopOp(ControlOp):
         exprs.expect("counts")
         done, defines, (arguments, _) = exprs.symbol(), cls._parse_defines(exprs), parse_arguments(exprs)
         exprs.expect("=")
-        initial, tags = exprs.list_of(parser.parse_operand), cls.parse_tags(exprs)
+        initial, tags = exprs.list_of(exprs.operand), cls.parse_tags(exprs)
         body = parser.parse_region(arguments).detach_block(0)
         return cls.of(trips, step, done, initial, body, conditional, defines).tag(*tags)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Literal
@@ -12,19 +13,26 @@ from xdsl.dialects.builtin import ArrayAttr, Builtin, DictionaryAttr, FileLineCo
 from xdsl.ir import Attribute, Operation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.utils.exceptions import ParseError, VerifyException
+from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyException
+from xdsl.utils.mlir_lexer import MLIRLexer
 
 from onnx_strata.dialects.attributes import ArrayData, from_attribute, is_stored, to_attribute
 from onnx_strata.dialects.constants import Constant
-from onnx_strata.dialects.core import STRATA, label_of
+from onnx_strata.dialects.core import STRATA, GraphOp, ReturnOp, label_of
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr_parser import ExprParser
-from onnx_strata.dialects.loop import LOOP, KernelOp, ProgramOp
+from onnx_strata.dialects.loop import LOOP, KernelOp, ProgramOp, Statement
 from onnx_strata.dialects.onnx import OnnxOp, onnx_op
-from onnx_strata.dialects.tensor import TENSOR, TensorOp
+from onnx_strata.dialects.tensor import TENSOR, ControlOp, TensorOp
 
 FORMAT = "strata.format"
 FORMAT_VERSION = 1
+
+_MISFITS = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError)
+"""What an op's own code raises when it is put together from parts that do not belong to it."""
+
+# xDSL's own pattern for a string takes exponential time on one that is not closed.
+MLIRLexer._unescaped_characters_regex = re.compile(r'"(?:\\.|[^"\n])*+"')
 
 Level = Literal["onnx", "tensor", "loop"]
 
@@ -108,9 +116,11 @@ def parse_module(
             ExprParser.of(parser).stored = stored
             module = parser.parse_module()
         except ParseError as cause:
-            error = CompileError(cause.msg)
-            error.line = first_line + text.count("\n", 0, cause.span.start)
-            raise error from cause
+            raise _located(cause.msg, first_line + text.count("\n", 0, cause.span.start)) from cause
+        except RecursionError as cause:
+            raise _located("this is nested too deeply", first_line + text.count("\n", 0, parser.pos)) from cause
+        except (DiagnosticException, CompileError, *_MISFITS) as cause:  # an op could not be built from what was read
+            raise _located(f"this is not valid: {cause}", first_line + text.count("\n", 0, parser.pos)) from cause
         version = from_attribute(module.attributes.get(FORMAT, to_attribute(FORMAT_VERSION)))
         if version != FORMAT_VERSION:
             raise CompileError(f"the IR has format version {version}; this release reads {FORMAT_VERSION}")
@@ -121,13 +131,35 @@ def parse_module(
     return module
 
 
+def _located(message: str, line: int) -> CompileError:
+    error = CompileError(message)
+    error.line = line
+    return error
+
+
 def verify(module: ModuleOp) -> None:
     """Raises a short error for the first op that is not valid. xDSL's own would print the whole module."""
     for op in module.walk(region_first=True):
         try:
             op.verify_()
-        except (VerifyException, TypeError) as cause:
-            error = CompileError(f"{op.name}: {cause}")
-            error.line = line_of(op)
+            _verify_place(op)
+        except (VerifyException, *_MISFITS) as cause:
+            error = _located(f"{op.name}: {cause}", line_of(op))
             error.node = label_of(op)
             raise error from cause
+
+
+def _verify_place(op: Operation) -> None:
+    """Functions stand in the module and all else in them, and a graph or a subgraph ends with its one return."""
+    parent = op.parent_op()
+    if parent is not None and isinstance(parent, ModuleOp) != isinstance(op, GraphOp | KernelOp | ProgramOp):
+        raise VerifyException(f"it cannot stand in {parent.name}")
+    if isinstance(op, Statement) and isinstance(parent, GraphOp | OnnxOp | ControlOp):
+        raise VerifyException("it belongs to the loop level")
+    if isinstance(op, ReturnOp) and op.next_op is not None:
+        raise VerifyException("it must be the last op of its block")
+    if isinstance(op, GraphOp | OnnxOp | ControlOp):
+        if not all(isinstance(region.block.last_op, ReturnOp) for region in op.regions):
+            raise VerifyException("each of its regions must end with strata.return")
+        if len({isinstance(each, OnnxOp) for each in op.walk() if isinstance(each, OnnxOp | TensorOp)}) > 1:
+            raise VerifyException("it holds ops of both the onnx and the tensor level")

@@ -7,7 +7,7 @@ axes, which for a convolution is channels-last, and the constants that it reads 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -78,20 +78,25 @@ def _with_last(shape: Sequence[Dim], dimension: int) -> _Layout:
     return _Layout([shape[d] for d in order], lambda indices: [indices[d] for d in order])
 
 
+def _digits(position: Expr, axes: Sequence[Expr]) -> Iterable[tuple[Expr, Expr]]:
+    return zip(axes, index.unflatten(position, [index.extent(axis) for axis in axes]))
+
+
 def _in_axis_order(axes: Sequence[Expr], indices: Sequence[Expr], shape: Sequence[Dim]) -> _Layout | None:
     """One dimension per axis, if each index counts through its whole dimension with the axes as its digits."""
-    digits: dict[Expr, tuple[int, list[Dim], int]] = {}
-    for d, (position, dim) in enumerate(zip(indices, shape)):
+    digits: list[list[Expr]] = []
+    for position, dim in zip(indices, shape):
         own = sorted(index.atoms(position), key=lambda atom: atom.attr if atom.op == "var" else "")
-        if any(atom not in axes or atom in digits for atom in own):
+        if any(atom not in axes or any(atom in each for each in digits) for atom in own):
             return None
         radices = [index.extent(axis) for axis in own]
         if index.flatten(own, radices) is not position or index.size(radices) != dim:
             return None
-        digits |= {axis: (d, radices, n) for n, axis in enumerate(own)}
+        digits.append(own)
 
     def place(original: Sequence[Expr]) -> list[Expr]:
-        return [index.unflatten(original[d], radices)[n] for d, radices, n in map(digits.__getitem__, axes)]
+        found = {axis: digit for own, position in zip(digits, original) for axis, digit in _digits(position, own)}
+        return [found[axis] for axis in axes]
 
     return _Layout([index.extent(axis) for axis in axes], place)
 

@@ -13,7 +13,9 @@ from onnx_strata.dialects.types import tensor_type
 
 
 def address(load: Expr) -> Expr:
-    return index.flatten(scalar.subscripts(load), tensor_type(load.attr).shape)
+    if "address" not in load.memo:
+        load.memo["address"] = index.flatten(scalar.subscripts(load), tensor_type(load.attr).shape)
+    return load.memo["address"]
 
 
 def steps(axes: Sequence[Expr]) -> float:

@@ -8,7 +8,7 @@ strata.graph (%x: f32[3,2], %w: f32[3,4], %bias: f32[4]) {
   strata.return %y, %s
 }
 // CHECK:      %y, %s = tensor.compute
-// CHECK-NEXT:   let t0 = sum(k0: %x[k0, i0] * %w[k0, i1]) + %bias[i1]
-// CHECK-NEXT:   yield [i0, i1] = tanh(t0)
-// CHECK-NEXT:   yield [i0, i1] = t0
+// CHECK-NEXT:   let e0 = sum(k0: %x[k0, i0] * %w[k0, i1]) + %bias[i1]
+// CHECK-NEXT:   yield [i0, i1] = tanh(e0)
+// CHECK-NEXT:   yield [i0, i1] = e0
 // CHECK-NOT:  tensor.compute

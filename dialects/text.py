@@ -85,6 +85,11 @@ class _Parser(Parser):
     first_line = 1
     _counted = (0, 0)
 
+    def parse_optional_identifier_or_str_literal(self) -> str | None:
+        """xDSL takes a string that is not ASCII for bytes, which could then be no key of a dictionary."""
+        exprs = ExprParser.of(self)
+        return exprs.string() if exprs.next.startswith('"') else self.parse_optional_identifier()
+
     def parse_operation(self) -> Operation:
         position, lines = self._counted
         lines += self.lexer.input.content.count("\n", position, self.pos)

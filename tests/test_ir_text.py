@@ -20,7 +20,7 @@ from onnx_strata.passes.pipeline import default_pipeline
 from onnx_strata.program import prepare
 from support import parse
 
-MODEL = """(float[1,3,"größe \\"n\\""] x, int64[2] i) => (float y, float z) {
+MODEL = """(float[1,3,"größe \\"n\\""] x, int64[2] i) => (float y, float "zü") {
     ["a \\\\ ü"] c = Conv<pads = [1, 1]>(x, w)
     joined = Concat<axis = 1>(c, x)
     p = MaxPool<kernel_shape = [3], pads = [1, 1]>(joined)
@@ -28,7 +28,7 @@ MODEL = """(float[1,3,"größe \\"n\\""] x, int64[2] i) => (float y, float z) {
     g = Gather<axis = 1>(c, i)
     e = Erf(g)
     less = Less(e, g)
-    z = Where(less, e, special)
+    "zü" = Where(less, e, special)
 }"""
 
 

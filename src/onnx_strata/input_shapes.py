@@ -10,7 +10,7 @@ from typing import TypeAlias
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import dtypes, index
-from onnx_strata.dialects.core import MODEL, PyAttr, ShapeOp, graph_of, module_entry
+from onnx_strata.dialects.core import MODEL, GraphOp, PyAttr, ShapeOp, graph_of, module_entry
 from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.expr import Dim, Expr, substitute
 from onnx_strata.dialects.types import TensorType, dims_of
@@ -71,16 +71,16 @@ def set_input_shapes(
 
 def _substitute(module: ModuleOp, chosen: Mapping[Expr, Dim]) -> None:
     values = {symbol: index.lift(dim) for symbol, dim in chosen.items()}
-    for argument in graph_of(module).block.args:
-        if isinstance(own := argument.type, TensorType):
-            argument._type = TensorType.of(own.dtype, substitute([index.lift(dim) for dim in own.shape], values))
+    for value in [*graph_of(module).block.args, *(result for op in module.walk() for result in op.results)]:
+        if isinstance(own := value.type, TensorType) and not own.is_static:
+            value._type = TensorType.of(own.dtype, substitute([index.lift(dim) for dim in own.shape], values))
     for op in module.walk():
         if isinstance(op, ShapeOp):
             op.properties["items"] = PyAttr(tuple(substitute(op.expressions(), values)))
 
 
 def close_input_shapes(module: ModuleOp) -> list[str]:
-    """Sets each leading dimension that is still open to 1, and refuses any other. Returns a note for each."""
+    """Sets each leading dimension that is still open to 1. Returns a note for each."""
     graph = graph_of(module)
     notes: dict[Expr, str] = {}
     for name, own in zip(graph.input_names, graph.block.arg_types):
@@ -90,6 +90,10 @@ def close_input_shapes(module: ModuleOp) -> list[str]:
                 f"{_describe(first, name, own)} is taken as 1; set it with {_flag(first, name, own, 'N')}",
             )
     _substitute(module, dict.fromkeys(notes, 1))
+    return list(notes.values())
+
+
+def refuse_open_inputs(graph: GraphOp) -> None:
     for name, own in zip(graph.input_names, graph.block.arg_types):
         for dim in dims_of([own]):
             if isinstance(own, TensorType) and math.isinf(index.largest(dim)):
@@ -100,7 +104,6 @@ def close_input_shapes(module: ModuleOp) -> list[str]:
                     else "--input-shape does the same for one input"
                 )
                 raise CompileError(f"{_describe(dim, name, own)} is open", help=f"{flags}; {other}")
-    return list(notes.values())
 
 
 def _name(dim: Dim) -> str:

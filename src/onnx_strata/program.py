@@ -20,7 +20,7 @@ from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.files import write_files
 from onnx_strata.importer import import_model
-from onnx_strata.input_shapes import Extent, close_input_shapes, set_input_shapes
+from onnx_strata.input_shapes import Extent, close_input_shapes, refuse_open_inputs, set_input_shapes
 from onnx_strata.model_file import ModelFile, ModelLike, read_model
 from onnx_strata.overrides import with_bounds
 from onnx_strata.pass_manager import Instrument, PassManager, Step
@@ -110,6 +110,7 @@ def prepare(
             raise CompileError(f"the model has no value named '{unknown[0]}'", help=suggest(unknown[0], values))
         set_input_shapes(module, dims, input_shapes)
         notes = close_input_shapes(module)
+        refuse_open_inputs(graph_of(module))
         infer_types(module)
     return module, notes
 

@@ -147,7 +147,7 @@ class Expr:
 
 Dim: TypeAlias = int | Expr
 """An extent or an index."""
-Operand: TypeAlias = Expr | int | float | bool
+Operand: TypeAlias = Expr | int | float | bool | str
 """A Python number takes the type of the expression beside it."""
 
 

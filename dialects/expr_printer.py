@@ -28,7 +28,15 @@ INFIX = {
     "floordiv": ("floordiv", 5),
     "mod": ("mod", 5),
 }
-REDUCTIONS = {"add": "sum", "mul": "product", "min": "least", "max": "greatest", "and": "all", "or": "any"}
+REDUCTIONS = {
+    "add": "sum",
+    "mul": "product",
+    "min": "least",
+    "max": "greatest",
+    "and": "all",
+    "or": "any",
+    "concat": "join",
+}
 ATOM = 9
 _DEEPEST = 12
 

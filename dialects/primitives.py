@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from onnx_strata.dialects.dtypes import BOOL, F32, F64, I32, I64, INDEX, U32, U64, DType
+from onnx_strata.dialects.strings import STRING_FUNCTIONS, concat
 
 INDEX_LIMIT = 1 << 30
 """Data cast to an index saturates here, past every extent, so that index arithmetic fits 32 bits."""
@@ -27,6 +28,8 @@ class Primitive:
     kinds: tuple[str, ...]
     result: DType | None = None
     """The result's type, where it is not the operands'."""
+    signature: tuple[DType, ...] = ()
+    """The operands' types, where they are fixed. In C such a primitive is the function `strata_NAME`."""
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -45,6 +48,11 @@ def _shift(shift: np.ufunc) -> Callable[[Any, Any], Any]:
 
 def _erf(x: Any) -> Any:
     return np.vectorize(math.erf, otypes=[x.dtype])(x)
+
+
+def _complex(real: Any, imag: Any) -> Any:
+    pairs = np.stack(np.broadcast_arrays(real, imag), -1)
+    return pairs.view(np.result_type(pairs, np.complex64))[..., 0]
 
 
 _FLOAT = ("float",)
@@ -81,6 +89,13 @@ PRIMITIVES: dict[str, Primitive] = {
     "not": Primitive(np.invert, 1, _BITS),
     "shl": Primitive(_shift(np.left_shift), 2, ("int", "uint")),
     "shr": Primitive(_shift(np.right_shift), 2, ("int", "uint")),
+    "real": Primitive(np.real, 1, ("complex",)),
+    "imag": Primitive(np.imag, 1, ("complex",)),
+    "complex": Primitive(_complex, 2, _FLOAT),
+    **{
+        name: Primitive(np.frompyfunc(function, len(signature), 1), len(signature), (), result, signature)
+        for name, (function, signature, result) in STRING_FUNCTIONS.items()
+    },
 }
 
 REDUCERS: dict[str, np.ufunc] = {
@@ -90,6 +105,7 @@ REDUCERS: dict[str, np.ufunc] = {
     "max": np.maximum,
     "and": np.logical_and,
     "or": np.logical_or,
+    "concat": np.frompyfunc(concat, 2, 1),
 }
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from onnx_strata.dialects import index
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.dtypes import BOOL, F32, I64, INDEX, DType
+from onnx_strata.dialects.dtypes import BOOL, C64, C128, F32, F64, I64, INDEX, STRING, DType
 from onnx_strata.dialects.expr import Dim, Expr, Operand, find, node, rewrite
 from onnx_strata.dialects.index import FALSE, TRUE, ZERO
 from onnx_strata.dialects.primitives import INDEX_LIMIT, PRIMITIVES, convert
@@ -37,18 +37,20 @@ def const(value: Any, dtype: DType) -> Expr:
 
 
 def zero(dtype: DType) -> Expr:
-    return const("" if dtype.kind == "string" else 0, dtype)
+    """The value whose bits are all zero, which for float8e8m0 is its smallest."""
+    return const("" if dtype.kind == "string" else 2.0**-127 if dtype.name == "f8e8m0" else 0, dtype)
 
 
 def identity(op: str, dtype: DType) -> Expr:
     """What a reduction with `op` gives over nothing."""
     lowest, highest = (-INDEX_LIMIT, INDEX_LIMIT) if dtype is INDEX else dtype.limits
-    return const({"add": 0, "mul": 1, "min": highest, "max": lowest, "and": True, "or": False}[op], dtype)
+    return const({"add": 0, "mul": 1, "min": highest, "max": lowest, "and": True, "or": False, "concat": ""}[op], dtype)
 
 
 def unify(*operands: Operand) -> list[Expr]:
     """Gives Python numbers the type of the expressions beside them, and indices the type of the data beside them."""
     dtypes = [operand.dtype for operand in operands if isinstance(operand, Expr)]
+    dtypes += [STRING for operand in operands if isinstance(operand, str)]
     dtype = next((d for d in dtypes if d is not INDEX), None)
     if dtype is None:
         floats = any(isinstance(operand, float | np.floating) for operand in operands)
@@ -58,6 +60,8 @@ def unify(*operands: Operand) -> list[Expr]:
     return [cast(o, dtype) if isinstance(o, Expr) else const(o, dtype) for o in operands]
 
 
+_PARTS = {C64: F32, C128: F64}
+_WHOLES = {F32: C64, F64: C128}
 _INDEX_RULES: dict[str, Callable[..., Expr]] = {
     "add": index.add,
     "sub": lambda a, b: index.add(a, b, -1),
@@ -78,6 +82,8 @@ def apply(op: str, *operands: Operand) -> Expr:
     """The primitive `op` on operands of one type."""
     if op in _INDEX_RULES and all(type(x) is int or getattr(x, "dtype", None) is INDEX for x in operands):
         return _INDEX_RULES[op](*map(index.lift, operands))  # type: ignore[arg-type]
+    if op in PRIMITIVES and PRIMITIVES[op].signature:
+        return _function(op, operands)
     args = unify(*operands)
     dtype = args[0].dtype
     if dtype is INDEX and op in _INDEX_RULES:
@@ -89,7 +95,8 @@ def apply(op: str, *operands: Operand) -> Expr:
         raise CompileError(f"'{op}' is not defined on {', '.join(str(arg.dtype) for arg in args)}")
     if dtype.is_storage_only:
         return cast(apply(op, *(cast(arg, dtype.widened) for arg in args)), primitive.result or dtype)
-    result = (primitive.result or dtype).vector(dtype.lanes)
+    changed = {"real": _PARTS, "imag": _PARTS, "complex": _WHOLES}.get(op, {}).get(dtype)
+    result = (primitive.result or changed or dtype).vector(dtype.lanes)
     if all(arg.op == "const" for arg in args):
         with np.errstate(all="ignore"):
             return const(primitive.evaluate(*(np.asarray(arg.attr, dtype.numpy) for arg in args)), result)
@@ -99,6 +106,15 @@ def apply(op: str, *operands: Operand) -> Expr:
     if simpler is not None:
         return simpler
     return node(op, tuple(args), None, result, lambda: exact_range(op, args) or result.limits)
+
+
+def _function(op: str, operands: Sequence[Operand]) -> Expr:
+    """A primitive with a signature of its own."""
+    primitive = PRIMITIVES[op]
+    args = tuple(x if isinstance(x, Expr) else const(x, dtype) for x, dtype in zip(operands, primitive.signature))
+    if len(operands) != primitive.arity or tuple(arg.dtype for arg in args) != primitive.signature:
+        raise CompileError(f"'{op}' takes {', '.join(map(str, primitive.signature))}")
+    return node(op, args, None, primitive.result or args[0].dtype)
 
 
 def _logic(op: str, a: Expr, b: Expr = FALSE) -> Expr | None:
@@ -235,10 +251,10 @@ def cast(value: Operand, dtype: DType) -> Expr:
         return cast(source, dtype)
     if x.op == "select" and dtype is INDEX:
         return select(x.args[0], cast(x.args[1], INDEX), cast(x.args[2], INDEX))
-    if dtype.element is BOOL:
-        return ~apply("eq", x, 0)
     if x.dtype.is_storage_only and dtype is not x.dtype.widened:
         return cast(cast(x, x.dtype.widened), dtype)
+    if dtype.element is BOOL:
+        return ~apply("eq", x, 0)
     if dtype.is_storage_only and x.dtype is not dtype.widened and not (dtype.is_float and x.dtype.is_float):
         return cast(cast(x, dtype.widened), dtype)
     return node("cast", (x,), None, dtype, lambda: _cast_range(x, dtype))

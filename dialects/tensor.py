@@ -6,7 +6,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
@@ -20,7 +20,7 @@ from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.core import PyAttr, StrataOp, parse_arguments, print_arguments, print_body, returned
 from onnx_strata.dialects.diagnostics import Status
 from onnx_strata.dialects.dtypes import BOOL, INDEX
-from onnx_strata.dialects.expr import Dim, Expr, find, rename_buffers, substitute, walk
+from onnx_strata.dialects.expr import Dim, Expr, find, rename_buffers, rewrite, substitute, walk
 from onnx_strata.dialects.expr_parser import ExprParser
 from onnx_strata.dialects.expr_printer import Speller, quote, spell, symbol_name
 from onnx_strata.dialects.loop_verifier import verify_kernel, verify_range
@@ -91,6 +91,18 @@ class TensorOp(StrataOp):
                     verify_range(accessed, scalar.subscripts(expr), accessed.shape)
             if expr.op == "var" and not isinstance(self, ComputeOp):
                 raise VerifyException(f"variable '{expr}' is not bound here")
+
+
+def flattened(exprs: Sequence[Expr], names: Mapping[SSAValue, str]) -> list[Expr]:
+    """The expressions with loads from named flat buffers."""
+
+    def rule(expr: Expr) -> Expr | None:
+        if expr.op != "load" or expr.attr not in names:
+            return None
+        position = index.flatten(scalar.subscripts(expr), tensor_type(expr.attr).shape)
+        return scalar.load(names[expr.attr], [position], expr.dtype, expr.args[-1])
+
+    return rewrite(exprs, rule)
 
 
 def _ssa_name(printer: Printer, value: SSAValue) -> str:

@@ -47,6 +47,7 @@ class Builder:
         self.declared: Mapping[str, Sequence[int | str]] = {}
         """The shapes that the model declares for its outputs."""
         self._counter = itertools.count()
+        self._sources: dict[Expr, Expr] = {}
         self._symbols: ChainMap[str, Expr] = ChainMap()
         self._extents: ChainMap[Expr, Expr] = ChainMap()
         self._fixed: set[SSAValue] = set()
@@ -114,6 +115,7 @@ class Builder:
             if not math.isinf(hi):
                 self.check(value <= int(hi), Status.BOUND, f"an extent is past its bound of {hi}")
             self._extents[value] = self.symbol(min(lo, hi), hi)
+            self._sources[self._extents[value]] = value
             self.emit(tensor.ExtentOp.of(self._extents[value], value))
         return self._extents[value]
 
@@ -122,7 +124,12 @@ class Builder:
             self.emit(tensor.CheckOp.of(condition, status, message))
 
     def needs(self, exprs: Sequence[Expr], message: str, help: str) -> NeedsValueError:
-        """The error for something that depends on the values that `exprs` read."""
+        """The error for something that depends on the values that `exprs` read, or that their symbols come from."""
+        exprs = list(exprs)
+        for expr in exprs:
+            exprs += [
+                self._sources[s] for s in index.symbols([expr]) if s in self._sources and self._sources[s] not in exprs
+            ]
         sources = [value for load in find(exprs, "load") for value in _ancestors(load.attr, lambda _: True)]
         inputs = tuple(dict.fromkeys(name for v in sources if (name := self.input_names.get(v, _input_name(v)))))
         note = f"it depends on the values of input {', '.join(map(repr, inputs))}" if inputs else ""

@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import ConstantOp, ShapeOp, constant_of
-from onnx_strata.dialects.diagnostics import InvalidShapeError, Status
+from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError, Status
 from onnx_strata.dialects.dtypes import I64, INDEX, DType
 from onnx_strata.dialects.expr import Dim, Expr, Operand, to_dim
 from onnx_strata.dialects.index import FALSE
@@ -96,7 +96,7 @@ class Tensor:
     def elements(self) -> list[Expr]:
         """All elements of a small tensor, each a literal or an expression over symbols wherever that is known."""
         if not self.type.is_static:
-            raise InvalidShapeError(f"an operand must have a fixed shape, and is {self}")
+            raise CompileError(f"an operand must have a fixed shape, and is {self}")
         return current().elements(self.value)
 
     def known(self) -> Any:

@@ -11,13 +11,14 @@ import onnx
 from onnx import AttributeProto, defs, helper
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from onnx_strata.dialects import index
 from onnx_strata.dialects.attributes import from_attribute
 from onnx_strata.dialects.core import ConstantOp, ShapeOp, StrataOp, nodes_of, returned
 from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError
 from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, find_schema, schema_attributes
 from onnx_strata.dialects.onnx_protos import NodeReader, attribute_value
 from onnx_strata.dialects.text import line_of
-from onnx_strata.dialects.types import TensorType
+from onnx_strata.dialects.types import TensorType, dims_of
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.language import Tensor
 from onnx_strata.passes.formulas.registry import Definition, find_definition
@@ -143,12 +144,21 @@ class Tracer:
         positional, keywords = _arguments(definition, given, attributes, _defaults(schema), context)
         try:
             results = definition.function(*positional, **keywords)
+        except CompileError as error:
+            raise self._with_cause(error, inputs) from None
         except (ValueError, IndexError, KeyError, TypeError, AttributeError, ArithmeticError) as error:
             operands = ", ".join("_" if x is None else str(x.type) for x in inputs)
             message = f"the operator does not accept operands ({operands}) with these attributes"
             raise InvalidShapeError(message, note=str(error)) from error
         results = list(results) if isinstance(results, list | tuple) else [results]
         return _narrowed(results, inputs, schema) if definition.widen else results
+
+    def _with_cause(self, error: CompileError, inputs: Sequence[Value]) -> CompileError:
+        """A refusal of operands whose extents depend on data says which inputs that data is."""
+        extents = index.symbols(dims_of(x.type for x in inputs if x is not None))
+        cause = self.builder.needs(extents, error.message, error.help)
+        cause.node = error.node
+        return cause if cause.inputs and (type(error) is CompileError or not getattr(error, "inputs", True)) else error
 
     def _expand(self, op: OnnxOp, schema: Any, opset: int, inputs: Sequence[Value]) -> Sequence[Value]:
         """Traces the function body that the schema gives for this node."""

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.core import ShapeOp, constant_of
 from onnx_strata.dialects.expr import ACCESSES, Expr, find, rewrite, walk
-from onnx_strata.dialects.tensor import ComputeOp, RoutineOp
+from onnx_strata.dialects.tensor import ComputeOp, RoutineOp, flattened
 from onnx_strata.dialects.types import TensorType, tensor_type
 
 
@@ -21,18 +21,6 @@ class Body(NamedTuple):
     values: list[SSAValue]
     statements: list[loop.Statement]
     macs: int = 0
-
-
-def flattened(exprs: Sequence[Expr], names: dict[SSAValue, str]) -> list[Expr]:
-    """The expressions with loads from named flat buffers."""
-
-    def rule(expr: Expr) -> Expr | None:
-        if expr.op != "load" or expr.attr not in names:
-            return None
-        position = index.flatten(scalar.subscripts(expr), tensor_type(expr.attr).shape)
-        return scalar.load(names[expr.attr], [position], expr.dtype, expr.args[-1])
-
-    return rewrite(exprs, rule)
 
 
 def _store(buffer: str, indices: Sequence[Expr], value: Expr) -> loop.StoreOp:

@@ -30,7 +30,7 @@ from onnx_strata.dialects.expr import Expr, find
 from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import Pass
 from onnx_strata.passes.tensor import kernel_bodies
-from onnx_strata.passes.tensor.kernel_bodies import Body, flattened
+from onnx_strata.passes.tensor.kernel_bodies import Body
 
 MOST_ELEMENTS = (1 << 31) - 1
 
@@ -187,7 +187,7 @@ class _BlockLowering:
             self._copy(*move)
 
     def _scalars(self, op: tensor.TensorOp) -> list[Expr]:
-        return flattened(op.bound(), {value: self.buffers[value] for value in op.operands})
+        return tensor.flattened(op.bound(), {value: self.buffers[value] for value in op.operands})
 
     def _bind(self, values: Mapping[Expr, int | Expr]) -> list[loop.Statement]:
         changed = {symbol: value for symbol, value in values.items() if symbol is not value}

@@ -14,12 +14,14 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.c.interface import Argument, Interface
 from onnx_strata.c.printer import print_c
-from onnx_strata.dialects import index, loop
+from onnx_strata.c.storage import from_memory, to_memory
+from onnx_strata.dialects import dtypes, loop
 from onnx_strata.dialects.diagnostics import CompileError, RunError, Status, suggest
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import runs_here
 from onnx_strata.files import write_files
+from onnx_strata.passes.loop.liveness import byte_size
 from onnx_strata.toolchain import build_library
 
 
@@ -35,7 +37,8 @@ class Session:
     """A loaded program, called like an ONNX Runtime session. Threads may share one: each has its own arena."""
 
     def __init__(self, module: ModuleOp, cflags: Sequence[str] = ()) -> None:
-        target, self._interface = Settings.of(module).machine, Interface.of(module)
+        self._settings, self._interface = Settings.of(module), Interface.of(module)
+        target = self._settings.machine
         if not runs_here(target):
             raise CompileError(f"this machine cannot run code for {target.name}", help="use --target=native")
         self._checks = [op for op in loop.program_of(module).walk() if isinstance(op, loop.CheckOp)]
@@ -67,15 +70,16 @@ class Session:
         dims: Any = ffi.new("net_dims *")
         for argument, array in zip(inputs, arrays) if self._has_dims else ():
             setattr(dims, argument.name, array.shape)
-        buffers = [np.empty(argument.data.capacity, argument.data.dtype.numpy) for argument in outputs]
-        pointers = [ffi.from_buffer(array.reshape(-1).view(np.uint8)) for array in arrays + buffers]
+        buffers = [np.empty(byte_size(argument.data, self._settings), np.uint8) for argument in outputs]
+        held = [to_memory(x, argument.data.dtype, self._settings.max_string) for argument, x in zip(inputs, arrays)]
+        pointers = [ffi.from_buffer(data) for data in held + buffers]
         if status := self._library.net_run(self._arena(), *[dims] * self._has_dims, *pointers):
             raise self._error(Status(status))
         results = []
         for argument, buffer in zip(outputs, buffers):
             own = argument.data.shape
             shape = list(getattr(dims, argument.name))[: len(own)] if self._has_dims else own
-            results.append(buffer[: index.size(shape)].reshape(shape))
+            results.append(from_memory(buffer, argument.data.dtype, shape, self._settings.max_string))
         return [results[places[name]] for name in output_names] if output_names else results
 
     def _arena(self) -> Any:
@@ -110,9 +114,9 @@ def _input_array(argument: Argument, feed: Mapping[str, Any]) -> Any:
     name, dtype = argument.port.name, argument.data.dtype.numpy
     if name not in feed:
         raise ValueError(f"input '{name}' is missing")
-    if getattr(feed[name], "dtype", dtype) != dtype:
+    if dtypes.from_numpy(getattr(feed[name], "dtype", dtype)) is not argument.data.dtype:
         raise ValueError(f"input '{name}' must be {dtype}, and is {feed[name].dtype}")
-    return np.require(feed[name], dtype, ["C", "A"])
+    return np.asarray(feed[name], dtype)
 
 
 def _check_shapes(inputs: Sequence[Argument], arrays: Sequence[Any]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from onnx_strata.c.header import status_macro
 from onnx_strata.c.interface import Interface
 from onnx_strata.c.statements import StatementWriter, indented
-from onnx_strata.c.text import c_type, comment, spell_nodes, wrapped_call
+from onnx_strata.c.text import c_type, comment, pointer_to, spell_nodes, wrapped_call
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.diagnostics import CompileError, Status
 from onnx_strata.dialects.expr import Expr, find
@@ -28,6 +28,7 @@ class EntryWriter(StatementWriter):
             symbols, {name: text if text.isidentifier() else f"({text})" for name, text in weights.items()}
         )
         self.prefix, self.interface, self.passed, self.weights = prefix, interface, passed, weights
+        self.buffers |= {a.name: pointer_to(a.name, a.data.dtype, a.written) for a in interface.arguments}
         self.rules |= {
             loop.WeightOp: lambda _: [],
             loop.BufferOp: self._buffer,
@@ -72,6 +73,12 @@ class EntryWriter(StatementWriter):
 
     def _write_shapes(self) -> list[str]:
         lines = []
+        for argument in self.interface.outputs:
+            if argument.data.dtype.is_packed:
+                count = index.lift(argument.data.size)
+                lines.append(
+                    f"strata_clear_padding({argument.name}, {self.spell([count])(count)}, {argument.data.dtype.bits});"
+                )
         for argument in self.interface.outputs if self.interface.has_dims else ():
             shape = [index.lift(dim) for dim in argument.data.shape]
             spelt = self.spell(shape)
@@ -86,7 +93,7 @@ class EntryWriter(StatementWriter):
         return f"{declaration} {chr(10).join(comment([str(op.type)]))}".splitlines()
 
     def _call(self, op: loop.CallOp) -> list[str]:
-        arguments = [self.weights.get(name, name) for name in op.buffers] + [
+        arguments = [self.weights.get(name) or self.buffers.get(name, name) for name in op.buffers] + [
             self.symbols[s] for s in self.passed[op.callee]
         ]
         described = comment([spell_nodes(op.nodes)], "    ") if op.nodes else []

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 
 from onnx_strata.c.text import c_type, literal
 from onnx_strata.dialects import index, scalar
-from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import BOOL, F32, F64, I32, I64, INDEX, U32, U64, DType
 from onnx_strata.dialects.expr import Expr, walk
 from onnx_strata.dialects.expr_printer import ATOM, Spelling, bound, comparison, polynomial, temporaries
-from onnx_strata.dialects.primitives import INDEX_LIMIT, MATH, truncated_via
+from onnx_strata.dialects.primitives import INDEX_LIMIT, MATH, PRIMITIVES, truncated_via
 
 UNARY = 8
 _ARITHMETIC = {
@@ -24,6 +23,18 @@ _ARITHMETIC = {
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _LIBM = {**{name: name for name in MATH}, "round": "rint", "abs": "fabs", "rem": "fmod", "pow": "pow", "fma": "fma"}
+_FORMATS = {
+    "f16": "5, 10, STRATA_IEEE",
+    "bf16": "8, 7, STRATA_IEEE",
+    "f8e5m2": "5, 2, STRATA_IEEE",
+    "f8e4m3fn": "4, 3, STRATA_FN",
+    "f8e4m3fnuz": "4, 3, STRATA_FNUZ",
+    "f8e5m2fnuz": "5, 2, STRATA_FNUZ",
+    "f6e2m3": "2, 3, STRATA_FINITE",
+    "f6e3m2": "3, 2, STRATA_FINITE",
+    "f4e2m1": "2, 1, STRATA_FINITE",
+}
+"""Exponent bits, mantissa bits and kind."""
 
 
 def _call(function: str, args: Sequence[Spelling]) -> Spelling:
@@ -106,19 +117,29 @@ class ExprWriter:
             if expr.op == "vwrite":
                 return _call(f"strata_store_{_suffix(expr.dtype)}", [address, args[0], args[2]])
             place = _call(f"strata_load_{_suffix(expr.dtype)}", [address, args[1]])[0]
+        elif expr.dtype.is_packed and len(indices := scalar.subscripts(expr)) == 1:
+            element = f"{buffer}, {self(indices[0])}, {expr.dtype.bits}"
+            if expr.op == "write":
+                return f"strata_set_bits({element}, {args[0][0]})", ATOM
+            place = f"strata_get_bits({element})"
         else:
             place = buffer + "".join(f"[{self(i)}]" for i in scalar.subscripts(expr))
         if expr.op == "write":
             return f"{place} = {args[0][0]}", 0
         if expr.args[-1] is index.TRUE:
             return place, ATOM
-        nothing = f"({c_type(expr.dtype)}){{0}}" if vector else literal(0, expr.dtype)
+        nothing = f"({c_type(expr.dtype)}){{0}}" if vector else literal(scalar.zero(expr.dtype).attr, expr.dtype)
         return f"{bound(args[-1], 1)} ? {place} : {nothing}", 0
 
 
 def _primitive(expr: Expr, args: Sequence[Spelling]) -> Spelling:
     op, dtype = expr.op, expr.args[0].dtype
+    if op in PRIMITIVES and PRIMITIVES[op].signature:
+        return _call(f"strata_{op}", args)
+    if op in ("real", "imag"):
+        return f"{bound(args[0], ATOM)}.{op}", ATOM
     if op in _COMPARISONS:
+        args = [_call("strata_compare", args), ("0", ATOM)] if dtype.kind == "string" else args
         return f"{bound(args[0], 4)} {_COMPARISONS[op]} {bound(args[1], 4)}", 3
     if dtype is BOOL:
         if op == "not":
@@ -162,7 +183,7 @@ def _wrapping(expr: Expr, args: Sequence[Spelling]) -> Spelling:
 def _cast(value: Expr, target: DType, spelt: Spelling) -> Spelling:
     source = value.dtype
     if source.is_storage_only or target.is_storage_only:
-        raise CompileError(f"there is no C for a cast from {source} to {target}")
+        return _narrow_cast(source, target, spelt)
     if target.lanes > 1:
         return _call(f"strata_{_suffix(target)}_from_{_suffix(source)}", [spelt])
     lowest, highest = (-INDEX_LIMIT, INDEX_LIMIT) if target is INDEX else target.limits
@@ -174,6 +195,21 @@ def _cast(value: Expr, target: DType, spelt: Spelling) -> Spelling:
     wide = source if via is I32 else F64
     whole = _call(f"strata_{via}_from_{wide}", [spelt if wide is source else _as(wide, spelt)])
     return _call("strata_index_i64", [whole]) if target is INDEX else whole if via is target else _as(target, whole)
+
+
+def _narrow_cast(source: DType, target: DType, spelt: Spelling) -> Spelling:
+    """To or from a type that is held as its bits."""
+    narrow = source if source.is_storage_only else target
+    if narrow.is_integer:
+        if narrow is target:
+            return _as(target, (f"{bound(spelt, UNARY)} & {(1 << narrow.bits) - 1}", 1))
+        return _call("strata_sign_extend", [spelt, (str(narrow.bits), ATOM)]) if narrow.kind == "int" else spelt
+    value = _call("strata_round_to_odd", [spelt]) if source is F64 else spelt
+    function = "strata_encode" if narrow is target else "strata_decode"
+    if narrow.name not in _FORMATS:
+        return _call(f"{function}_e8m0", [value])
+    converted = _call(function, [value, (_FORMATS[narrow.name], 0)])
+    return _as(target, converted) if narrow is target else converted
 
 
 def _bitcast(source: DType, target: DType, spelt: Spelling) -> Spelling:

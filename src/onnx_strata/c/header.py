@@ -10,6 +10,7 @@ from onnx_strata.c.text import comment, quoted, wrapped_call
 from onnx_strata.dialects import index
 from onnx_strata.dialects.core import MODEL, module_entry
 from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.dtypes import STRING
 from onnx_strata.dialects.onnx import OPSETS
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import dims_of
@@ -86,6 +87,10 @@ def spell_header(module: ModuleOp, interface: Interface, prefix: str, file: str,
         f"#define {macro}_ARENA_SIZE {interface.arena_size}",
         f"#define {macro}_ARENA_ALIGN {interface.arena_alignment}",
     ]
+    if any(argument.data.dtype is STRING for argument in interface.arguments):
+        lines.append(
+            f"#define {macro}_STRING_SIZE {Settings.of(module).max_string + 1} /* a string's row, with its NUL */"
+        )
     lines += ["", "/* The most elements that each tensor has. */"]
     lines += [f"#define {macro}_{a.name.upper()}_MAX_COUNT {a.data.capacity}" for a in interface.arguments]
     lines += ["", f"/* What {prefix}_run returns. */"]

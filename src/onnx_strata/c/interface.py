@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 
-from onnx_strata.c.text import c_type
+from onnx_strata.c.text import stored_type
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import Port
 from onnx_strata.dialects.settings import Settings
@@ -28,7 +28,7 @@ class Argument(NamedTuple):
 
     @property
     def declaration(self) -> str:
-        return f"{'' if self.written else 'const '}{c_type(self.data.dtype)} *{self.name}"
+        return f"{'' if self.written else 'const '}{stored_type(self.data.dtype)} *{self.name}"
 
     def fields(self) -> dict[str, tuple[int, ...]]:
         """Its members of the dims struct, which are all int64_t, with their array sizes."""

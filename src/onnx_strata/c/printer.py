@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.c.entry import EntryWriter
@@ -12,10 +13,12 @@ from onnx_strata.c.header import banner, spell_header
 from onnx_strata.c.interface import Interface
 from onnx_strata.c.runtime import support_for
 from onnx_strata.c.statements import StatementWriter, indented
+from onnx_strata.c.storage import to_memory
 from onnx_strata.c.text import c_type, comment, identifier, spell_nodes, wrapped_call
 from onnx_strata.c.weights import spell_weights, weights_mode
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.dtypes import STRING
 from onnx_strata.dialects.expr import ACCESSES, Expr, walk
 from onnx_strata.dialects.settings import Settings
 
@@ -49,12 +52,16 @@ def print_c(module: ModuleOp, stem: str = "net") -> dict[str, bytes | bytearray]
     weights = spell_weights(constants, prefix, stem, settings)
     code = [line for k in kernels for line in (*_kernel(k, prefix, calls[k.symbol], passed[k.symbol], symbols), "")]
     code += EntryWriter(prefix, interface, symbols, weights.names, passed).function(program)
+    support = support_for("\n".join(code), settings.machine)
+    _refuse_long_literals([*statements, *(op for kernel in kernels for op in kernel.statements())], settings)
     includes = [f"#include <{name}.h>" for name in ("math", "stddef", "stdint", "string")]
     sections = [
         [*comment([banner(module, f"{stem}.c")]), f'#include "{stem}.h"'],
         includes,
         [_STRICT] * settings.strict_float,
-        *([text] for text in support_for("\n".join(code), settings.machine)),
+        [f"#define STRATA_STRING_SIZE {settings.max_string + 1}"]
+        * any("STRATA_STRING_SIZE" in text for text in support),
+        *([text] for text in support),
         weights.declarations,
         code,
     ]
@@ -74,6 +81,14 @@ def used_weights(program: loop.ProgramOp) -> list[loop.WeightOp]:
     used = {name for op in statements if isinstance(op, loop.CallOp) for name in op.buffers}
     used |= {expr.attr for expr in walk(loop.expressions_in(program.statements())) if expr.op in ACCESSES}
     return [op for op in statements if isinstance(op, loop.WeightOp) and op.buffer in used]
+
+
+def _refuse_long_literals(statements: Sequence[loop.Statement], settings: Settings) -> None:
+    texts = [e.attr for e in walk(loop.expressions_in(statements)) if e.op == "const" and isinstance(e.attr, str)]
+    try:
+        to_memory(np.array(texts, object), STRING, settings.max_string)
+    except ValueError as error:
+        raise CompileError(f"a constant cannot be stored: {error}") from error
 
 
 def _text(sections: Sequence[Sequence[str]]) -> bytes:

@@ -8,9 +8,12 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from onnx_strata.dialects.core import Node
-from onnx_strata.dialects.dtypes import BOOL, F32, F64, INDEX, DType
+from onnx_strata.dialects.dtypes import BOOL, C64, C128, F32, F64, INDEX, STRING, DType
 from onnx_strata.dialects.expr_printer import number
+from onnx_strata.dialects.strings import encoded
 
 WIDTH = 120
 
@@ -63,7 +66,25 @@ def c_type(dtype: DType) -> str:
     return f"{'int' if dtype.kind == 'int' and not dtype.is_packed else 'uint'}{max(dtype.bits, 8)}_t"
 
 
+def stored_type(dtype: DType) -> str:
+    """The type of a pointer to such elements, at the interface: it needs no definitions of ours."""
+    return {C64: "float", C128: "double", STRING: "char"}.get(dtype) or c_type(dtype)
+
+
+def pointer_to(name: str, dtype: DType, written: bool = False) -> str:
+    """A pointer of `stored_type`, as kernels take it."""
+    const = "" if written else "const "
+    return name if stored_type(dtype) == c_type(dtype) else f"(({const}{c_type(dtype)} *)({const}void *){name})"
+
+
 def literal(value: Any, dtype: DType) -> str:
+    if dtype is STRING:
+        return f"((strata_string){{{string_literal(encoded(value))}}})"
+    if dtype in (C64, C128):
+        parts = (literal(part, F32 if dtype is C64 else F64) for part in (value.real, value.imag))
+        return f"(({c_type(dtype)}){{{', '.join(parts)}}})"
+    if dtype.is_storage_only:
+        return hex(int.from_bytes(np.array(value, dtype.numpy).tobytes(), "little") & (1 << dtype.bits) - 1)
     if dtype in (F32, F64):
         text = number(value, dtype)
         special = text.replace("inf", "INFINITY").replace("nan", "NAN")

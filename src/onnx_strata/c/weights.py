@@ -5,10 +5,14 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from onnx_strata.c.text import WIDTH, c_type, comment, literal, string_literal
+from onnx_strata.c.storage import to_memory
+from onnx_strata.c.text import WIDTH, c_type, comment, literal, pointer_to, stored_type, string_literal
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.constants import Constant
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.dtypes import C64, C128, F32, F64, STRING, U8, U16
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.loop.liveness import arena_alignment, byte_size
 
@@ -52,9 +56,11 @@ def spell_weights(weights: Sequence[loop.WeightOp], prefix: str, stem: str, sett
         return _as_binary(weights, f"{prefix}_weights", f"{stem}_weights.bin", settings)
     aligned = f" __attribute__((aligned({arena_alignment(settings)})))" * (settings.machine.lanes > 1)
     for weight in weights:
-        name = spelt.names[weight.buffer] = f"{prefix}_{weight.buffer}"
-        head = f"const {c_type(weight.type.dtype)} {name}[{max(weight.constant.array.size, 1)}]"
-        body = [f"{head}{aligned} = {{ /* {weight.type} */", *_rows(weight.constant), "};"]
+        name, items = f"{prefix}_{weight.buffer}", _items(weight.constant, settings) or ["0"]
+        spelt.names[weight.buffer] = pointer_to(name, weight.type.dtype)
+        element = "uint8_t" if weight.type.dtype is STRING else stored_type(weight.type.dtype)
+        head = f"const {element} {name}[{len(items)}]"
+        body = [f"{head}{aligned} = {{ /* {weight.type} */", *_rows(items), "};"]
         if mode == "inline":
             spelt.declarations += ["static " + body[0], *body[1:]]
         else:
@@ -63,8 +69,23 @@ def spell_weights(weights: Sequence[loop.WeightOp], prefix: str, stem: str, sett
     return spelt
 
 
-def _rows(constant: Constant) -> Iterator[str]:
-    items = [literal(value, constant.dtype) for value in constant.array.ravel().tolist()] or ["0"]
+def _memory(constant: Constant, settings: Settings) -> Any:
+    try:
+        return to_memory(constant.array, constant.dtype, settings.max_string)
+    except ValueError as error:
+        raise CompileError(f"a constant cannot be stored: {error}") from error
+
+
+def _items(constant: Constant, settings: Settings) -> list[str]:
+    """The literals of its array, which for the types that C lacks are bits, bytes or parts."""
+    dtype = constant.dtype
+    if dtype.is_storage_only or dtype is STRING:
+        dtype = U16 if dtype.bits == 16 else U8
+    dtype = {C64: F32, C128: F64}.get(dtype, dtype)
+    return [literal(value, dtype) for value in _memory(constant, settings).view(dtype.numpy).tolist()]
+
+
+def _rows(items: Sequence[str]) -> Iterator[str]:
     count = max((WIDTH - 4) // (max(map(len, items)) + 2), 1)
     for start in range(0, len(items), count):
         yield f"    {', '.join(items[start : start + count])},"
@@ -75,7 +96,7 @@ def _as_binary(weights: Sequence[loop.WeightOp], symbol: str, file: str, setting
     for weight in weights:
         binary += bytes(-len(binary) % arena_alignment(settings))
         spelt.names[weight.buffer] = f"(const {c_type(weight.type.dtype)} *)(const void *)({symbol} + {len(binary)})"
-        binary += weight.constant.data()
+        binary += _memory(weight.constant, settings).data
     spelt.binary = binary
     # The checksum changes this file whenever the weights change, so that a build sees it.
     spelt.declarations = comment(

@@ -1,0 +1,126 @@
+"""An `onnx.backend.base.Backend`: `prepare(model).run(inputs)` compiles to C and runs that.
+
+It compiles when it sees the inputs, once for each set of shapes. Where a shape or an axis depends on an input's values
+and has no bound, it compiles for those values too. It never folds data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.backend import base
+
+from onnx_strata.dialects.diagnostics import NeedsValueError
+from onnx_strata.dialects.onnx import newest_opset
+from onnx_strata.dialects.onnx_protos import graph_inputs
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.strings import encoded
+from onnx_strata.input_shapes import Extent
+from onnx_strata.program import compile
+from onnx_strata.session import Session
+
+
+def _as_value(given: Any) -> Any:
+    if isinstance(given, onnx.TensorProto):
+        return numpy_helper.to_array(given)
+    if isinstance(given, list):
+        return [_as_value(item) for item in given]
+    return given if given is None or isinstance(given, dict) else np.asarray(given)
+
+
+def _arrays(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if isinstance(value, np.ndarray) else []
+
+
+def _bounds(arrays: Sequence[Any]) -> tuple[Extent, ...]:
+    return tuple((min(extents), max(extents)) for extents in zip(*(array.shape for array in arrays)))
+
+
+class PreparedModel(base.BackendRep):
+    """`specialised` names the inputs whose values the C was compiled for."""
+
+    def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
+        self._model, self._options = model, dict(options)
+        self._cflags = self._options.pop("cflags", ())
+        self._sessions: dict[Hashable, Session] = {}
+        self.specialised: list[str] = []
+
+    def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
+        names = [value.name for value in graph_inputs(self._model.graph)]
+        if not isinstance(inputs, Mapping):
+            inputs = dict(zip(names, [inputs] if isinstance(inputs, np.ndarray) else inputs, strict=True))
+        feeds = {name: _as_value(value) for name, value in inputs.items()}
+        while True:
+            try:
+                session = self._session(feeds)
+                break
+            except NeedsValueError as error:
+                needed = [name for name in error.inputs if isinstance(feeds[name], np.ndarray)]
+                if not needed:
+                    raise
+                self.specialised += needed
+        outputs = session.run(None, {name: value for name, value in feeds.items() if name not in self.specialised})
+        return base.namedtupledict("Outputs", [value.name for value in self._model.graph.output])(*outputs)
+
+    def _session(self, feeds: Mapping[str, Any]) -> Session:
+        free = {name: _arrays(value) for name, value in feeds.items() if name not in self.specialised}
+        shapes = {name: _bounds(arrays) for name, arrays in free.items() if arrays}
+        texts = [
+            x for value in feeds.values() for array in _arrays(value) if array.dtype.kind in "OSU" for x in array.flat
+        ]
+        longest = max((len(text if isinstance(text, bytes) else encoded(text)) for text in texts), default=0)
+        bounds = {
+            "max_string": max(Settings.max_string, 2 * longest),
+            "max_sequence": max([Settings.max_sequence, *map(len, free.values())]),
+        }
+        fixed = [numpy_helper.from_array(feeds[name], name) for name in self.specialised]
+        key = (*shapes.items(), *bounds.values(), *(tensor.SerializeToString() for tensor in fixed))
+        if key not in self._sessions:
+            model = self._model
+            if fixed:
+                model = onnx.ModelProto()
+                model.CopyFrom(self._model)
+                model.graph.initializer.extend(fixed)
+            self._sessions[key] = compile(model, input_shapes=shapes, **bounds | self._options).load(self._cflags)
+        return self._sessions[key]
+
+
+class StrataBackend(base.Backend):
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
+        """`options` are keywords of `onnx_strata.compile`, and `cflags` for the C compiler."""
+        if not cls.supports_device(device):
+            raise ValueError(f"device '{device}' is not supported; only CPU is")
+        return PreparedModel(model, {key: value for key, value in options.items() if key not in ("rtol", "atol")})
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
+    ) -> tuple[Any, ...]:
+        feeds = dict(zip(filter(None, node.input), map(np.asarray, inputs)))
+        graph = helper.make_graph(
+            [node],
+            "node",
+            [
+                helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+                for name, x in feeds.items()
+            ],
+            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+        )
+        opset = helper.make_opsetid(node.domain, options.pop("opset_version", newest_opset(node.domain)))
+        return cls.prepare(helper.make_model(graph, opset_imports=[opset]), device, **options).run(feeds)
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] == "CPU"
+
+
+is_compatible = StrataBackend.is_compatible
+prepare = StrataBackend.prepare
+run_model = StrataBackend.run_model
+run_node = StrataBackend.run_node
+supports_device = StrataBackend.supports_device

@@ -1,0 +1,48 @@
+"""Runs onnx's own node tests through the backend. As a script, it prints the scoreboard.
+
+python tests/node_tests.py [--target=native]
+"""
+
+import functools
+import multiprocessing
+import sys
+import warnings
+
+import onnx
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+from onnx_strata import backend
+from support import ISO_C99, WARNINGS
+
+
+@functools.cache
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        return {case.name: case for case in load_model_tests(kind="node")}
+
+
+def run_case(case, target="generic"):
+    """Raises unless the compiled C passes at the test's own tolerances. Returns the inputs that were specialised on."""
+    prepared = backend.prepare(case.model, target=target, cflags=ISO_C99 if target == "generic" else WARNINGS)
+    for inputs, outputs in case.data_sets:
+        expected = [onnx.numpy_helper.to_array(y) if isinstance(y, onnx.TensorProto) else y for y in outputs]
+        Runner.assert_similar_outputs(expected, prepared.run(inputs), case.rtol, case.atol)
+    return prepared.specialised
+
+
+def _outcome(name, target):
+    try:
+        return "specialised" if run_case(cases()[name], target) else "passed"
+    except Exception:
+        return "failed"
+
+
+if __name__ == "__main__":
+    names, target = list(cases()), sys.argv[1].removeprefix("--target=") if sys.argv[1:] else "generic"
+    with multiprocessing.Pool() as pool:
+        outcomes = dict(zip(names, pool.map(functools.partial(_outcome, target=target), names, 8)))
+    failed = [name for name, outcome in outcomes.items() if outcome == "failed"]
+    specialised = list(outcomes.values()).count("specialised")
+    print(*failed, sep="\n")
+    print(f"{len(names) - len(failed)} of {len(names)} pass; {specialised} were specialised on a shape or axis operand")

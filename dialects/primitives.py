@@ -38,6 +38,12 @@ def _divide(a: Any, b: Any) -> Any:
     return np.floor_divide(a - np.fmod(a, b), b)
 
 
+def _power(a: Any, b: Any) -> Any:
+    if a.dtype.kind == "f":
+        return np.power(a, b)
+    return np.power(a, np.where(b < 0, b & 1, b)) * ((b >= 0) | (np.abs(a) == 1))
+
+
 def _shift(shift: np.ufunc) -> Callable[[Any, Any], Any]:
     def evaluate(a: Any, b: Any) -> Any:
         width = 8 * a.dtype.itemsize
@@ -74,7 +80,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "mul": Primitive(np.multiply, 2, _NUMBER),
     "div": Primitive(_divide, 2, _NUMBER),
     "rem": Primitive(np.fmod, 2, _NUMBER),
-    "pow": Primitive(np.power, 2, _FLOAT),
+    "pow": Primitive(_power, 2, ("float", "int")),
     "fma": Primitive(lambda a, b, c: a * b + c, 3, _FLOAT),
     "neg": Primitive(np.negative, 1, _NUMBER),
     "abs": Primitive(np.abs, 1, _NUMBER),

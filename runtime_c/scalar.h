@@ -82,6 +82,15 @@ static inline int32_t strata_abs_i32(int32_t a) { return a < 0 ? (int32_t)(0u - 
 
 static inline int64_t strata_abs_i64(int64_t a) { return a < 0 ? (int64_t)(0u - (uint64_t)a) : a; }
 
+/* A power wraps as products do. With a negative exponent it is truncated, so only 1 and -1 leave anything. */
+static inline int64_t strata_pow_i64(int64_t a, int64_t n) {
+    uint64_t power = n >= 0 || a == 1 || a == -1, square = (uint64_t)a;
+    for (uint64_t rest = (uint64_t)n; rest; rest >>= 1, square *= square) power *= rest & 1 ? square : 1;
+    return (int64_t)power;
+}
+
+static inline int32_t strata_pow_i32(int32_t a, int32_t n) { return (int32_t)strata_pow_i64(a, n); }
+
 /* A shift by the width or more, or by less than nothing, shifts all bits out. */
 static inline int32_t strata_shl_i32(int32_t a, int32_t n) { return (uint32_t)n < 32 ? (int32_t)((uint32_t)a << n) : 0; }
 

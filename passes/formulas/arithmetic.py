@@ -1,18 +1,24 @@
-"""Elementwise arithmetic, comparisons, logic and casts."""
+"""Elementwise arithmetic, comparisons and logic."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from functools import reduce
+from typing import Any, TypeVar
 
-from onnx_strata.dialects import dtypes
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import F64
-from onnx_strata.dialects.expr import Expr
+import ml_dtypes
+
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.dtypes import F64, I64
+from onnx_strata.dialects.expr import Expr, Operand
 from onnx_strata.dialects.primitives import MATH
+from onnx_strata.dialects.scalar import const
 from onnx_strata.passes.formulas.language import (
     Tensor,
+    axis_of,
     cast,
+    clamp,
     elementwise,
     equal,
     maximum,
@@ -22,6 +28,29 @@ from onnx_strata.passes.formulas.language import (
     where,
 )
 from onnx_strata.passes.formulas.registry import lowers
+
+T = TypeVar("T")
+
+
+def chosen(attribute: str, value: Any, options: Mapping[Any, T]) -> T:
+    """What `options` holds for the value of an attribute that is an enumeration."""
+    if value not in options:
+        allowed = ", ".join(map(repr, options))
+        raise CompileError(f"its attribute {attribute} is {value!r}, and must be one of {allowed}")
+    return options[value]
+
+
+def is_nan(x: Expr) -> Expr:
+    return ~equal(x, x)
+
+
+def is_infinite(x: Expr) -> Expr:
+    return equal(abs(x), math.inf)
+
+
+def on_reals(formula: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    """Extends a formula on floats to integers, which go through a double and are truncated."""
+    return lambda x: cast(formula(cast(x, F64)), x.dtype) if x.dtype.is_integer else formula(x)
 
 
 def unary(op_type: str, formula: Callable[[Expr], Expr]) -> None:
@@ -40,7 +69,7 @@ def binary(op_type: str, formula: Callable[[Expr, Expr], Expr]) -> None:
 
 def aligned(b: Tensor, a: Tensor, broadcast: int, axis: int | None) -> Tensor:
     """Before opset 7, `axis` says where the second operand's shape starts in the first's."""
-    return b.along(axis % a.rank, a.rank) if broadcast and axis is not None and b.rank else b
+    return b.along(axis_of(axis, a.rank), a.rank) if broadcast and axis is not None and b.rank else b
 
 
 def variadic(op_type: str, formula: Callable[[Expr, Expr], Expr]) -> None:
@@ -50,11 +79,13 @@ def variadic(op_type: str, formula: Callable[[Expr, Expr], Expr]) -> None:
     lowers(op_type)(apply)
 
 
-for _name in (*MATH, "neg", "abs", "not"):
+for _name in MATH:
+    unary(_name.capitalize(), on_reals(primitive(_name)))
+for _name in ("neg", "abs", "not"):
     unary(_name.capitalize(), primitive(_name))
 unary("Reciprocal", lambda x: 1 / x)
 unary("Sign", lambda x: where(x > 0, 1, where(x < 0, -1 if x.dtype.kind != "uint" else 0, x)))
-unary("IsNaN", lambda x: ~equal(x, x))
+unary("IsNaN", is_nan)
 unary("BitwiseNot", primitive("not"))
 
 for _name in ("add", "sub", "mul", "and", "or", "xor"):
@@ -88,15 +119,49 @@ def div(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) ->
     return a / aligned(b, a, broadcast, axis)
 
 
+def floor_mod(a: Expr, b: Expr) -> Expr:
+    """The remainder that has the sign of b, even where it is zero."""
+    rest = primitive("rem")(a, b)
+    zero = where(b < 0, const(-0.0, a.dtype), 0) if a.dtype.is_float else rest
+    wrong_side = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    return where(wrong_side, rest + b, where(equal(rest, 0), zero, rest))
+
+
+@lowers("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    require_divisor(b)
+    return elementwise(chosen("fmod", fmod, {0: floor_mod, 1: primitive("rem")}), a, b)
+
+
+def raised(x: Expr, n: Expr) -> Expr:
+    """x to the power n, in the type of x. Powers of integers are exact, and wrap."""
+    if n.op == "const" and n.attr in (1, 2, 3):
+        return reduce(primitive("mul"), [x] * int(n.attr))
+    if x.dtype.is_float and n.dtype.is_float and x.dtype.bits >= n.dtype.bits:
+        wide = x.dtype
+    else:
+        wide = I64 if x.dtype.is_integer and n.dtype.is_integer else F64
+    return cast(primitive("pow")(cast(x, wide), cast(n, wide)), x.dtype)
+
+
 @lowers("Pow")
 def power(base: Tensor, exponent: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
-    def formula(x: Expr, n: Expr) -> Expr:
-        if n.op == "const" and n.attr in (1, 2, 3):
-            return reduce(primitive("mul"), [x] * int(n.attr))
-        wide = x.dtype if x.dtype.is_float and n.dtype.is_float and x.dtype.bits >= n.dtype.bits else F64
-        return cast(primitive("pow")(cast(x, wide), cast(n, wide)), x.dtype)
+    exponent = aligned(exponent, base, broadcast, axis)
+    if base.dtype.is_integer and ((known := exponent.known()) is None or (known < 0).any()):
+        require_divisor(elementwise(lambda x, n: where(n < 0, x, 1), base, exponent))
+    return elementwise(raised, base, exponent)
 
-    return elementwise(formula, base, aligned(exponent, base, broadcast, axis))
+
+@lowers("BitShift")
+def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
+    return elementwise(primitive(chosen("direction", direction, {"LEFT": "shl", "RIGHT": "shr"})), x, amount)
+
+
+@lowers("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    return elementwise(
+        lambda v: (equal(v, -math.inf) & bool(detect_negative)) | (equal(v, math.inf) & bool(detect_positive)), x
+    )
 
 
 @lowers("Where", widen=False)
@@ -104,16 +169,12 @@ def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return elementwise(where, condition, x, y)
 
 
-@lowers("Clip")
+@lowers("Clip", widen=False)
 def clip(x: Tensor, min: Tensor | float | None, max: Tensor | float | None) -> Tensor:
-    def formula(value: Expr, lowest: Expr | None, highest: Expr | None) -> Expr:
-        value = value if lowest is None else maximum(value, lowest)
-        return value if highest is None else minimum(value, highest)
+    """A bound that is left out is the type's last finite value."""
+    limits = (ml_dtypes.finfo if x.dtype.is_float else ml_dtypes.iinfo)(x.dtype.numpy)
 
-    lowest, highest = (bound.item() if isinstance(bound, Tensor) else bound for bound in (min, max))
-    return elementwise(lambda value: formula(value, lowest, highest), x)  # type: ignore[arg-type]
+    def bound(given: Tensor | float | None, default: Any) -> Operand:
+        return given.item() if isinstance(given, Tensor) else const(default if given is None else given, x.dtype)
 
-
-@lowers("Cast", since=6, widen=False)
-def cast_to(x: Tensor, *, to: int) -> Tensor:
-    return x.astype(dtypes.from_onnx(to))
+    return elementwise(clamp, x, bound(min, limits.min), bound(max, limits.max))

@@ -5,7 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from onnx_strata.passes.formulas.language import Tensor, axes_of, mean, reduce_axes
+from onnx_strata.dialects.dtypes import BOOL, F64, I64, U64
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.passes.formulas.arithmetic import is_infinite, is_nan
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    axes_of,
+    axis_of,
+    compute,
+    elementwise,
+    equal,
+    exp,
+    log,
+    mean,
+    reduce_axes,
+    reduce_over,
+    require,
+    sqrt,
+    where,
+)
 from onnx_strata.passes.formulas.registry import lowers
 
 Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
@@ -21,8 +39,78 @@ def reduction(op_type: str, reducer: Reducer) -> None:
     lowers(op_type)(apply)
 
 
-reduction("ReduceSum", partial(reduce_axes, "add"))
+def in_floats(reducer: Reducer) -> Reducer:
+    """Extends a reducer of floats to integers, which go through doubles and are truncated."""
+    return lambda x, axes, keepdims: reducer(x if x.dtype.is_float else x.astype(F64), axes, keepdims).astype(x.dtype)
+
+
+def total(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
+    return reduce_axes("add", x, axes, keepdims)
+
+
+def extreme(op: str, x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
+    return reduce_axes({"min": "and", "max": "or"}[op] if x.dtype is BOOL else op, x, axes, keepdims)
+
+
+def average(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
+    """Integers are summed in 64 bits, and their mean is truncated."""
+    wide = {"int": I64, "uint": U64}.get(x.dtype.kind, x.dtype)
+    return mean(x.astype(wide), axes, keepdims).astype(x.dtype)
+
+
+def l1_norm(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
+    return total(elementwise(abs, x), axes, keepdims)
+
+
+def l2_norm(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
+    return elementwise(sqrt, total(x * x, axes, keepdims))
+
+
+def log_sum(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
+    return elementwise(log, total(x, axes, keepdims))
+
+
+def log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
+    """Shifted by the largest element, so that no power overflows."""
+    shift = elementwise(lambda peak: where(is_infinite(peak), 0, peak), extreme("max", x, axes))
+    shifted = log_sum(elementwise(exp, x - shift), axes, keepdims)
+    return shifted + shift.reshape(*shifted.shape)
+
+
+reduction("ReduceSum", total)
 reduction("ReduceProd", partial(reduce_axes, "mul"))
-reduction("ReduceMax", partial(reduce_axes, "max"))
-reduction("ReduceMin", partial(reduce_axes, "min"))
-reduction("ReduceMean", mean)
+reduction("ReduceMax", partial(extreme, "max"))
+reduction("ReduceMin", partial(extreme, "min"))
+reduction("ReduceMean", average)
+reduction("ReduceSumSquare", lambda x, axes, keepdims: total(x * x, axes, keepdims))
+reduction("ReduceL1", l1_norm)
+reduction("ReduceL2", in_floats(l2_norm))
+reduction("ReduceLogSum", in_floats(log_sum))
+reduction("ReduceLogSumExp", in_floats(log_sum_exp))
+
+
+def position_of(op: str, x: Tensor, axis: int, keepdims: bool = True, last: bool = False) -> Tensor:
+    """Where the "min" or the "max" along an axis is, the first or the last time. A NaN beats every number."""
+    best, extent = extreme(op, x, [axis], keepdims), x.shape[axis]
+    require(~equal(extent, 0) | equal(best.size, 0), f"axis {axis} of {x} is empty")
+
+    def element(*i: Expr) -> Expr:
+        def candidate(k: Expr) -> Expr:
+            value = x.at(*i[:axis], k, *i[axis + keepdims :])
+            return where(equal(value, best.at(*i)) | is_nan(value), k, 0 if last else extent - 1)
+
+        return reduce_over("max" if last else "min", extent, candidate)
+
+    return compute(best.shape, element)
+
+
+def search(op_type: str, op: str) -> None:
+    def apply(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+        """A NaN beats every number, as in NumPy."""
+        return position_of(op, x, axis_of(axis, x.rank), bool(keepdims), bool(select_last_index))
+
+    lowers(op_type)(apply)
+
+
+search("ArgMax", "max")
+search("ArgMin", "min")

@@ -34,7 +34,7 @@ from onnx_strata.dialects.attributes import (
 )
 from onnx_strata.dialects.constants import Constant
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.dtypes import INDEX
+from onnx_strata.dialects.dtypes import INDEX, U64
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.expr_parser import ExprParser
 from onnx_strata.dialects.expr_printer import quote, spell, symbol_name
@@ -42,6 +42,9 @@ from onnx_strata.dialects.types import TensorType, ValueType, dims_of, parse_ten
 
 MODEL = "strata.model"
 """The module's attribute that describes the ONNX file: its checksum, producer, metadata and declared outputs."""
+RANDOM = "?random"
+RANDOM_STATE = TensorType.of(U64, [2])
+"""The name and type of the state that random operators draw from: the seed, and the number of calls so far."""
 
 
 class Node(NamedTuple):

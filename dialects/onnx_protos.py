@@ -15,7 +15,7 @@ from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.core import ConstantOp, Node, ReturnOp, hint
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.onnx import FUNCTION_BODY, find_schema, onnx_op
-from onnx_strata.dialects.types import UNKNOWN
+from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType
 
 MAX_NESTING = 64
 MAX_NODES = 1_000_000
@@ -113,6 +113,14 @@ def in_order(nodes: Sequence[NodeProto]) -> Iterable[int]:
         cycle = [Node(str(i), nodes[i].op_type, nodes[i].name).label() for i, _ in networkx.find_cycle(graph)]
         raise CompileError(f"the graph has a cycle through {', '.join(cycle[:6])}")
     return list(networkx.lexicographical_topological_sort(graph))
+
+
+def _single(value: onnx.ValueInfoProto) -> ValueType:
+    """Only a Loop's body tells whether its counter and its condition are scalars or have the shape [1]."""
+    declared = value.type.tensor_type
+    if declared.elem_type and [dim.dim_value for dim in declared.shape.dim] == [1]:
+        return TensorType.of(dtypes.from_onnx(declared.elem_type), [1])
+    return UNKNOWN
 
 
 class NodeReader:
@@ -224,7 +232,7 @@ class NodeReader:
 
     def _read_subgraph(self, graph: GraphProto, outer: Scope, path: str) -> Block:
         names = [value.name for value in graph_inputs(graph)]
-        block = Block(arg_types=[UNKNOWN] * len(names))
+        block = Block(arg_types=[_single(value) for value in graph_inputs(graph)])
         for name, argument in zip(names, block.args):
             argument.name_hint = hint(name)
         self.read_graph(graph, block, outer.new_child(dict(zip(names, block.args))), path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from xdsl.printer import Printer
 
 from onnx_strata.dialects import index
 from onnx_strata.dialects.dtypes import I64, DType
-from onnx_strata.dialects.expr import Dim, to_dim
+from onnx_strata.dialects.expr import Dim, Expr, to_dim
 from onnx_strata.dialects.expr_parser import ExprParser
 from onnx_strata.dialects.expr_printer import quote, spell
 
@@ -21,6 +22,20 @@ Shape = tuple[Dim, ...]
 
 def spell_shape(shape: Iterable[Dim]) -> str:
     return f"[{','.join(map(spell, shape))}]"
+
+
+ABSENT = -1
+"""In a sequence's shapes: the extent of an axis that a tensor of a lower rank does not have."""
+
+
+def varying(lo: float, hi: float) -> Dim:
+    """In a sequence's element type: an extent that each tensor has for itself."""
+    hi = max(hi, 1) if lo == ABSENT else hi
+    return int(lo) if lo == hi else index.symbol(f"*{lo}..{hi}", lo, hi)
+
+
+def is_varying(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and dim.op == "symbol" and dim.attr[0].startswith("*")
 
 
 class ValueType(Data[Any], TypeAttribute):
@@ -88,7 +103,7 @@ class TensorType(ValueType):
 
 @irdl_attr_definition
 class SequenceType(ValueType):
-    """Up to `capacity` tensors of one element type and rank. `shape` bounds each of their extents."""
+    """Up to `capacity` tensors. An extent of `element` is that of them all, unless it is `varying`."""
 
     name = "strata.sequence"
 
@@ -111,8 +126,10 @@ class SequenceType(ValueType):
     def parts(self) -> dict[str, TensorType]:
         """Its tensors' elements end to end, their shapes, and how many there are."""
         element = self.element
+        room = self.capacity * element.capacity if self.capacity else 0
+        room = index.symbol("elements") if math.isinf(room) else room
         return {
-            "": TensorType.of(element.dtype, [self.capacity * element.capacity]),
+            "": TensorType.of(element.dtype, [room]),
             "_shapes": TensorType.of(I64, [self.capacity, len(element.shape)]),
             "_count": TensorType.of(I64, []),
         }

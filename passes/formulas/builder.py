@@ -14,8 +14,8 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from onnx_strata.dialects import index, scalar, tensor
-from onnx_strata.dialects.core import ConstantOp, Node, ShapeOp, StrataOp, constant_of, name_of
-from onnx_strata.dialects.diagnostics import CompileError, NeedsValueError, RunError, Status
+from onnx_strata.dialects.core import RANDOM_STATE, ConstantOp, Node, ShapeOp, StrataOp, constant_of, name_of
+from onnx_strata.dialects.diagnostics import InvalidShapeError, NeedsValueError, RunError, Status
 from onnx_strata.dialects.expr import Dim, Expr, find, rewrite, substitute, to_dim
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.settings import Settings
@@ -36,7 +36,10 @@ class Builder:
     """Appends tensor-level ops to a block. With `bounded`, an extent without an upper bound is an error."""
 
     def __init__(self, block: Block, settings: Settings, bounded: bool = False) -> None:
-        self.block = block
+        self.block = self._root = block
+        self.steps: tuple[Expr, ...] = ()
+        """The steps of the loops around the block."""
+        self.random: SSAValue | None = None
         self.settings = settings
         self.bounded = bounded
         self.nodes: Sequence[Node] = ()
@@ -47,8 +50,8 @@ class Builder:
         self.declared: Mapping[str, Sequence[int | str]] = {}
         """The shapes that the model declares for its outputs."""
         self._counter = itertools.count()
-        self._sources: dict[Expr, Expr] = {}
-        self._symbols: ChainMap[str, Expr] = ChainMap()
+        self._sources: dict[Expr, Sequence[Expr]] = {}
+        self._symbols: dict[str, Expr] = {}
         self._extents: ChainMap[Expr, Expr] = ChainMap()
         self._fixed: set[SSAValue] = set()
         self._elements: dict[SSAValue, list[Expr]] = {}
@@ -66,14 +69,27 @@ class Builder:
             _CURRENT.reset(token)
 
     @contextmanager
-    def inside(self, block: Block) -> Iterator[Block]:
-        """Sends new ops to the block of a region."""
-        outer = self.block, self._extents
-        self.block, self._extents = block, self._extents.new_child()
+    def inside(self, block: Block, *steps: Expr) -> Iterator[Block]:
+        """Sends new ops to the block of a region: that of a loop, if it is given the loop's step."""
+        outer = self.block, self._extents, self.steps
+        self.block, self._extents, self.steps = block, self._extents.new_child(), (*self.steps, *steps)
         try:
             yield block
         finally:
-            self.block, self._extents = outer
+            self.block, self._extents, self.steps = outer
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Throws new ops away, for a formula that only wants to see their types."""
+        with self.inside(Block()) as block:
+            yield
+        block.drop_all_references()
+
+    def random_state(self) -> SSAValue:
+        """The seed and the number of calls so far, as a further argument of the outermost block."""
+        if self.random is None:
+            self.random = self._root.insert_arg(RANDOM_STATE, len(self._root.args))
+        return self.random
 
     def emit(self, op: OpT) -> OpT:
         self.block.add_op(op.tag(self.nodes))
@@ -86,12 +102,19 @@ class Builder:
     def variables(self, extents: Iterable[Dim]) -> list[Expr]:
         return [index.var(f"v{next(self._counter)}", self.extent(extent)) for extent in extents]
 
-    def symbol(self, lo: float, hi: float) -> Expr:
-        """A new symbol, named after the current node's output."""
+    def symbol(self, lo: float, hi: float, sources: Sequence[Expr] = ()) -> Expr:
+        """A new symbol, named after the current node's output. Its value will depend on `sources`."""
         stem = next((name for name in self.outputs if name), "extent")
         name = next(name for n in itertools.count() if (name := f"{stem}.{n}") not in self._symbols)
         self._symbols[name] = index.symbol(name, lo, hi)
+        self._sources[self._symbols[name]] = sources
         return self._symbols[name]
+
+    def mark(self) -> int:
+        return len(self._symbols)
+
+    def symbols_since(self, mark: int) -> set[Expr]:
+        return set(itertools.islice(self._symbols.values(), mark, None))
 
     def limit(self, own: float = math.inf) -> float:
         """The bound of the current node's data-dependent extent: its own, unless the options give a tighter one."""
@@ -102,20 +125,21 @@ class Builder:
         fixed = [max(map(int, shape)) for shape in declared if shape and all(isinstance(dim, int) for dim in shape)]
         return self.settings.max_extent or max(fixed, default=math.inf)
 
-    def extent(self, value: Dim) -> Dim:
-        """`value` as an extent. One that depends on data becomes a symbol, and is checked against its bounds."""
+    def extent(self, value: Dim, limited: bool = True) -> Dim:
+        """`value` as an extent. One that depends on data becomes a symbol, and is checked against its bounds.
+
+        Without `limited` it is a position or the like, which the options do not bound.
+        """
         if not isinstance(value, Expr) or not value.reads:
             return to_dim(value)
         if value not in self._extents:
-            lo, hi = max(value.lo, 0), self.limit(value.hi)
+            lo, hi = max(value.lo, 0), self.limit(value.hi) if limited else value.hi
             if math.isinf(hi) and self.bounded:
-                flag = f"--max-extent {self.outputs[0]}=N" if any(self.outputs[:1]) else "--max-extent N"
-                raise self.needs([value], "the output's size has no upper bound", f"bound it with {flag}")
+                raise self.unbounded([value], "the output's size")
             self.check(value >= 0, Status.SHAPE, "an extent is negative")
             if not math.isinf(hi):
                 self.check(value <= int(hi), Status.BOUND, f"an extent is past its bound of {hi}")
-            self._extents[value] = self.symbol(min(lo, hi), hi)
-            self._sources[self._extents[value]] = value
+            self._extents[value] = self.symbol(min(lo, hi), hi, [value])
             self.emit(tensor.ExtentOp.of(self._extents[value], value))
         return self._extents[value]
 
@@ -123,13 +147,15 @@ class Builder:
         if condition is not index.TRUE:
             self.emit(tensor.CheckOp.of(condition, status, message))
 
+    def unbounded(self, exprs: Sequence[Expr], what: str) -> NeedsValueError:
+        flag = f"--max-extent {self.outputs[0]}=N" if any(self.outputs[:1]) else "--max-extent N"
+        return self.needs(exprs, f"{what} has no upper bound", f"bound it with {flag}")
+
     def needs(self, exprs: Sequence[Expr], message: str, help: str) -> NeedsValueError:
         """The error for something that depends on the values that `exprs` read, or that their symbols come from."""
         exprs = list(exprs)
         for expr in exprs:
-            exprs += [
-                self._sources[s] for s in index.symbols([expr]) if s in self._sources and self._sources[s] not in exprs
-            ]
+            exprs += [each for s in index.symbols([expr]) for each in self._sources.get(s, ()) if each not in exprs]
         sources = [value for load in find(exprs, "load") for value in _ancestors(load.attr, lambda _: True)]
         inputs = tuple(dict.fromkeys(name for v in sources if (name := self.input_names.get(v, _input_name(v)))))
         note = f"it depends on the values of input {', '.join(map(repr, inputs))}" if inputs else ""
@@ -149,7 +175,7 @@ class Builder:
                 if needed not in arrays and isinstance(needed.owner, Operation):
                     self._interpreter.run(needed.owner)
         except RunError as error:
-            raise CompileError(str(error)) from error
+            raise InvalidShapeError(str(error)) from error
         return arrays[value]
 
     def elements(self, value: SSAValue) -> list[Expr]:

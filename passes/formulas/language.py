@@ -205,6 +205,13 @@ def update(base: Tensor | Sequence[Dim], extents: Iterable[Dim], formula: Formul
     return Tensor(current().emit(ComputeOp.of(axes, [write], [own])).results[0])
 
 
+def undefined(own: TensorType) -> Tensor:
+    """A tensor to `update`, with nothing written to it yet."""
+    if not own.shape:
+        return full((), scalar.zero(own.dtype), own.dtype)
+    return update(own.shape, [0], lambda i: ([i, *[0] * (len(own.shape) - 1)], scalar.zero(own.dtype)))
+
+
 def constant(array: Any, dtype: DType | None = None) -> Tensor:
     return Tensor(current().emit(ConstantOp(np.asarray(array, dtype.numpy if dtype else None))).result)
 

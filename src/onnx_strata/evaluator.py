@@ -147,7 +147,7 @@ class _Container(NamedTuple):
 
 def _traced(value: Any) -> Value:
     if isinstance(value, _Container):
-        return assemble(value.type, [constant(part) for part in value.parts])
+        return assemble(value.type, map(constant, value.parts))
     return constant(value)
 
 

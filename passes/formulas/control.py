@@ -1,0 +1,231 @@
+"""Branches and loops, for formulas."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from xdsl.ir import Block
+
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.core import ReturnOp
+from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError, Status
+from onnx_strata.dialects.dtypes import BOOL, I64, INDEX
+from onnx_strata.dialects.expr import Dim, Expr, to_dim
+from onnx_strata.dialects.tensor import IfOp, LoopOp
+from onnx_strata.dialects.types import SequenceType, TensorType, dims_of
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.containers import Listed
+from onnx_strata.passes.formulas.joins import conformed, is_local, join
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    clamp,
+    compute,
+    equal,
+    full,
+    maximum,
+    minimum,
+    require,
+    shape_tensor,
+    undefined,
+    update,
+)
+from onnx_strata.passes.formulas.tracer import Value
+from onnx_strata.passes.formulas.values import argument, assemble
+
+Body: TypeAlias = Callable[..., tuple[Sequence[Value], Sequence[Tensor]]]
+"""Takes the step and the carried values. Gives those for the next step, and tensors to stack."""
+
+_MOST_WIDENINGS = 8
+_ENDLESS = scalar.INDEX_LIMIT // 2
+
+
+def _end(block: Block, values: Sequence[Value], types: Sequence[Any]) -> list[Tensor]:
+    with current().inside(block):
+        return [part for value, own in zip(values, types, strict=True) for part in conformed(value, own)]
+
+
+def _parts(types: Sequence[Any]) -> list[TensorType]:
+    return [part for own in types for part in own.parts().values()]
+
+
+def branch(condition: Expr, *paths: Callable[[], Sequence[Value]]) -> Sequence[Value]:
+    """The first path's values if the condition holds, and else the second's.
+
+    A path that is invalid for the shapes at hand is an error only when it is taken.
+    """
+    if condition.op == "const":
+        return paths[not condition]()
+    builder, blocks, results = current(), [Block(), Block()], []
+    mark = builder.mark()
+    for position, (block, path) in enumerate(zip(blocks, paths)):
+        try:
+            with builder.inside(block):
+                results.append(path())
+        except InvalidShapeError as error:
+            for each in blocks:
+                each.drop_all_references()
+            reason = ": ".join(filter(None, (error.node, error.message)))
+            require(condition if position else ~condition, f"the branch taken is invalid for these shapes: {reason}")
+            return paths[not position]()
+    if len(results[0]) != len(results[1]):
+        raise CompileError(f"one branch has {len(results[0])} outputs, and the other {len(results[1])}")
+    inner, defined = builder.symbols_since(mark), dict[tuple[Expr, Expr], Expr]()
+
+    def new(a: Expr, b: Expr) -> Expr:
+        if (a, b) not in defined:
+            defined[a, b] = builder.symbol(max(min(a.lo, b.lo), 0), max(a.hi, b.hi), [condition, a, b])
+        return defined[a, b]
+
+    types = [join(a.type, b.type, inner, new) for a, b in zip(*results)]
+    for block, values in zip(blocks, results):
+        block.add_op(ReturnOp([part.value for part in _end(block, values, types)]))
+    parts = map(Tensor, builder.emit(IfOp.of(condition, blocks, _parts(types), list(defined.values()))).results)
+    return [assemble(own, parts) for own in types]
+
+
+class _Run(NamedTuple):
+    """One tracing of a loop's body."""
+
+    block: Block
+    step: Expr
+    given: Sequence[Value]
+    carried: Sequence[Value]
+    stacked: Sequence[Tensor]
+    inner: set[Expr]
+
+
+class _Loop:
+    def __init__(self, trips: Expr, initial: Sequence[Value], body: Body, conditional: bool, insertions: int) -> None:
+        self.builder, self.initial, self.body = current(), initial, body
+        self.trips, self.conditional, self.insertions = trips, conditional, insertions
+        self.bound = trips.hi
+        self.defined: dict[Expr, float] = {}
+        """The extents that change from run to run, and by how much each was seen to grow."""
+        self.types = [value.type for value in initial]
+
+    def trace(self) -> _Run:
+        builder, block = self.builder, Block()
+        mark = builder.mark()
+        step = builder.symbol(0, max(self.bound - 1, 0))
+        with builder.inside(block, step):
+            given = [argument(builder, own) for own in self.types]
+            carried, stacked = self.body(step, *given)
+        return _Run(block, step, given, carried, stacked, builder.symbols_since(mark) | set(self.defined))
+
+    def settle(self) -> _Run:
+        """Traces the body until the types that it gives are those that it takes."""
+        for _ in range(_MOST_WIDENINGS):
+            run, before = self.trace(), (self.types, self.bound)
+            self.types = [self._widened(*each, run.inner) for each in zip(self.types, run.given, run.carried)]
+            dims = dims_of(own for op in run.block.walk() for own in op.result_types)
+            if run.stacked or any(is_local(n, {run.step}) and index.largest(n) >= _ENDLESS for n in dims):
+                self.bound = self._limit(self.trips.hi, "the number of the loop's runs")
+            if before == (self.types, self.bound):
+                return run
+            run.block.drop_all_references()
+        raise CompileError("the shapes of the values that the loop carries do not settle")
+
+    def _limit(self, own: float, what: str) -> float:
+        limit = self.builder.limit(own)
+        if math.isinf(limit) and self.builder.bounded:
+            causes = [self.trips, *(value.flat(0) for value in self.initial[: self.conditional])]
+            raise self.builder.unbounded(causes, what)
+        return limit
+
+    def _widened(self, own: Any, given: Value, returned: Value, inner: set[Expr]) -> Any:
+        joined = join(own, returned.type, inner, self._extent)
+        if isinstance(joined, SequenceType) and returned is not given and not isinstance(returned, Listed):
+            if self.trips.hi < _ENDLESS:
+                start = max(value.type.capacity for value in self.initial if isinstance(value.type, SequenceType))
+                return SequenceType.of(joined.element, max(joined.capacity, start + self.insertions * self.trips.hi))
+        return joined
+
+    def _extent(self, old: Expr, new: Expr) -> Expr:
+        """Steady growth is bounded by the number of runs, and any other by the options."""
+        lo, hi, growth = old.lo if new.lo >= old.lo else 0, old.hi, max(new.hi - old.hi, 0)
+        if growth and old not in self.defined:
+            hi = self._limit(old.hi + growth * self.trips.hi, "a value that grows in the loop")
+        elif growth > self.defined.get(old, 0):
+            hi, growth = self._limit(math.inf, "a value that grows in the loop"), math.inf
+        if old in self.defined and (lo, max(hi, old.hi)) == (old.lo, old.hi):
+            return old
+        symbol = self.builder.symbol(lo, max(hi, old.hi), [self.trips])
+        self.defined[symbol] = max(growth, self.defined.get(old, 0))
+        return symbol
+
+    def emit(self) -> tuple[list[Value], list[Tensor]]:
+        builder, run = self.builder, self.settle()
+        conditional = self.conditional and run.carried[0].item() is not index.TRUE
+        initial = [part for value, own in zip(self.initial, self.types) for part in conformed(value, own)]
+        returned = _end(run.block, run.carried, self.types)
+        trips = self.trips
+        if self.conditional and not conditional:  # only the first test can fail
+            trips = scalar.select(self.initial[0].item(), trips, 0)
+        exact = not conditional and not trips.reads and trips.hi <= self.bound
+        stacks = [_Stack(x, to_dim(trips) if exact else self.bound, run.inner) for x in run.stacked]
+        for stack in stacks:
+            initial += stack.start()
+            with builder.inside(run.block):
+                returned += stack.push(run.step, [argument(builder, x.type) for x in initial[len(returned) :]])
+        run.block.add_op(ReturnOp([part.value for part in returned]))
+        done = builder.symbol(0, self.bound, [trips])
+        defined = [symbol for symbol in self.defined if symbol in dims_of(self.types)]
+        limit = trips if math.isinf(self.bound) else minimum(trips, int(self.bound))
+        op = LoopOp.of(limit, run.step, done, [x.value for x in initial], run.block, conditional, defined)
+        parts = map(Tensor, builder.emit(op).results)
+        final = [assemble(own, parts) for own in self.types]
+        if trips.hi > self.bound or trips.hi == scalar.INDEX_LIMIT:
+            ended = (done >= trips) & (done < scalar.INDEX_LIMIT) | (~final[0].item() if conditional else False)
+            require(ended, f"the loop runs more than {self.bound} times", Status.BOUND)
+        return final, [stack.finish(to_dim(trips) if exact else done, parts) for stack in stacks]
+
+
+class _Stack:
+    """Gathers a tensor from each run. Where its shape is known only inside the loop, the shape is carried too."""
+
+    def __init__(self, x: Tensor, rows: Any, inner: set[Expr]) -> None:
+        self.x, self.local = x, [d for d, n in enumerate(x.shape) if is_local(n, inner)]
+        self.rows = index.symbol("runs") if rows == math.inf else rows
+        self.room = [index.largest(n) if d in self.local else n for d, n in enumerate(x.shape)]
+
+    def start(self) -> list[Tensor]:
+        buffer = undefined(TensorType.of(self.x.dtype, [self.rows, *self.room]))
+        return [buffer, full([self.x.rank], 0, I64)] if self.local else [buffer]
+
+    def push(self, step: Expr, held: Sequence[Tensor]) -> list[Tensor]:
+        buffer = update(held[0], self.x.shape, lambda *i: ([step, *i], self.x.at(*i)))
+        if not self.local:
+            return [buffer]
+        same = scalar.all_of(equal(held[1].at(d), self.x.shape[d]) for d in self.local)
+        require(equal(step, 0) | same, "a scan output changes its shape from run to run")
+        return [buffer, shape_tensor(self.x.shape)]
+
+    def finish(self, count: Dim, parts: Any) -> Tensor:
+        buffer, shape = next(parts), next(parts) if self.local else None
+        extents = [
+            clamp(cast(shape.at(d), INDEX), 0, n) if shape and d in self.local else n for d, n in enumerate(self.room)
+        ]
+        return buffer if buffer.shape == (count, *extents) else compute([count, *extents], buffer.at)
+
+
+def repeat(
+    trips: Dim, carried: Sequence[Value], body: Body, condition: Expr | None = None, insertions: int = 0
+) -> tuple[list[Value], list[Tensor]]:
+    """Runs `body(step, *carried)` `trips` times. Gives the last carried values, and the stacks with a leading axis.
+
+    With a `condition` for the first run, the body gives that for the next as a further first value, a bool of one
+    element. `insertions` is how many tensors one run may add to a sequence.
+    """
+    limit = maximum(trips, 0)
+    if condition is None:
+        return _Loop(limit, carried, body, False, insertions).emit()
+
+    def tested(step: Expr, _: Tensor, *values: Value) -> tuple[Sequence[Value], Sequence[Tensor]]:
+        (going, *following), stacked = body(step, *values)
+        return [full((), going.item(), BOOL), *following], stacked
+
+    final, stacked = _Loop(limit, [full((), condition, BOOL), *carried], tested, True, insertions).emit()
+    return final[1:], stacked

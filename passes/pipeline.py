@@ -21,6 +21,7 @@ from onnx_strata.passes.loop.unroll_and_jam import UnrollAndJam
 from onnx_strata.passes.loop.vectorize import Vectorize
 from onnx_strata.passes.merge_duplicates import MergeDuplicates
 from onnx_strata.passes.onnx.fold_scales import FoldScales
+from onnx_strata.passes.onnx.fuse_arithmetic import FuseArithmetic
 from onnx_strata.passes.onnx.infer_types import InferTypes
 from onnx_strata.passes.onnx.inline_functions import InlineFunctions
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
@@ -39,6 +40,7 @@ PASSES: dict[str, type[ModulePass]] = {
         SimplifyShapes,
         MergeAffine,
         FoldScales,
+        FuseArithmetic,
         LowerToTensor,
         MergeDuplicates,
         FuseElementwise,

@@ -15,6 +15,7 @@ from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.core import ConstantOp, Node, ReturnOp, hint
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.onnx import FUNCTION_BODY, find_schema, onnx_op
+from onnx_strata.dialects.onnx_gradient import differentiated_function, is_gradient, named_values
 from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType
 
 MAX_NESTING = 64
@@ -87,6 +88,7 @@ def attribute_value(attribute: AttributeProto) -> Any:
 def values_read(node: NodeProto) -> Iterable[str]:
     """Its inputs, and the outer values that its subgraphs use."""
     yield from node.input
+    yield from named_values(node)
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
             graph = attribute.g
@@ -217,6 +219,9 @@ class NodeReader:
             is_lost = attribute.type in _TYPES_LOST or (isinstance(value, list) and not value)
             if is_lost and find_schema(domain, proto.op_type, opset) is None:
                 self.attribute_types[place] = AttributeProto.AttributeType.Name(attribute.type)
+        if is_gradient(proto) and isinstance(attributes.get("y"), str):
+            xs, zs = attributes.get("xs", []), attributes.get("zs", [])
+            subgraphs["y"] = differentiated_function(xs, zs, attributes.pop("y"), scope)
         op = onnx_op(proto.op_type, domain).make(
             inputs,
             [UNKNOWN if name else None for name in proto.output],

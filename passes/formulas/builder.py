@@ -167,6 +167,13 @@ class Builder:
         """Whether it is computed from constants alone."""
         return value in self._fixed or isinstance(value.owner, ConstantOp)
 
+    def conceal(self, value: SSAValue) -> None:
+        """Makes formulas read it as data, whatever it is computed from."""
+        self._fixed.discard(value)
+        if _is_small(value):
+            own = tensor_type(value)
+            self._elements[value] = [scalar.load(value, i, own.dtype) for i in np.ndindex(*map(int, own.shape))]
+
     def array(self, value: SSAValue) -> Any:
         """The array of a value that `is_fixed`."""
         arrays = self._interpreter.arrays

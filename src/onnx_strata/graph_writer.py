@@ -17,6 +17,7 @@ from onnx_strata.dialects.core import ConstantOp, ShapeOp, label_of, name_of, re
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, find_schema, schema_attributes
+from onnx_strata.dialects.onnx_gradient import is_gradient
 from onnx_strata.shape_nodes import OLDEST_OPSET, ShapeNodes
 
 
@@ -119,10 +120,23 @@ class GraphWriter:
                 )
             op_type, inputs, attributes = self._shapes.last_node(op)
             self.add_node(op_type, inputs, [self._space.name(op.result)], **attributes)
+        elif isinstance(op, OnnxOp) and is_gradient(op) and "y" in op.blocks:
+            self._write_gradient(op)
         elif isinstance(op, OnnxOp):
             self._write_node(op)
         else:
             raise CompileError(f"ONNX has no form for {op.name}")
+
+    def _write_gradient(self, op: OnnxOp) -> None:
+        """ONNX wants the differentiated nodes in the graph itself, after variables with names of their own."""
+        block, count = op.blocks["y"], len(op.attr("xs"))
+        variables = [self._space.name(argument) for argument in block.args]
+        for variable, operand in zip(variables, op.operands):
+            self.add_node("Identity", [self._space.name(operand)], [variable])
+        self.write_ops(block)
+        outputs = ["" if value is None else self._space.name(value) for value in op.outputs]
+        named = {"xs": variables[:count], "zs": variables[count:] or None, "y": self._space.name(returned(block)[0])}
+        self.add_node(op.op_type, variables, outputs, domain=op.domain, **named)
 
     def _write_node(self, op: OnnxOp) -> None:
         is_call = FUNCTION_BODY in op.blocks

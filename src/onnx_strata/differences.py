@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from onnx_strata.snapshots import Snapshot
 TOLERANCE = 2e-4
 """The error allowed in a float32 or float64 output, as a share of its largest expected value."""
 _NARROW_TOLERANCES = {dtypes.F16: 4e-3, dtypes.BF16: 3e-2}
+_DRIFT_MARGIN = 3
+"""A few trials show the usual drift, and not the worst."""
 
 
 class Difference(NamedTuple):
@@ -24,37 +27,71 @@ class Difference(NamedTuple):
     description: str
 
 
-def compare(actual: Any, expected: Any) -> Difference:
-    """Floats agree within the tolerance, with NaN and infinities in the same places. All else must be equal."""
+class Drift(NamedTuple):
+    """The errors that rounding ties alone cause in one value of a quantised model."""
+
+    largest: float
+    mean: float
+
+
+NO_DRIFTS: Mapping[str, Drift] = MappingProxyType({})
+
+
+def tolerance_of(dtype: dtypes.DType) -> float:
+    return _NARROW_TOLERANCES.get(dtype, TOLERANCE)
+
+
+def errors_of(actual: Any, expected: Any) -> Any:
+    """The distance of each pair of numbers. It is infinite where only one of them is NaN."""
+    wide = np.complex128 if actual.dtype.kind == "c" else np.float64
+    actual, expected = actual.astype(wide), expected.astype(wide)
+    with np.errstate(all="ignore"):
+        same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        return np.where(same, 0, np.nan_to_num(abs(actual - expected), nan=math.inf, posinf=math.inf))
+
+
+def compare(actual: Any, expected: Any, drift: Drift | None = None) -> Difference:
+    """Floats agree within the tolerance, with NaN and infinities in the same places. All else must be equal.
+
+    Errors of the size of `drift` are accepted too. Its mean tells a few tipped ties from a bias of one step.
+    """
     actual, expected = np.asarray(actual), np.asarray(expected)
     dtype = dtypes.from_numpy(actual.dtype)
     if actual.shape != expected.shape or dtype is not dtypes.from_numpy(expected.dtype):
         found, wanted = (f"{dtypes.from_numpy(a.dtype)}{list(a.shape)}" for a in (actual, expected))
         return Difference(False, f"it is {found}, and should be {wanted}")
+    strict = _compare_elements(actual, expected, dtype)
+    if strict.agrees or drift is None:
+        return strict
+    errors = errors_of(actual, expected)
+    largest, mean = (_DRIFT_MARGIN * figure for figure in drift)
+    return Difference(
+        bool(errors.max() <= largest and errors.mean() <= mean),
+        f"largest error {errors.max():.3g}, mean {errors.mean():.3g} (rounding ties allow {largest:.3g}, {mean:.3g})",
+    )
+
+
+def _compare_elements(actual: Any, expected: Any, dtype: dtypes.DType) -> Difference:
     if dtype.kind not in ("float", "complex"):
         wrong = int(np.count_nonzero(actual != expected))
         return Difference(not wrong, f"{wrong} of {actual.size} elements differ")
-    wide = np.complex128 if dtype.kind == "complex" else np.float64
-    actual, expected = actual.astype(wide), expected.astype(wide)
-    with np.errstate(all="ignore"):
-        same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-        errors = np.where(same, 0, np.nan_to_num(abs(actual - expected), nan=math.inf, posinf=math.inf))
-    error, scale = float(errors.max(initial=0)), float(abs(expected[np.isfinite(expected)]).max(initial=0))
-    limit = _NARROW_TOLERANCES.get(dtype, TOLERANCE)
+    sizes = abs(expected.astype(np.complex128 if dtype.kind == "complex" else np.float64))
+    error, scale = float(errors_of(actual, expected).max(initial=0)), float(sizes[np.isfinite(sizes)].max(initial=0))
+    limit = tolerance_of(dtype)
     share = error / scale if scale else math.inf if error else 0
     return Difference(
         share <= limit, f"largest error {error:.2e}, {share:.1e} of the largest value (limit {limit:.0e})"
     )
 
 
-def compare_unordered(actual: Any, expected: Any) -> Difference:
+def compare_unordered(actual: Any, expected: Any, drift: Drift | None = None) -> Difference:
     """For values that may be stored in different layouts. Sorting never makes the largest error larger."""
 
     def ordered(array: Any) -> Any:
         wide = array.astype(dtypes.from_numpy(array.dtype).widened.numpy, copy=False)
         return np.sort(wide, axis=None).astype(array.dtype, copy=False)
 
-    return compare(ordered(actual), ordered(expected))
+    return compare(ordered(actual), ordered(expected), drift)
 
 
 def output_differences(actual: Snapshot, expected: Snapshot) -> Iterator[Difference]:
@@ -65,7 +102,9 @@ def output_differences(actual: Snapshot, expected: Snapshot) -> Iterator[Differe
     yield from logit_differences(actual, expected)
 
 
-def logit_differences(actual: Snapshot, expected: Snapshot) -> Iterator[Difference]:
+def logit_differences(
+    actual: Snapshot, expected: Snapshot, drifts: Mapping[str, Drift] = NO_DRIFTS
+) -> Iterator[Difference]:
     """A final Softmax saturates and hides errors, so this compares the last value before it that both runs hold."""
     sizes = {array.size for array in expected.outputs.values()}
     logits = latest = ""
@@ -75,7 +114,7 @@ def logit_differences(actual: Snapshot, expected: Snapshot) -> Iterator[Differen
         elif name in actual.values:
             latest = name
     if logits and actual.values[logits].size == expected.values[logits].size:
-        found = compare_unordered(actual.values[logits], expected.values[logits])
+        found = compare_unordered(actual.values[logits], expected.values[logits], drifts.get(logits))
         yield Difference(found.agrees, f"logits {logits!r}: {found.description}")
 
 
@@ -96,14 +135,18 @@ class Divergence(NamedTuple):
         return f"value {self.value!r}{f', computed together with {fused}' * bool(fused)}: {self.description}"
 
 
-def first_divergence(actual: Snapshot, expected: Snapshot) -> Divergence | None:
+def first_divergence(
+    actual: Snapshot, expected: Snapshot, drifts: Mapping[str, Drift] = NO_DRIFTS
+) -> Divergence | None:
     """Looks at the values that both runs hold, in the order in which `expected` computed them."""
     shared = [name for name in expected.nodes if name in actual.values]
     same_shapes = all(actual.values[name].shape == expected.values[name].shape for name in shared)
     same_layouts = actual.onnx_layout == expected.onnx_layout and (actual.onnx_layout or same_shapes)
     for name in shared:
         ours, theirs = actual.values[name], expected.values[name]
-        found = (compare if same_layouts or name in expected.outputs else compare_unordered)(ours, theirs)
+        found = (compare if same_layouts or name in expected.outputs else compare_unordered)(
+            ours, theirs, drifts.get(name)
+        )
         if not found.agrees:
             own = expected.nodes[name][-1]
             others = [node for node in (*actual.nodes.get(name, ()), *expected.nodes[name]) if node != own]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import Port
 from onnx_strata.dialects.diagnostics import CompileError, RunError
-from onnx_strata.differences import Difference, compare, first_divergence, logit_differences
+from onnx_strata.differences import Difference, Drift, compare, first_divergence, logit_differences
 from onnx_strata.model_file import ModelFile
 from onnx_strata.program import Program
 from onnx_strata.references import (
@@ -23,6 +24,7 @@ from onnx_strata.references import (
     onnx_runtime,
     onnx_runtime_values,
 )
+from onnx_strata.rounding import measure_drift
 from onnx_strata.samples import INTEGER_RANGES, Sample, random_feeds, read_test_data, sizes_to_try
 from onnx_strata.session import Session
 from onnx_strata.snapshots import Runnable, Snapshot, runnable
@@ -65,8 +67,10 @@ def choose_reference(inputs: Sequence[Port], candidates: Iterable[Callable[[], R
     )
 
 
-def check_samples(session: Session, samples: Iterable[Sample]) -> Iterator[tuple[Sample, Difference]]:
-    """A result per output of each sample, described with the output's name."""
+def check_samples(
+    session: Session, samples: Iterable[Sample], drifts: Callable[[Mapping[str, Any]], Mapping[str, Drift]]
+) -> Iterator[tuple[Sample, Difference]]:
+    """A result per output of each sample, described with the output's name. Only a mismatch asks for `drifts`."""
     for sample in samples:
         where = f" at {sample.label}" * bool(sample.label)
         try:
@@ -78,6 +82,8 @@ def check_samples(session: Session, samples: Iterable[Sample]) -> Iterator[tuple
             continue
         for port, actual, expected in zip(session.get_outputs(), results, sample.expected):
             agrees, description = compare(actual, expected)
+            if not agrees:
+                agrees, description = compare(actual, expected, drifts(sample.feeds).get(port.name))
             yield sample, Difference(agrees, f"output {port.name!r}{where}: {description}")
 
 
@@ -86,6 +92,7 @@ class _Intermediates:
 
     def __init__(self, program: Program, model: ModelFile) -> None:
         self._program, self._model = program, model
+        self._drifts: tuple[Mapping[str, Any] | None, dict[str, Drift]] = None, {}
 
     @cached_property
     def _built(self) -> Runnable:
@@ -97,11 +104,25 @@ class _Intermediates:
         except UnavailableError:
             return None
 
+    def drifts(self, feeds: Mapping[str, Any]) -> dict[str, Drift]:
+        """How far rounding ties move each value on these inputs. The compiled C has no part in that."""
+        if self._drifts[0] is not feeds:
+            self._drifts = feeds, {}
+            for values in (onnx_runtime_values, formula_values):
+                with suppress(UnavailableError, RunError, CompileError):
+                    self._drifts = feeds, measure_drift(self._model, partial(values, feeds=feeds))
+                    break
+        return self._drifts[1]
+
     def check_logits(self, feeds: Mapping[str, Any]) -> list[Difference]:
         """Compares what a final Softmax reads, if there is one."""
         if not any(node.op_type == "Softmax" for node in self._model.proto.graph.node[-_FINAL_NODES:]):
             return []
-        return list(logit_differences(self._built.run(feeds), self._peer(feeds) or formula_values(self._model, feeds)))
+        actual, expected = self._built.run(feeds), self._peer(feeds) or formula_values(self._model, feeds)
+        strict = list(logit_differences(actual, expected))
+        if all(found.agrees for found in strict):
+            return strict
+        return list(logit_differences(actual, expected, self.drifts(feeds)))
 
     def explain(self, feeds: Mapping[str, Any]) -> Iterator[str]:
         """Tells a wrong formula from a wrong pass, and names the first node."""
@@ -111,11 +132,11 @@ class _Intermediates:
             yield f"the formulas refuse these inputs: {error}"
             return
         peer = self._peer(feeds)
-        if wrong_formula := peer and first_divergence(formulas, peer):
+        if wrong_formula := peer and first_divergence(formulas, peer, self.drifts(feeds)):
             yield f"first node whose formula differs from ONNX Runtime: {wrong_formula.node.label()}"
             yield f"  {wrong_formula}"
         try:
-            wrong_pass = first_divergence(self._built.run(feeds), formulas)
+            wrong_pass = first_divergence(self._built.run(feeds), formulas, self.drifts(feeds))
         except RunError:
             yield "the formulas accept these inputs and the C does not; onnx-opt --check-each finds the pass"
             return
@@ -143,7 +164,7 @@ def verify(
     for batch in batches:
         name, samples = batch
         lines.append(f"compared with {name}")
-        results = list(check_samples(session, samples))
+        results = list(check_samples(session, samples, intermediates.drifts))
         if random and batch is batches[-1] and all(difference.agrees for _, difference in results):
             results += [(samples[0], difference) for difference in intermediates.check_logits(samples[0].feeds)]
         lines += [f"  {'ok' if found.agrees else 'MISMATCH'}  {found.description}" for _, found in results]

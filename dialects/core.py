@@ -217,6 +217,48 @@ def returned(block: Block) -> list[SSAValue]:
     return list(block.last_op.operands)
 
 
+class Port(NamedTuple):
+    """An input, an output or a state of the model."""
+
+    name: str
+    type: ValueType
+
+
+class Grouping(NamedTuple):
+    """What the tensors at the edge of a tensor-level graph stand for.
+
+    A value of another type takes several tensors in a row; `inputs` and `outputs` give the position of the first. The
+    last `states` arguments are kept between calls, and the last `states` results replace them.
+    """
+
+    inputs: tuple[tuple[int, ValueType], ...] = ()
+    outputs: tuple[tuple[int, ValueType], ...] = ()
+    states: int = 0
+
+    def __str__(self) -> str:
+        held = [f"{side} {n}: {own}" for side in ("input", "output") for n, own in getattr(self, f"{side}s")]
+        return f" holds({', '.join(held)})" * bool(held) + f" states {self.states}" * bool(self.states)
+
+    @staticmethod
+    def parse(exprs: ExprParser) -> Grouping:
+        def entry() -> tuple[str, int, ValueType]:
+            side, position = exprs.parser.parse_keyword_in(("input", "output")), exprs.parser.parse_integer()
+            exprs.expect(":")
+            return side, position, parse_type(exprs)
+
+        held = exprs.list_of(entry) if exprs.accept("holds") else []
+        inputs, outputs = (tuple((n, own) for at, n, own in held if at == side) for side in ("input", "output"))
+        return Grouping(inputs, outputs, exprs.parser.parse_integer() if exprs.accept("states") else 0)
+
+
+def _ports(names: Sequence[str], values: Sequence[Any], groups: Iterable[tuple[int, ValueType]]) -> list[Port]:
+    ports, position, grouped = [], 0, dict(groups)
+    while position < len(values):
+        ports.append(Port(names[position], grouped.get(position, values[position].type)))
+        position += len(grouped[position].parts()) if position in grouped else 1
+    return ports
+
+
 @irdl_op_definition
 class GraphOp(StrataOp):
     """The model at the `onnx` and tensor levels. Its arguments are the inputs, and it returns the outputs."""
@@ -226,8 +268,11 @@ class GraphOp(StrataOp):
     body = region_def("single_block")
     traits = traits_def(IsolatedFromAbove())
 
-    def __init__(self, block: Block, input_names: Sequence[str], output_names: Sequence[str]) -> None:
-        super().__init__(properties={"ports": PyAttr((tuple(input_names), tuple(output_names)))}, regions=[[block]])
+    def __init__(
+        self, block: Block, input_names: Sequence[str], output_names: Sequence[str], grouping: Grouping | None = None
+    ) -> None:
+        ports = PyAttr((tuple(input_names), tuple(output_names), grouping or Grouping()))
+        super().__init__(properties={"ports": ports}, regions=[[block]])
 
     @property
     def block(self) -> Block:
@@ -241,16 +286,41 @@ class GraphOp(StrataOp):
     def output_names(self) -> tuple[str, ...]:
         return self.ports.data[1]
 
+    @property
+    def grouping(self) -> Grouping:
+        return self.ports.data[2]
+
+    @property
+    def inputs(self) -> list[Port]:
+        return _ports(self.input_names, self.block.args[: -self.grouping.states or None], self.grouping.inputs)
+
+    @property
+    def outputs(self) -> list[Port]:
+        return _ports(self.output_names, returned(self.block)[: -self.grouping.states or None], self.grouping.outputs)
+
+    @property
+    def states(self) -> list[Port]:
+        first = len(self.block.args) - self.grouping.states
+        return _ports(self.input_names[first:], self.block.args[first:], ())
+
+    def expressions(self) -> Sequence[Dim]:
+        return dims_of(own for _, own in self.grouping.inputs + self.grouping.outputs)
+
     def verify_(self) -> None:
         if (count := len(returned(self.block))) != len(self.output_names):
             raise VerifyException(f"the graph names {len(self.output_names)} outputs and returns {count}")
+        if any(self.grouping):
+            for ports, values in ((self.inputs, self.block.args), (self.outputs, returned(self.block))):
+                parts = [part for port in ports + self.states for part in port.type.parts().values()]
+                if parts != [value.type for value in values]:
+                    raise VerifyException("the graph's tensors are not those of the values and states that it holds")
         _check_order(self.block, set())
 
     def print(self, printer: Printer) -> None:
         print_symbols(printer, self)
         printer.print_string(" ")
         print_arguments(printer, self.block, self.input_names)
-        printer.print_string(f" -> ({', '.join(map(quote, self.output_names))})")
+        printer.print_string(f" -> ({', '.join(map(quote, self.output_names))}){self.grouping}")
         print_body(printer, self.body)
 
     @classmethod
@@ -259,11 +329,12 @@ class GraphOp(StrataOp):
         exprs.declare_symbols()
         arguments, names = parse_arguments(exprs)
         outputs = exprs.list_of(exprs.string) if exprs.accept("->") else None
-        region = parser.parse_region(arguments)
-        block = region.detach_block(0)
+        grouping = Grouping.parse(exprs)
+        block = parser.parse_region(arguments).detach_block(0)
         if not isinstance(block.last_op, ReturnOp):
             parser.raise_error("a graph must end with strata.return")
-        return cls(block, names, [f"output_{i}" for i in range(len(returned(block)))] if outputs is None else outputs)
+        outputs = [f"output_{i}" for i in range(len(returned(block)))] if outputs is None else outputs
+        return cls(block, names, outputs, grouping)
 
 
 def _check_order(block: Block, defined: set[SSAValue]) -> None:
@@ -366,13 +437,6 @@ def declared_shapes(module: ModuleOp) -> dict[str, list[int | str]]:
 
 def set_module_entry(module: ModuleOp, key: str, entries: dict[str, Any]) -> None:
     module.attributes[key] = to_attribute(entries)
-
-
-class Port(NamedTuple):
-    """An input or an output of the model."""
-
-    name: str
-    type: ValueType
 
 
 STRATA = Dialect(

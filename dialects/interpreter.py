@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from onnx_strata.dialects import loop, scalar, tensor
-from onnx_strata.dialects.core import ConstantOp, ReturnOp, ShapeOp, returned
+from onnx_strata.dialects.core import ConstantOp, GraphOp, ReturnOp, ShapeOp, returned
 from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
-from onnx_strata.dialects.dtypes import DType
 from onnx_strata.dialects.evaluation import Evaluator
 from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.parts import blank, from_parts, to_parts
 from onnx_strata.dialects.types import TensorType, tensor_type
 
 Observer = Callable[[Operation, Sequence[Any]], None]
-
-
-def _blank(shape: Sequence[int], dtype: DType) -> Any:
-    return np.full(shape, scalar.zero(dtype).attr, dtype.numpy)
 
 
 class Interpreter:
@@ -32,16 +28,19 @@ class Interpreter:
         self.symbols: dict[Expr, int] = {}
         self._observe = observe
 
-    def run_graph(self, block: Block, inputs: Sequence[Any]) -> list[Any]:
-        """Binds the symbols in the arguments' shapes, and runs the block."""
-        for argument, array in zip(block.args, inputs, strict=True):
+    def run_graph(self, graph: GraphOp, feeds: Mapping[str, Any]) -> list[Any]:
+        """Binds the symbols in the inputs' shapes, and runs the graph once from a state of zeros."""
+        inputs = [array for name, own in graph.inputs for array in to_parts(name, own, feeds[name])]
+        inputs += [blank(part.shape, part.dtype) for port in graph.states for part in port.type.parts().values()]
+        for argument, array in zip(graph.block.args, inputs, strict=True):
             wanted = tensor_type(argument)
             for dim, actual in zip(wanted.shape, array.shape):
                 if isinstance(dim, Expr) and dim.lo <= actual <= dim.hi:
                     self.symbols.setdefault(dim, actual)
             if tuple(self.symbols.get(dim) if isinstance(dim, Expr) else dim for dim in wanted.shape) != array.shape:
                 raise RunError(Status.INPUT_SHAPE, f"an input has shape {list(array.shape)}, which is not {wanted}")
-        return self._run_block(block, inputs)
+        results = iter(self._run_block(graph.block, inputs))
+        return [from_parts(port.type, results) for port in graph.outputs]
 
     def _run_block(self, block: Block, inputs: Sequence[Any]) -> list[Any]:
         self.arrays.update(zip(block.args, inputs))
@@ -75,7 +74,7 @@ class Interpreter:
         for position, result in enumerate(map(tensor_type, op.results)):
             start = op.destination(position)
             shape = [number(dim) for dim in result.shape]
-            arrays.append(_blank(shape, result.dtype) if start is None else self.arrays[start].copy())
+            arrays.append(blank(shape, result.dtype) if start is None else self.arrays[start].copy())
         return arrays
 
     def _compute(self, op: tensor.ComputeOp) -> list[Any]:
@@ -156,7 +155,7 @@ def run_statements(statements: Iterable[loop.Statement], values: dict[Expr, int]
             buffers[op.write.attr][tuple(indices)] = value[()]
         elif isinstance(op, loop.LocalOp):
             local: TensorType = op.type
-            buffers[op.buffer] = _blank([int(dim) for dim in local.shape], local.dtype)
+            buffers[op.buffer] = blank([int(dim) for dim in local.shape], local.dtype)
         elif isinstance(op, loop.ForOp):
             for step in range(evaluate.number(op.extent)):
                 values[op.var] = step

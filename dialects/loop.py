@@ -498,15 +498,18 @@ class KernelOp(StrataOp):
 
 @irdl_op_definition
 class ProgramOp(StrataOp):
-    """The entry function. Its ports are the buffers `input_0`, ..., `output_0`, ...; the inputs bind their symbols."""
+    """The entry function. Its ports are the buffers `input_0`, `output_0`, `state_0`, ...; inputs bind their symbols."""
 
     name = "loop.program"
     ports = prop_def(PyAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
 
-    def __init__(self, inputs: Sequence[Port], outputs: Sequence[Port], body: Iterable[Operation]) -> None:
-        super().__init__(properties={"ports": PyAttr((tuple(inputs), tuple(outputs)))}, regions=[[Block(body)]])
+    def __init__(
+        self, inputs: Sequence[Port], outputs: Sequence[Port], body: Iterable[Operation], states: Sequence[Port] = ()
+    ) -> None:
+        ports = PyAttr((tuple(inputs), tuple(outputs), tuple(states)))
+        super().__init__(properties={"ports": ports}, regions=[[Block(body)]])
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -515,6 +518,10 @@ class ProgramOp(StrataOp):
     @property
     def outputs(self) -> tuple[Port, ...]:
         return self.ports.data[1]
+
+    @property
+    def states(self) -> tuple[Port, ...]:
+        return self.ports.data[2]
 
     def statements(self) -> list[Statement]:
         return statements_of(self.body.block)
@@ -530,7 +537,7 @@ class ProgramOp(StrataOp):
     def print(self, printer: Printer) -> None:
         print_symbols(printer, self)
         lists = [", ".join(f"{port.type} as {quote(port.name)}" for port in ports) for ports in self.ports.data]
-        printer.print_string(f" ({lists[0]}) -> ({lists[1]})")
+        printer.print_string(f" ({lists[0]}) -> ({lists[1]})" + f" states ({lists[2]})" * bool(self.states))
         print_body(printer, self.body)
 
     @classmethod
@@ -546,14 +553,15 @@ class ProgramOp(StrataOp):
         inputs = exprs.list_of(port)
         exprs.expect("->")
         outputs = exprs.list_of(port)
+        states = exprs.list_of(port) if exprs.accept("states") else []
         with exprs.scope():
-            buffers = port_buffers("input", inputs) | port_buffers("output", outputs)
+            buffers = port_buffers("input", inputs) | port_buffers("output", outputs) | port_buffers("state", states)
             exprs.buffers.update({name: (each.dtype, 1) for name, each in buffers.items()})
-            return cls(inputs, outputs, parse_block(exprs))
+            return cls(inputs, outputs, parse_block(exprs), states)
 
 
 def port_buffers(side: str, ports: Sequence[Port]) -> dict[str, TensorType]:
-    """The buffers behind the inputs or the outputs, by name."""
+    """The buffers behind the inputs, the outputs or the states, by name."""
     return {
         f"{side}_{position}{suffix}": part
         for position, port in enumerate(ports)

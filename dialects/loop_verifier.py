@@ -39,7 +39,8 @@ def verify_program(program: loop.ProgramOp) -> None:
     if isinstance(module, ModuleOp) and len(kernels) < len(loop.kernels_of(module)):
         raise VerifyException("two kernels have the same name")
     buffers = {name: _Buffer(each, False) for name, each in loop.port_buffers("input", program.inputs).items()}
-    buffers |= {name: _Buffer(each, True) for name, each in loop.port_buffers("output", program.outputs).items()}
+    written = loop.port_buffers("output", program.outputs) | loop.port_buffers("state", program.states)
+    buffers |= {name: _Buffer(each, True) for name, each in written.items()}
     _verify_block(program.statements(), ChainMap(buffers), frozenset(), kernels)
     bound = {dim for dim in dims_of(port.type for port in program.inputs) if isinstance(dim, Expr)}
     bound |= {s for op in loop.descend(program.statements()) if isinstance(op, loop.BindOp) for s in op.values}

@@ -238,5 +238,18 @@ def tensor_type(value: SSAValue) -> TensorType:
     return value.type
 
 
+def element_of(own: Any) -> Any:
+    """The tensor type inside a sequence, an optional or a map. Any other type is its own."""
+    return element_of(own.element) if isinstance(own, SequenceType | OptionalType | MapType) else own
+
+
+def with_shape(own: Any, shape: Iterable[Dim]) -> Any:
+    """The same type, with another shape for the tensors in it."""
+    if isinstance(own, TensorType):
+        return TensorType.of(own.dtype, shape)
+    inner = with_shape(own.element, shape)
+    return OptionalType(inner) if isinstance(own, OptionalType) else type(own)((inner, own.data[1]))
+
+
 def dims_of(types: Iterable[Attribute]) -> list[Dim]:
     return [dim for each in types if isinstance(each, ValueType) for dim in each.dims]

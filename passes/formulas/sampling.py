@@ -1,15 +1,143 @@
-"""Operators that draw random numbers."""
+"""Operators that draw random numbers.
+
+A number is a hash of the caller's seed, the count of calls, the node, the steps of the loops around it and the
+element's position. So it has no order of evaluation, and passes may fuse it as any other formula.
+"""
 
 from __future__ import annotations
 
-from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.dtypes import BOOL
-from onnx_strata.passes.formulas.language import Tensor, full
+import math
+import zlib
+from collections.abc import Callable, Sequence
+
+import onnx
+
+from onnx_strata.dialects import dtypes, scalar
+from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.dtypes import BOOL, F32, F64, I64, DType
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    elementwise,
+    exp,
+    flatten,
+    full,
+    log,
+    minimum,
+    primitive,
+    reduce_axes,
+    require,
+    sqrt,
+    where,
+)
 from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.routine import Routine
+
+RANDOM_OPERATORS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
-@lowers("Dropout", since=7)
-def dropout(x: Tensor, ratio: Tensor | float | None, training: Tensor | None, *, seed: int, opset: int) -> list[Tensor]:
-    if training is not None and training.array().any():
-        raise CompileError("training mode is not supported", help="export the model for inference")
-    return [x, full(x.shape, 1, BOOL if opset >= 10 else x.dtype)]
+def _mix(key: Expr, counter: Expr | int) -> Expr:
+    """SplitMix64's output number `counter`, from the state `key`."""
+    z = key + (scalar.unify(key, counter)[1] + 1) * 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    return z ^ (z >> 31)
+
+
+def draw(shape: Sequence[Dim], seed: float | None, element: Callable[[Expr], Expr]) -> Tensor:
+    """`element(bits)` for 64 random bits at each position."""
+    builder = current()
+    state = Tensor(builder.random_state())
+    stream = zlib.crc32(repr(([node.index for node in builder.nodes], list(builder.outputs), seed)).encode())
+    key = _mix(_mix(_mix(state.at(0), 0), state.at(1)), stream)
+    for step in builder.steps:
+        key = _mix(key, step)
+    keys = compute((), lambda: key)
+    return compute(shape, lambda *i: element(_mix(keys.at(), flatten(i, shape))))
+
+
+def advanced_random_state() -> Tensor:
+    """The state for the next call."""
+    state = Tensor(current().random_state())
+    return compute([2], lambda i: state.at(i) + i)
+
+
+def _unit(bits: Expr, dtype: DType) -> Expr:
+    """A float in [0, 1) from the highest bits."""
+    digits = 53 if dtype is F64 else 24
+    return cast(cast(bits >> (64 - digits), I64), F64 if dtype is F64 else F32) * 2.0**-digits
+
+
+@lowers("RandomUniform")
+def random_uniform(*, shape: Sequence[Dim], dtype: int, low: float, high: float, seed: float | None) -> Tensor:
+    own = dtypes.from_onnx(dtype)
+    return draw(shape, seed, lambda bits: cast(low + (high - low) * _unit(bits, own), own))
+
+
+@lowers("RandomNormal")
+def random_normal(*, shape: Sequence[Dim], dtype: int, mean: float, scale: float, seed: float | None) -> Tensor:
+    """Box and Muller's transform."""
+    own = dtypes.from_onnx(dtype)
+
+    def element(bits: Expr) -> Expr:
+        radius, angle = sqrt(-2 * log(1 - _unit(bits, own))), 2 * math.pi * _unit(_mix(bits, 0), own)
+        return cast(mean + scale * radius * primitive("cos")(angle), own)
+
+    return draw(shape, seed, element)
+
+
+@lowers("RandomUniformLike", widen=False)
+def random_uniform_like(x: Tensor, *, dtype: int | None, low: float, high: float, seed: float | None) -> Tensor:
+    return random_uniform(shape=x.shape, dtype=dtype or x.dtype.onnx, low=low, high=high, seed=seed)
+
+
+@lowers("RandomNormalLike", widen=False)
+def random_normal_like(x: Tensor, *, dtype: int | None, mean: float, scale: float, seed: float | None) -> Tensor:
+    return random_normal(shape=x.shape, dtype=dtype or x.dtype.onnx, mean=mean, scale=scale, seed=seed)
+
+
+@lowers("Bernoulli", widen=False)
+def bernoulli(p: Tensor, *, dtype: int | None, seed: float | None) -> Tensor:
+    """1 with probability p, as the specification's text says. Its function body gives the opposite."""
+    chances, own = p.astype(p.dtype.widened), dtypes.from_onnx(dtype or p.dtype.onnx)
+    draws = draw(p.shape, seed, lambda bits: _unit(bits, p.dtype))
+    return elementwise(lambda u, chance: cast(u < chance, own), draws, chances)
+
+
+@lowers("Multinomial")
+def multinomial(logits: Tensor, *, sample_size: int, dtype: int = onnx.TensorProto.INT32, seed: float | None) -> Tensor:
+    """A binary search of each draw in the running sum of its row's weights."""
+    (batch, classes), own = logits.shape, dtypes.from_onnx(dtype)
+    require(scalar.unify(classes)[0] > 0, "there are no classes")
+    weights = elementwise(lambda x: cast(exp(x), F64), logits - reduce_axes("max", logits, [1]))
+    draws, r = draw([batch, sample_size], seed, lambda bits: _unit(bits, F64)), Routine()
+    y, sums = r.array(own, draws.shape), r.array(F64, [classes])
+    for b in r.range(batch):
+        for c in r.range(classes):
+            sums[c] = sums[c - 1] + weights.at(b, c)
+        for s in r.range(sample_size):
+            goal, low, high = r.let(draws.at(b, s) * sums[classes - 1]), r.variable(0), r.variable(classes)
+            with r.repeat(low.get < high.get):
+                middle = r.let((low.get + high.get) // 2)
+                above = r.let(sums[middle] <= goal)
+                low.set(where(above, middle + 1, low.get))
+                high.set(where(above, high.get, middle))
+            y[b, s] = cast(minimum(low.get, classes - 1), own)
+    return r.finish(y)[0]
+
+
+@lowers("Dropout")
+def dropout(
+    x: Tensor, ratio: Tensor | float = 0.5, training: Tensor | None = None, *, seed: int, is_test: int, opset: int
+) -> list[Tensor]:
+    active = scalar.unify(is_test == 0 if training is None else training.item())[0]
+    mask_type = BOOL if opset >= 10 else x.dtype
+    if active.op == "const" and not active:
+        return [x, full(x.shape, 1, mask_type)]
+    share = where(active, cast(ratio.item() if isinstance(ratio, Tensor) else ratio, x.dtype), 0)
+    require((share >= 0) & (share < 1), "the ratio is outside [0, 1)", Status.VALUE)
+    kept = draw(x.shape, seed, lambda bits: _unit(bits, x.dtype) >= share)
+    return [elementwise(lambda v, keep: v * cast(keep, x.dtype) * (1 / (1 - share)), x, kept), kept.astype(mask_type)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnx_strata.dialects import dtypes, index, scalar
-from onnx_strata.dialects.diagnostics import InvalidShapeError, Status
+from onnx_strata.dialects.diagnostics import CompileError, Status
 from onnx_strata.dialects.dtypes import F32, F64, I64, INDEX, STRING
 from onnx_strata.dialects.expr import Dim, Expr, to_dim
 from onnx_strata.dialects.types import spell_shape
@@ -17,7 +17,6 @@ from onnx_strata.passes.formulas.language import (
     axis_of,
     broadcast_shapes,
     cast,
-    ceildiv,
     clamp,
     compute,
     constant,
@@ -53,7 +52,9 @@ def range_operator(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     first, last, step = start.item(), limit.item(), delta.item()
     require(~equal(step, 0), "delta is zero", Status.VALUE)
     if step.op == "const" and step.dtype.is_integer:
-        count = ceildiv(cast(last - first if step.attr > 0 else first - last, INDEX), abs(step.attr))
+        low, high = (cast(end, I64) for end in ((first, last) if step.attr > 0 else (last, first)))
+        # Divided in 64 bits, since the span may be far past what an index holds.
+        count = cast((maximum(high - low, 0) + (abs(step.attr) - 1)) / abs(step.attr), INDEX)
     else:
         count = cast(primitive("ceil")((cast(last, F64) - cast(first, F64)) / cast(step, F64)), INDEX)
     return compute([maximum(count, 0)], lambda i: first + cast(i, step.dtype) * step)
@@ -107,7 +108,8 @@ def squeeze(x: Tensor, axes: Tensor | Sequence[int] | None) -> Tensor:
     gone = axes_of(axes, x.rank) if axes is not None else []
     if not gone:
         if any(equal(n, 1).op != "const" for n in x.shape):
-            raise InvalidShapeError(f"without axes, the rank of the result depends on the extents of {x}")
+            message = f"without axes, the rank of the result depends on the extents of {x}"
+            raise CompileError(message, help="give it axes, or fix those extents with --dim or --input-shape")
         gone = [d for d, n in enumerate(x.shape) if n == 1]
     require(scalar.all_of(equal(x.shape[d], 1) for d in gone), f"axes {gone} of {x} do not all have one element")
     kept = [d for d in range(x.rank) if d not in gone]

@@ -9,7 +9,7 @@ from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.diagnostics import Status
 from onnx_strata.dialects.dtypes import I64, INDEX
 from onnx_strata.dialects.expr import Expr
-from onnx_strata.dialects.types import MapType, OptionalType, SequenceType, TensorType, ValueType
+from onnx_strata.dialects.types import MapType, OptionalType, SequenceType, TensorType, ValueType, varying, with_shape
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.containers import Map, Optional, Packed
 from onnx_strata.passes.formulas.language import Tensor, cast, compute, equal, reduce_over, require, where
@@ -29,6 +29,8 @@ def assemble(value_type: Any, parts: Iterator[Tensor]) -> Value:
 
 def argument(builder: Builder, value_type: ValueType, name: str = "") -> Value:
     """A value of this type, held in new arguments of the builder's block. `name` is the graph input that it is."""
+    if name and isinstance(value_type, SequenceType | OptionalType):  # each of a caller's tensors has its own shape
+        value_type = with_shape(value_type, [varying(n.lo, n.hi) for n in map(index.lift, value_type.dims)])
     values = [builder.block.insert_arg(part, len(builder.block.args)) for part in value_type.parts().values()]
     builder.input_names.update(dict.fromkeys(values, name))
     return assemble(value_type, map(Tensor, values))

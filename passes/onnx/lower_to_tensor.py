@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from onnx_strata.dialects import index
-from onnx_strata.dialects.core import GraphOp, ReturnOp, declared_shapes, graph_of
+from onnx_strata.dialects.core import MODEL, RANDOM, GraphOp, Grouping, ReturnOp, declared_shapes, graph_of, module_entry
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.onnx import opsets_of
@@ -19,8 +19,9 @@ from onnx_strata.dialects.types import UNKNOWN, ValueType, dims_of
 from onnx_strata.passes.base import Pass, erase_dead
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.language import Tensor, compute, require_shape
+from onnx_strata.passes.formulas.sampling import advanced_random_state
 from onnx_strata.passes.formulas.tracer import Tracer, Value, refuse_unsupported
-from onnx_strata.passes.formulas.values import argument
+from onnx_strata.passes.formulas.values import argument, received
 
 
 @dataclass(frozen=True)
@@ -44,16 +45,32 @@ class LowerToTensor(Pass):
             arguments.append(argument(builder, input_type, name))
         for old, new in zip(graph.block.args, arguments):
             new.parts()[0].value.name_hint = old.name_hint
-        results = Tracer(builder, opsets_of(module)).trace_block(graph.block, arguments)
-        given = set(index.symbols(dims_of(graph.block.arg_types)))
         with builder.node(()):
+            values = list(map(received, arguments, graph.input_names))
+            results = Tracer(builder, opsets_of(module)).trace_block(graph.block, values)
+            given = set(index.symbols(dims_of(graph.block.arg_types)))
             results = [
                 _as_declared(y, builder.declared.get(name), given, name) for y, name in zip(results, graph.output_names)
             ]
-        block.add_op(ReturnOp([part.value for result in results for part in result.parts()]))
-        module.body.block.insert_op_before(GraphOp(block, graph.input_names, graph.output_names), graph)
+            states = {}
+            if builder.random is not None or module_entry(module, MODEL).get("random"):
+                states[RANDOM] = advanced_random_state()
+            block.add_op(ReturnOp([part.value for result in [*results, *states.values()] for part in result.parts()]))
+        (ins, held_ins), (outs, held_outs) = _spread(graph.input_names, arguments), _spread(graph.output_names, results)
+        lowered = GraphOp(block, [*ins, *states], [*outs, *states], Grouping(held_ins, held_outs, len(states)))
+        module.body.block.insert_op_before(lowered, graph)
         module.body.block.erase_op(graph)
         erase_dead(module)
+
+
+def _spread(names: Sequence[str], values: Sequence[Value]) -> tuple[list[str], tuple[tuple[int, ValueType], ...]]:
+    """A name for each tensor of the values, and where those that are no tensors start."""
+    spread: list[str] = []
+    held = []
+    for name, value in zip(names, values):
+        held += [] if isinstance(value, Tensor) else [(len(spread), value.type)]
+        spread += [name + suffix for suffix in value.type.parts()]
+    return spread, tuple(held)
 
 
 def _as_declared(output: Value, declared: Sequence[int | str] | None, given: set[Expr], name: str) -> Value:

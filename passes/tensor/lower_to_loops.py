@@ -16,7 +16,6 @@ from onnx_strata.dialects.core import (
     ConstantOp,
     GraphOp,
     Node,
-    Port,
     ShapeOp,
     StrataOp,
     graph_of,
@@ -45,13 +44,12 @@ class LowerToLoops(Pass):
     def run(self, module: ModuleOp) -> None:
         graph = graph_of(module)
         _refuse_unbounded(graph)
-        inputs = [Port(name, tensor_type(value)) for name, value in zip(graph.input_names, graph.block.args)]
-        outputs = [Port(name, tensor_type(value)) for name, value in zip(graph.output_names, returned(graph.block))]
-        lowering = _Lowering()
-        lowering.buffers.update(zip(graph.block.args, loop.port_buffers("input", inputs)))
-        body = lowering.lower_into(graph.block, list(loop.port_buffers("output", outputs)))
+        lowering, states = _Lowering(), list(loop.port_buffers("state", graph.states))
+        lowering.buffers.update(zip(graph.block.args, [*loop.port_buffers("input", graph.inputs), *states]))
+        body = lowering.lower_into(graph.block, list(loop.port_buffers("output", graph.outputs)), states)
+        program = loop.ProgramOp(graph.inputs, graph.outputs, [*lowering.weights, *body], graph.states)
         module.body.block.erase_op(graph)
-        module.body.block.add_ops([*lowering.kernels, loop.ProgramOp(inputs, outputs, [*lowering.weights, *body])])
+        module.body.block.add_ops([*lowering.kernels, program])
 
 
 def _refuse_unbounded(graph: GraphOp) -> None:
@@ -95,12 +93,12 @@ class _Lowering:
         self.weights: list[loop.WeightOp] = []
         self._names: Counter[str] = Counter()
 
-    def lower_into(self, block: Block, targets: Sequence[str], carried: bool = False) -> list[loop.Statement]:
-        """The statements of a block that leave its results in `targets`; with `carried`, its arguments are there."""
-        lowering = _BlockLowering(self, block, [] if carried else targets, carried)
+    def lower_into(self, block: Block, targets: Sequence[str], carried: Sequence[str] = ()) -> list[loop.Statement]:
+        """The statements of a block that leave its results in `targets`, and then in `carried`, its last arguments."""
+        lowering = _BlockLowering(self, block, targets, block.args[len(block.args) - len(carried) :])
         for op in list(block.ops)[:-1]:
             lowering.lower(op)
-        lowering.move(returned(block), targets)
+        lowering.move(returned(block), [*targets, *carried])
         return lowering.statements
 
     def fresh(self, stem: str) -> str:
@@ -116,8 +114,8 @@ class _Lowering:
 
 
 class _BlockLowering:
-    def __init__(self, outer: _Lowering, block: Block, targets: Sequence[str], owns_arguments: bool) -> None:
-        self.outer, self.block, self.owns_arguments = outer, block, owns_arguments
+    def __init__(self, outer: _Lowering, block: Block, targets: Sequence[str], carried: Sequence[SSAValue]) -> None:
+        self.outer, self.block, self.carried = outer, block, carried
         self.buffers = outer.buffers
         self.statements: list[loop.Statement] = []
         self.last_user = {value: op for op in block.ops for inner in op.walk() for value in inner.operands}
@@ -138,10 +136,8 @@ class _BlockLowering:
     def _is_expendable(self, value: SSAValue, op: Operation) -> bool:
         """Whether `op` may overwrite the value's buffer."""
         owner = value.owner
-        owned = (
-            self.owns_arguments
-            if owner is self.block
-            else owner.parent is self.block and not isinstance(owner, ConstantOp)
+        owned = value in self.carried or (
+            isinstance(owner, Operation) and owner.parent is self.block and not isinstance(owner, ConstantOp)
         )
         uses = sum(operand is value for inner in op.walk() for operand in inner.operands)
         if isinstance(op, tensor.ComputeOp):
@@ -231,7 +227,7 @@ class _BlockLowering:
             self.buffers[argument] = self.buffers[result]
         targets = [self.buffers[result] for result in op.results]
         self.statements += self._bind({done: 0, **op.extents_from(op.initial)})
-        body = self._bind({step: done}) + self.outer.lower_into(op.block, targets, carried=True)
+        body = self._bind({step: done}) + self.outer.lower_into(op.block, (), targets)
         body += self._bind({done: step + 1, **op.extents_from(returned(op.block))})
         going = scalar.load(targets[0], [0], BOOL) if op.conditional else index.TRUE
         self.statements.append(loop.WhileOp.of((done < trips) & going, body))

@@ -40,6 +40,14 @@ def _bounds(arrays: Sequence[Any]) -> tuple[Extent, ...]:
     return tuple((min(extents), max(extents)) for extents in zip(*(array.shape for array in arrays)))
 
 
+def _empty_shape(value: onnx.ValueInfoProto) -> tuple[Extent, ...]:
+    """For a sequence or an optional that holds no tensor to go by."""
+    declared = value.type
+    while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        declared = getattr(declared, kind).elem_type
+    return tuple(max(dim.dim_value, 0) for dim in declared.tensor_type.shape.dim)
+
+
 class PreparedModel(base.BackendRep):
     """`specialised` names the inputs whose values the C was compiled for."""
 
@@ -69,13 +77,20 @@ class PreparedModel(base.BackendRep):
     def _session(self, feeds: Mapping[str, Any]) -> Session:
         free = {name: _arrays(value) for name, value in feeds.items() if name not in self.specialised}
         shapes = {name: _bounds(arrays) for name, arrays in free.items() if arrays}
+        for value in graph_inputs(self._model.graph):
+            given = feeds.get(value.name)
+            if isinstance(given, dict):
+                whole = any(node.op_type == "CastMap" and value.name in node.input and not any(a.s == b"SPARSE" for a in node.attribute) for node in self._model.graph.node)
+                shapes |= {value.name: (len(given),)} if whole else {}
+            elif not _arrays(given):
+                shapes[value.name] = _empty_shape(value)
         texts = [
             x for value in feeds.values() for array in _arrays(value) if array.dtype.kind in "OSU" for x in array.flat
         ]
         longest = max((len(text if isinstance(text, bytes) else encoded(text)) for text in texts), default=0)
         bounds = {
             "max_string": max(Settings.max_string, 2 * longest),
-            "max_sequence": max([Settings.max_sequence, *map(len, free.values())]),
+            "max_sequence": max([Settings.max_sequence, *(2 * len(arrays) for arrays in free.values())]),
         }
         fixed = [numpy_helper.from_array(feeds[name], name) for name in self.specialised]
         key = (*shapes.items(), *bounds.values(), *(tensor.SerializeToString() for tensor in fixed))

@@ -12,9 +12,10 @@ from typing import Any
 from onnx import TypeProto, helper
 from xdsl.ir import Attribute
 
-from onnx_strata.dialects import dtypes
+from onnx_strata.dialects import dtypes, index
+from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.dialects.types import MapType, OptionalType, SequenceType, TensorType
+from onnx_strata.dialects.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType
 
 UNNAMED = "?"
 """How the symbol of a dimension that has no name starts."""
@@ -26,6 +27,26 @@ def declared_dims(declared: TypeProto) -> list[int | str]:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param.strip("?")
         for dim in declared.tensor_type.shape.dim
     ]
+
+
+def declared_type(declared: TypeProto, name: str, capacity: int = 0, rank: int | None = None) -> ValueType:
+    """The IR's type for the value `name`. With `rank`, a tensor that declares no shape has that many open extents."""
+    kind = declared.WhichOneof("value")
+    if kind in ("sequence_type", "optional_type"):
+        inner = declared_type(getattr(declared, kind).elem_type, name, capacity, rank)
+        if kind == "optional_type" and isinstance(inner, TensorType | SequenceType):
+            return OptionalType(inner)
+        if isinstance(inner, TensorType):
+            return SequenceType.of(inner, capacity)
+        if inner == UNKNOWN:
+            return UNKNOWN
+    if kind != "tensor_type":
+        raise CompileError("its type is no tensor, sequence of tensors, or optional of those")
+    dtype = dtypes.from_onnx(declared.tensor_type.elem_type)
+    if rank is None and not declared.tensor_type.HasField("shape"):
+        return UNKNOWN
+    extents = enumerate(declared_dims(declared) or [""] * (rank or 0))
+    return TensorType.of(dtype, [n if isinstance(n, int) else index.symbol(n or f"{UNNAMED}{name}.{d}") for d, n in extents])
 
 
 def describe(declared: TypeProto, with_shape: bool = True) -> Any:
@@ -51,12 +72,14 @@ def describe_inferred(own: Attribute, named: Container[Expr]) -> Any:
     if isinstance(own, TensorType):
         return {own.dtype.name: [extent(dim) for dim in own.shape]}
     if isinstance(own, SequenceType):
-        return {"sequence": own.element.dtype.name}
+        regular = all(isinstance(dim, int) or dim in named for dim in own.dims) and own.capacity
+        return {"sequence": describe_inferred(own.element, named) if regular else own.element.dtype.name}
     if isinstance(own, OptionalType):
         return {"optional": describe_inferred(own.element, named)}
     if isinstance(own, MapType):
         key = dtypes.STRING if any(isinstance(key, str) for key in own.keys) else dtypes.I64
-        return {"sequence": {"map": [key.name, own.element.dtype.name]}}
+        one = {"map": [key.name, own.element.dtype.name]}
+        return {"sequence": one} if len(own.dims) > 1 else one
     return ""
 
 

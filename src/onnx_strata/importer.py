@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,16 +11,16 @@ import onnx
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
-from onnx_strata.declared_types import UNNAMED, declared_dims, describe
+from onnx_strata.declared_types import UNNAMED, declared_dims, declared_type, describe
 from onnx_strata.dialects import dtypes, index
 from onnx_strata.dialects.core import MODEL, GraphOp, hint, set_module_entry
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.expr import Dim
-from onnx_strata.dialects.onnx import OPSETS, OnnxOp, newest_opset
-from onnx_strata.dialects.onnx_protos import NodeReader, graph_inputs, imported_opsets
+from onnx_strata.dialects.onnx import OPSETS, OnnxOp, is_op, newest_opset
+from onnx_strata.dialects.onnx_protos import NodeReader, attribute_value, graph_inputs, imported_opsets
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType
+from onnx_strata.dialects.types import UNKNOWN, MapType, TensorType, ValueType
 from onnx_strata.model_file import ModelFile
+from onnx_strata.passes.formulas.sampling import RANDOM_OPERATORS
 from onnx_strata.passes.formulas.tracer import is_supported
 
 
@@ -35,7 +34,7 @@ def import_model(model: ModelFile, settings: Settings) -> ModuleOp:
     names = [value.name for value in inputs]
     if twice := [name for n, name in enumerate(names) if name in names[:n]]:
         raise CompileError(f"two inputs are named '{twice[0]}'")
-    block = Block(arg_types=[_input_type(value) for value in inputs])
+    block = Block(arg_types=[_input_type(value, graph, settings) for value in inputs])
     for name, argument in zip(names, block.args):
         argument.name_hint = hint(name)
     reader = NodeReader(opsets, proto.functions)
@@ -49,7 +48,7 @@ def import_model(model: ModelFile, settings: Settings) -> ModuleOp:
     module = ModuleOp([GraphOp(block, names, [value.name for value in graph.output])])
     settings.store(module)
     set_module_entry(module, OPSETS, {domain or "ai.onnx": version for domain, version in opsets.items()})
-    set_module_entry(module, MODEL, _description(model, reader))
+    set_module_entry(module, MODEL, _description(model, reader, block))
     return module
 
 
@@ -65,27 +64,31 @@ def _keep_declared_types(block: Block, graph: onnx.GraphProto, opsets: Mapping[s
         if isinstance(op, OnnxOp) and not has_formula(op, opsets):
             for result, name in zip(op.results, op.names):
                 if name in declared:
-                    result._type = _tensor_type(declared[name], "value")
+                    result._type = declared_type(declared[name].type, name)
 
 
-def _input_type(value: onnx.ValueInfoProto) -> ValueType:
-    if not value.type.HasField("tensor_type"):
-        raise CompileError(f"input '{value.name}' is no tensor")
-    return _tensor_type(value, "input")
-
-
-def _tensor_type(value: onnx.ValueInfoProto, role: str) -> ValueType:
+def _input_type(value: onnx.ValueInfoProto, graph: onnx.GraphProto, settings: Settings) -> ValueType:
     try:
-        dtype = dtypes.from_onnx(value.type.tensor_type.elem_type)
+        if value.type.HasField("map_type"):
+            return _map_type(value, graph)
+        return declared_type(value.type, value.name, settings.max_sequence)
     except CompileError as error:
-        raise CompileError(f"{role} '{value.name}': {error.message}") from error
-    if not value.type.tensor_type.HasField("shape"):
-        return UNKNOWN
-    shape: list[Dim] = [
-        dim if isinstance(dim, int) else index.symbol(dim or f"{UNNAMED}{value.name}.{axis}", 0, math.inf)
-        for axis, dim in enumerate(declared_dims(value.type))
-    ]
-    return TensorType.of(dtype, shape)
+        raise CompileError(f"input '{value.name}': {error.message}") from error
+
+
+def _map_type(value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> MapType:
+    """A map is given as an array of its values, for the keys that its readers know, or else in the order of its keys."""
+    keys: dict[int | str, None] = {}
+    readers = [node for node in graph.node if value.name in node.input]
+    for node in readers:
+        given = {attribute.name: attribute_value(attribute) for attribute in node.attribute}
+        sparse = range(given.get("max_map", 1) if given.get("map_form") == "SPARSE" else 0)
+        known = given.get("string_vocabulary") or given.get("int64_vocabulary") or sparse
+        if not known and len(readers) > 1:
+            raise CompileError("a map that is read whole can have no other reader")
+        keys |= dict.fromkeys(known)
+    dtype = dtypes.from_onnx(value.type.map_type.value_type.tensor_type.elem_type)
+    return MapType.of(TensorType.of(dtype, [len(keys) or index.symbol(f"{UNNAMED}{value.name}.0")]), list(keys))
 
 
 def _ports(graph: onnx.GraphProto) -> dict[str, list[Any]]:
@@ -95,7 +98,7 @@ def _ports(graph: onnx.GraphProto) -> dict[str, list[Any]]:
     }
 
 
-def _description(model: ModelFile, reader: NodeReader) -> dict[str, Any]:
+def _description(model: ModelFile, reader: NodeReader, block: Block) -> dict[str, Any]:
     proto, graph = model.proto, model.proto.graph
     entries = {
         "file": Path(model.path).name.encode(errors="replace").decode(),
@@ -110,10 +113,11 @@ def _description(model: ModelFile, reader: NodeReader) -> dict[str, Any]:
         "graph_doc": graph.doc_string,
         "metadata": {entry.key: entry.value for entry in proto.metadata_props},
         "unranked_inputs": {
-            value.name: value.type.tensor_type.elem_type
-            for value in graph.input
-            if value.type.HasField("tensor_type") and not value.type.tensor_type.HasField("shape")
+            value.name: describe(value.type)
+            for value, own in zip(graph_inputs(graph), block.arg_types)
+            if own == UNKNOWN
         },
+        "random": int(any(is_op(op, *RANDOM_OPERATORS) for op in block.walk())),
         "output_shapes": {v.name: declared_dims(v.type) for v in graph.output if v.type.tensor_type.HasField("shape")},
         "output_types": {value.name: describe(value.type, with_shape=False) for value in graph.output},
         "subgraphs": {place: _ports(subgraph) for place, subgraph in reader.subgraphs.items()},

@@ -9,12 +9,13 @@ from typing import TypeAlias
 
 from xdsl.dialects.builtin import ModuleOp
 
-from onnx_strata.dialects import dtypes, index
+from onnx_strata.declared_types import UNNAMED, declared_type, type_proto
+from onnx_strata.dialects import index
 from onnx_strata.dialects.core import MODEL, GraphOp, PyAttr, ShapeOp, graph_of, module_entry
 from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.expr import Dim, Expr, substitute
-from onnx_strata.dialects.types import TensorType, dims_of
-from onnx_strata.importer import UNNAMED
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.types import UNKNOWN, TensorType, dims_of, element_of, with_shape
 
 Extent: TypeAlias = int | tuple[int, int]
 """A fixed extent, or the lowest and the highest."""
@@ -50,10 +51,11 @@ def set_input_shapes(
     chosen: dict[Expr, Dim] = {named[name]: _as_dim(name, extent) for name, extent in (dims or {}).items()}
     shaped = {}
     for name, extents in (input_shapes or {}).items():
-        own = inputs[name].type
-        if not isinstance(own, TensorType):
-            dtype = dtypes.from_onnx(module_entry(module, MODEL).get("unranked_inputs", {}).get(name, 0))
-            own = TensorType.of(dtype, [index.symbol(f"{UNNAMED}{name}.{axis}") for axis in range(len(extents))])
+        whole = inputs[name].type
+        if whole == UNKNOWN:
+            declared = type_proto(module_entry(module, MODEL).get("unranked_inputs", {}).get(name))
+            whole = declared_type(declared, name, Settings.of(module).max_sequence, len(extents))
+        own = element_of(whole)
         if len(extents) != len(own.shape):
             raise CompileError(f"input '{name}' is {own}, and is given a shape of {len(extents)} dimensions")
         shape = []
@@ -63,7 +65,7 @@ def set_input_shapes(
                 raise CompileError(f"input '{name}' is {own}, so its dimension {axis} cannot be {extent}")
             shared = _as_dim(dim.attr[0], extent) if isinstance(dim, Expr) else dim
             shape.append(shared if isinstance(dim, int) or chosen.setdefault(dim, shared) == shared else alone)
-        shaped[name] = TensorType.of(own.dtype, shape)
+        shaped[name] = with_shape(whole, shape)
     _substitute(module, chosen)
     for name, own in shaped.items():
         inputs[name]._type = own
@@ -72,8 +74,8 @@ def set_input_shapes(
 def _substitute(module: ModuleOp, chosen: Mapping[Expr, Dim]) -> None:
     values = {symbol: index.lift(dim) for symbol, dim in chosen.items()}
     for value in [*graph_of(module).block.args, *(result for op in module.walk() for result in op.results)]:
-        if isinstance(own := value.type, TensorType) and not own.is_static:
-            value._type = TensorType.of(own.dtype, substitute([index.lift(dim) for dim in own.shape], values))
+        if index.symbols(shape := dims_of([value.type])):
+            value._type = with_shape(value.type, substitute([index.lift(dim) for dim in shape], values))
     for op in module.walk():
         if isinstance(op, ShapeOp):
             op.properties["items"] = PyAttr(tuple(substitute(op.expressions(), values)))
@@ -94,9 +96,9 @@ def close_input_shapes(module: ModuleOp) -> list[str]:
 
 
 def refuse_open_inputs(graph: GraphOp) -> None:
-    for name, own in zip(graph.input_names, graph.block.arg_types):
+    for name, own in zip(graph.input_names, map(element_of, graph.block.arg_types)):
         for dim in dims_of([own]):
-            if isinstance(own, TensorType) and math.isinf(index.largest(dim)):
+            if math.isinf(index.largest(dim)):
                 flags = f"fix it with {_flag(dim, name, own, 'N')}, or bound it with {_flag(dim, name, own, '1..N')}"
                 other = (
                     "--dim does the same by name"

@@ -15,7 +15,7 @@ from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.expr import Dim, Expr, walk
 from onnx_strata.dialects.settings import KEY, Settings
 from onnx_strata.dialects.text import levels_of
-from onnx_strata.dialects.types import TensorType, dims_of
+from onnx_strata.dialects.types import TensorType, dims_of, element_of
 from onnx_strata.importer import UNNAMED
 from onnx_strata.input_shapes import Extent, set_input_shapes
 
@@ -59,8 +59,8 @@ def _is_scheduled(module: ModuleOp) -> bool:
 
 def _input_types(module: ModuleOp) -> dict[str, Any]:
     if levels_of(module) == {"loop"}:
-        return dict(loop.program_of(module).inputs)
-    return dict(zip(graph_of(module).input_names, graph_of(module).block.arg_types))
+        return {name: element_of(own) for name, own in loop.program_of(module).inputs}
+    return {name: element_of(own) for name, own in graph_of(module).inputs}
 
 
 def has_open_inputs(module: ModuleOp) -> bool:

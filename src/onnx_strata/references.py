@@ -14,6 +14,7 @@ from onnx_strata.dialects.core import Node, graph_of
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.evaluator import Evaluator
 from onnx_strata.model_file import ModelFile
+from onnx_strata.passes.formulas.sampling import RANDOM_OPERATORS
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.snapshots import Snapshot
 
@@ -28,6 +29,8 @@ class UnavailableError(Exception):
 
 
 def onnx_runtime(model: ModelFile) -> Reference:
+    if any(node.op_type in RANDOM_OPERATORS for node in model.proto.graph.node):
+        raise UnavailableError("ONNX Runtime draws other random numbers")
     try:
         import onnxruntime
     except ImportError as error:
@@ -60,7 +63,7 @@ def interpreter(module: ModuleOp) -> Reference:
     graph = graph_of(module)
 
     def run(feeds: Mapping[str, Any]) -> list[Any]:
-        return Interpreter().run_graph(graph.block, [feeds[name] for name in graph.input_names])
+        return Interpreter().run_graph(graph, feeds)
 
     return Reference("the interpreter on the unoptimised model, which checks the passes but not the formulas", run)
 
@@ -84,7 +87,7 @@ def formula_values(model: ModelFile, feeds: Mapping[str, Any]) -> Snapshot:
 def _snapshot(model: ModelFile, values: Mapping[str, Any]) -> Snapshot:
     graph = model.proto.graph
     tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
-    snapshot = Snapshot({value.name: tensors[value.name] for value in graph.output if value.name in tensors})
+    snapshot = Snapshot({value.name: values[value.name] for value in graph.output})
     for position, node in enumerate(graph.node):
         for name in filter(tensors.__contains__, node.output):
             snapshot.add(name, tensors[name], [Node(str(position), node.op_type, node.name)])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +20,10 @@ from onnx_strata.c.storage import from_memory, to_memory
 from onnx_strata.dialects import dtypes, loop
 from onnx_strata.dialects.diagnostics import CompileError, RunError, Status, suggest
 from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.parts import from_parts, to_parts
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import runs_here
+from onnx_strata.dialects.types import OptionalType
 from onnx_strata.files import write_files
 from onnx_strata.passes.loop.liveness import byte_size
 from onnx_strata.toolchain import build_library
@@ -34,7 +38,10 @@ class PortInfo(NamedTuple):
 
 
 class Session:
-    """A loaded program, called like an ONNX Runtime session. Threads may share one: each has its own arena."""
+    """A loaded program, called like an ONNX Runtime session. Threads may share one: each has its own arena.
+
+    A model's state belongs to the session, so calls to a model that has one take turns.
+    """
 
     def __init__(self, module: ModuleOp, cflags: Sequence[str] = ()) -> None:
         self._settings, self._interface = Settings.of(module), Interface.of(module)
@@ -48,10 +55,21 @@ class Session:
         pointers = ", ".join(["void *"] * len(self._interface.parameters("net")))
         members = " ".join(self._interface.dims_members()) if self._has_dims else "int unused;"
         self._ffi.cdef(f"typedef struct {{ {members} }} net_dims; int net_run({pointers});")
+        self._ffi.cdef(f"typedef struct {{ {' '.join(self._interface.state_members(self._settings)) or 'int unused;'} }} net_state;")
+        self._ffi.cdef("void net_reset(net_state *, uint64_t);")
         with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
             files, library = write_files(Path(folder), print_c(module)), Path(folder, "net.so")
             build_library([file for file in files if file.suffix == ".c"], library, target, cflags)
             self._library: Any = self._ffi.dlopen(str(library))
+        self._states = [self._ffi.new("net_state *")] if self._interface.states else []
+        self._lock: Any = threading.Lock() if self._states else nullcontext()
+        self.reset()
+
+    def reset(self, seed: int = 0) -> None:
+        """Starts the model's state anew, if it has one. `seed` is that of its random operators."""
+        with self._lock:
+            for state in self._states:
+                self._library.net_reset(state, seed)
 
     def get_inputs(self) -> list[PortInfo]:
         return [_describe(argument) for argument in self._interface.inputs]
@@ -65,22 +83,35 @@ class Session:
         places = {argument.port.name: n for n, argument in enumerate(outputs)}
         _require_known("output", output_names or (), places)
         _require_known("input", input_feed, {argument.port.name: 0 for argument in inputs})
-        arrays = [_input_array(argument, input_feed) for argument in inputs]
+        parts = [_input_parts(argument, input_feed) for argument in inputs]
+        arrays = [each[0] for each in parts]
         _check_shapes(inputs, arrays)
         dims: Any = ffi.new("net_dims *")
-        for argument, array in zip(inputs, arrays) if self._has_dims else ():
-            setattr(dims, argument.name, array.shape)
+        for argument, (array, *others) in zip(inputs, parts) if self._has_dims else ():
+            for name, value in zip(argument.fields(), [other.tolist() for other in others] or [array.shape]):
+                setattr(dims, name, value)
         buffers = [np.empty(byte_size(argument.data, self._settings), np.uint8) for argument in outputs]
         held = [to_memory(x, argument.data.dtype, self._settings.max_string) for argument, x in zip(inputs, arrays)]
         pointers = [ffi.from_buffer(data) for data in held + buffers]
-        if status := self._library.net_run(self._arena(), *[dims] * self._has_dims, *pointers):
+        with self._lock:
+            status = self._library.net_run(self._arena(), *[dims] * self._has_dims, *self._states, *pointers)
+        if status:
             raise self._error(Status(status))
-        results = []
-        for argument, buffer in zip(outputs, buffers):
-            own = argument.data.shape
-            shape = list(getattr(dims, argument.name))[: len(own)] if self._has_dims else own
-            results.append(from_memory(buffer, argument.data.dtype, shape, self._settings.max_string))
+        results = [self._output(argument, buffer, dims) for argument, buffer in zip(outputs, buffers)]
         return [results[places[name]] for name in output_names] if output_names else results
+
+    def _output(self, argument: Argument, buffer: Any, dims: Any) -> Any:
+        shape: Any = argument.data.shape
+        others = []
+        for name, own in argument.described.items():
+            field = np.frombuffer(self._ffi.buffer(self._ffi.addressof(dims[0], name)), np.int64)
+            others.append(field[: own.capacity].reshape(own.shape))
+        if others and argument.data.dtype is dtypes.STRING:  # past the last tensor, the rows are no text
+            shape = [sum(math.prod(map(abs, row)) for row in others[0][: int(others[1])].tolist())]
+        elif self._has_dims and not others:
+            shape = list(getattr(dims, argument.name))[: len(shape)]
+        data = from_memory(buffer, argument.data.dtype, shape, self._settings.max_string)
+        return from_parts(argument.port.type, iter([data, *others]))
 
     def _arena(self) -> Any:
         if not hasattr(self._threads, "arena"):
@@ -99,9 +130,8 @@ class Session:
 
 
 def _describe(argument: Argument) -> PortInfo:
-    shape = [
-        dim if isinstance(dim, int) else dim.attr[0] if dim.op == "symbol" else str(dim) for dim in argument.data.shape
-    ]
+    extents = argument.port.type.dims
+    shape = [dim if isinstance(dim, int) else dim.attr[0] if dim.op == "symbol" else str(dim) for dim in extents]
     return PortInfo(argument.port.name, shape, argument.data.dtype.numpy)
 
 
@@ -110,13 +140,11 @@ def _require_known(kind: str, names: Any, known: Mapping[str, int]) -> None:
         raise ValueError(f"the model has no {kind} named '{unknown[0]}'; {suggest(unknown[0], known)}")
 
 
-def _input_array(argument: Argument, feed: Mapping[str, Any]) -> Any:
-    name, dtype = argument.port.name, argument.data.dtype.numpy
-    if name not in feed:
+def _input_parts(argument: Argument, feed: Mapping[str, Any]) -> list[Any]:
+    name, own = argument.port
+    if name not in feed and not isinstance(own, OptionalType):
         raise ValueError(f"input '{name}' is missing")
-    if dtypes.from_numpy(getattr(feed[name], "dtype", dtype)) is not argument.data.dtype:
-        raise ValueError(f"input '{name}' must be {dtype}, and is {feed[name].dtype}")
-    return np.asarray(feed[name], dtype)
+    return to_parts(name, own, feed.get(name))
 
 
 def _check_shapes(inputs: Sequence[Argument], arrays: Sequence[Any]) -> None:

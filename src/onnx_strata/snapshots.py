@@ -53,8 +53,6 @@ def runnable(module: ModuleOp) -> Runnable:
 
 
 def _interpreted(module: ModuleOp) -> Runnable:
-    written = graph_of(module)
-    inputs = [Port(name, own) for name, own in zip(written.input_names, written.block.arg_types)]  # type: ignore[arg-type]
     if onnx_layout := "onnx" in levels_of(module):
         LowerToTensor().run(module)
     graph = graph_of(module)
@@ -68,11 +66,11 @@ def _interpreted(module: ModuleOp) -> Runnable:
                     if name:
                         snapshot.add(name, array, op.nodes)
 
-        outputs = Interpreter(observe).run_graph(graph.block, [feeds[name] for name in graph.input_names])
-        snapshot.outputs.update(zip(graph.output_names, outputs))
+        outputs = Interpreter(observe).run_graph(graph, feeds)
+        snapshot.outputs.update(zip((port.name for port in graph.outputs), outputs))
         return snapshot
 
-    return Runnable(inputs, run)
+    return Runnable(graph.inputs, run)
 
 
 def _built(module: ModuleOp) -> Runnable:
@@ -125,7 +123,7 @@ def _expose(module: ModuleOp) -> list[tuple[str, tuple[Node, ...]]]:
     Returns each new output's ONNX name and nodes.
     """
     program, kernels = loop.program_of(module), {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
-    types = loop.port_buffers("output", program.outputs)
+    types = loop.port_buffers("output", program.outputs) | loop.port_buffers("state", program.states)
     types |= {op.buffer: op.type for op in program.statements() if isinstance(op, loop.BufferOp)}
     outputs, exposed = list(program.outputs), []
     for call in program.statements():
@@ -139,5 +137,5 @@ def _expose(module: ModuleOp) -> list[tuple[str, tuple[Node, ...]]]:
                 program.body.block.insert_op_after(loop.CallOp.of(symbol, [buffer, f"output_{len(outputs)}"]), call)
                 outputs.append(Port(name, types[buffer]))
                 exposed.append((name, call.nodes))
-    program.properties["ports"] = PyAttr((program.inputs, tuple(outputs)))
+    program.properties["ports"] = PyAttr((program.inputs, tuple(outputs), program.states))
     return exposed

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from onnx_strata.c.header import status_macro
-from onnx_strata.c.interface import Interface
+from onnx_strata.c.interface import Argument, Interface
 from onnx_strata.c.statements import StatementWriter, indented
 from onnx_strata.c.text import c_type, comment, pointer_to, spell_nodes, wrapped_call
 from onnx_strata.dialects import index, loop
+from onnx_strata.dialects.core import RANDOM
 from onnx_strata.dialects.diagnostics import CompileError, Status
 from onnx_strata.dialects.expr import Expr, find
 
@@ -29,6 +30,9 @@ class EntryWriter(StatementWriter):
         )
         self.prefix, self.interface, self.passed, self.weights = prefix, interface, passed, weights
         self.buffers |= {a.name: pointer_to(a.name, a.data.dtype, a.written) for a in interface.arguments}
+        self.buffers |= {a.name: pointer_to(f"state->{a.name}", a.data.dtype, True) for a in interface.states}
+        for name, own in (each for argument in interface.arguments for each in argument.described.items()):
+            self.buffers[name] = f"((int64_t *)dims->{name})" if own.shape else f"(&dims->{name})"
         self.rules |= {
             loop.WeightOp: lambda _: [],
             loop.BufferOp: self._buffer,
@@ -43,6 +47,7 @@ class EntryWriter(StatementWriter):
         used |= {load.attr for load in find(loop.expressions_in(program.statements()), "load")}
         used |= {"arena" for op in everything if isinstance(op, loop.BufferOp)}
         unused = [name for name in ("arena", *(a.name for a in self.interface.arguments)) if name not in used]
+        unused += ["state"] * (bool(self.interface.states) and used.isdisjoint(a.name for a in self.interface.states))
         body = [f"(void){name};" for name in unused] + self._read_shapes()
         body += (
             self.block(program.statements())
@@ -53,14 +58,26 @@ class EntryWriter(StatementWriter):
             *wrapped_call(f"int {self.prefix}_run", self.interface.parameters(self.prefix), " {"),
             *indented(body),
             "}",
+            *self._reset(),
         ]
+
+    def _reset(self) -> list[str]:
+        if not self.interface.states:
+            return []
+        seeded = [f"state->{a.name}[0] = seed;" for a in self.interface.states if a.port.name == RANDOM]
+        body = ["memset(state, 0, sizeof *state);", *(seeded or ["(void)seed;"])]
+        return ["", f"void {self.prefix}_reset({self.prefix}_state *state, uint64_t seed) {{", *indented(body), "}"]
+
+    def _shaped(self, arguments: Sequence[Argument]) -> list[Argument]:
+        """Those with a shape in the dims struct."""
+        return [argument for argument in arguments if self.interface.has_dims and not argument.is_sequence]
 
     def _read_shapes(self) -> list[str]:
         if not self.interface.has_dims and not self.symbols:
             return []
         lines: list[str] = []
         bound: set[Expr] = set()
-        for argument in self.interface.inputs if self.interface.has_dims else ():
+        for argument in self._shaped(self.interface.inputs):
             for axis, dim in enumerate(map(index.lift, argument.data.shape)):
                 given, first = f"dims->{argument.name}[{axis}]", dim.op == "symbol" and dim not in bound
                 wrong = f"{given} < {dim.lo} || {given} > {dim.hi}" if first else f"{given} != {self.spell([dim])(dim)}"
@@ -79,7 +96,7 @@ class EntryWriter(StatementWriter):
                 lines.append(
                     f"strata_clear_padding({argument.name}, {self.spell([count])(count)}, {argument.data.dtype.bits});"
                 )
-        for argument in self.interface.outputs if self.interface.has_dims else ():
+        for argument in self._shaped(self.interface.outputs):
             shape = [index.lift(dim) for dim in argument.data.shape]
             spelt = self.spell(shape)
             lines += spelt.lines + [f"dims->{argument.name}[{axis}] = {spelt(dim)};" for axis, dim in enumerate(shape)]

@@ -6,16 +6,21 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.c.interface import Argument, Interface
 from onnx_strata.c.statements import indented
-from onnx_strata.c.text import comment, quoted, wrapped_call
+from onnx_strata.c.text import comment, literal, quoted, string_literal, wrapped_call
 from onnx_strata.dialects import index
-from onnx_strata.dialects.core import MODEL, module_entry
+from onnx_strata.dialects.core import MODEL, RANDOM, module_entry
 from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import STRING
+from onnx_strata.dialects.dtypes import I64, STRING
 from onnx_strata.dialects.onnx import OPSETS
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.types import dims_of
+from onnx_strata.dialects.strings import encoded
+from onnx_strata.dialects.types import MapType, dims_of
 
 _LONGEST_METADATA = 400
+_SEQUENCES = (
+    "A sequence is its tensors end to end, with their count and shapes in dims; -1 there stands for an axis that a "
+    "tensor does not have. An optional tensor is a sequence of at most one; an optional sequence has a flag."
+)
 
 
 def banner(module: ModuleOp, file: str) -> str:
@@ -63,10 +68,13 @@ def _row(argument: Argument) -> str:
 def _contract(interface: Interface, macro: str) -> list[str]:
     lines = [
         f"Runs one inference, and returns {macro}_OK or an error. After an error the outputs are undefined.",
-        "It allocates nothing and keeps nothing, so calls with separate arenas may run concurrently.",
+        "It allocates nothing, so calls with separate arenas and states may run concurrently."
+        if interface.states
+        else "It allocates nothing and keeps nothing, so calls with separate arenas may run concurrently.",
         "",
         f"  arena          {macro}_ARENA_SIZE bytes at a multiple of {macro}_ARENA_ALIGN; may hold anything on entry",
         *["  dims           fill in the inputs' shapes before the call; it fills in the outputs'"] * interface.has_dims,
+        *["  state          what the last call left, or the reset function"] * bool(interface.states),
         *map(_row, interface.arguments),
     ]
     symbols = index.symbols(dims_of(argument.port.type for argument in interface.arguments))
@@ -75,6 +83,7 @@ def _contract(interface: Interface, macro: str) -> list[str]:
         *lines,
         "",
         "Tensors are dense and row-major at their actual shapes, and need only their element type's alignment.",
+        *[_SEQUENCES] * any(argument.is_sequence for argument in interface.arguments),
         "No output may overlap the arena, an input or another output.",
     ]
 
@@ -102,9 +111,34 @@ def spell_header(module: ModuleOp, interface: Interface, prefix: str, file: str,
             "typedef struct {",
         ]
         lines += [*indented(interface.dims_members()), f"}} {prefix}_dims;"]
+    lines += [line for argument in interface.arguments for line in _keys(argument, macro)]
+    if interface.states:
+        members = zip(interface.state_members(Settings.of(module)), interface.states)
+        lines += ["", "/* What the model keeps from call to call. */", "typedef struct {"]
+        lines += indented([line for member, state in members for line in (*comment([_purpose(state)]), member)])
+        lines.append(f"}} {prefix}_state;")
     lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", "", *comment(_contract(interface, macro))]
     lines += wrapped_call(f"int {prefix}_run", interface.parameters(prefix), ";")
+    if interface.states:
+        lines += ["", "/* Starts a state: all zeros, with the seed of the random operators if there are any. */"]
+        lines.append(f"void {prefix}_reset({prefix}_state *state, uint64_t seed);")
     return [*lines, "", "#ifdef __cplusplus", "}", "#endif", "", "#endif"]
+
+
+def _purpose(state: Argument) -> str:
+    return "the seed, and the calls so far" if state.port.name == RANDOM else f"{quoted(state.port.name)}, {state.data}"
+
+
+def _keys(argument: Argument, macro: str) -> list[str]:
+    if not isinstance(own := argument.port.type, MapType) or not own.keys:
+        return []
+    keys = [string_literal(encoded(key)) if isinstance(key, str) else literal(key, I64) for key in own.keys]
+    rows = [", ".join(keys[start : start + 8]) for start in range(0, len(keys), 8)]
+    return [
+        "",
+        f"/* The keys along the last axis of {argument.name}, as an initialiser. */",
+        f"#define {macro}_{argument.name.upper()}_KEYS {{" + ", \\\n    ".join(rows) + "}",
+    ]
 
 
 def status_macro(prefix: str, status: Status) -> str:

@@ -12,7 +12,7 @@ from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import Port
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
-from onnx_strata.passes.loop.liveness import arena_alignment, arena_size
+from onnx_strata.passes.loop.liveness import arena_alignment, arena_size, byte_size
 
 
 class Argument(NamedTuple):
@@ -32,13 +32,25 @@ class Argument(NamedTuple):
 
     def fields(self) -> dict[str, tuple[int, ...]]:
         """Its members of the dims struct, which are all int64_t, with their array sizes."""
-        return {self.name: (max(len(self.data.shape), 1),)}
+        if not self.is_sequence:
+            return {self.name: (max(len(self.data.shape), 1),)}
+        return {name: tuple(max(int(n), 1) for n in own.shape) for name, own in self.described.items()}
+
+    @property
+    def described(self) -> dict[str, TensorType]:
+        """The buffers that say what a sequence holds. They lie in the dims struct."""
+        return {self.name + suffix: own for suffix, own in self.port.type.parts().items() if suffix}
+
+    @property
+    def is_sequence(self) -> bool:
+        return bool(self.described)
 
 
 @dataclass(frozen=True)
 class Interface:
     inputs: list[Argument]
     outputs: list[Argument]
+    states: list[Argument]
     arena_size: int
     arena_alignment: int
 
@@ -48,6 +60,7 @@ class Interface:
         return Interface(
             [Argument(f"input_{n}", port, False) for n, port in enumerate(program.inputs)],
             [Argument(f"output_{n}", port, True) for n, port in enumerate(program.outputs)],
+            [Argument(f"state_{n}", port, True) for n, port in enumerate(program.states)],
             max(arena_size(module), 1),  # so that `char arena[NET_ARENA_SIZE]` is always valid
             arena_alignment(Settings.of(module)),
         )
@@ -58,10 +71,18 @@ class Interface:
 
     @property
     def has_dims(self) -> bool:
-        return not all(argument.data.is_static for argument in self.arguments)
+        return not all(argument.data.is_static and not argument.is_sequence for argument in self.arguments)
 
     def parameters(self, prefix: str) -> list[str]:
-        return ["void *arena", *[f"{prefix}_dims *dims"] * self.has_dims, *(a.declaration for a in self.arguments)]
+        leading = ["void *arena", *[f"{prefix}_dims *dims"] * self.has_dims, *[f"{prefix}_state *state"] * bool(self.states)]
+        return leading + [argument.declaration for argument in self.arguments]
+
+    def state_members(self, settings: Settings) -> list[str]:
+        members = []
+        for state in self.states:
+            element = max(state.data.dtype.bits // 8, 1) if state.data.dtype.kind != "complex" else state.data.dtype.bits // 16
+            members.append(f"{stored_type(state.data.dtype)} {state.name}[{max(byte_size(state.data, settings) // element, 1)}];")
+        return members
 
     def dims_members(self) -> list[str]:
         fields = {name: sizes for argument in self.arguments for name, sizes in argument.fields().items()}

@@ -22,6 +22,7 @@ from onnx_strata.passes.loop.vectorize import Vectorize
 from onnx_strata.passes.merge_duplicates import MergeDuplicates
 from onnx_strata.passes.onnx.fold_scales import FoldScales
 from onnx_strata.passes.onnx.fuse_arithmetic import FuseArithmetic
+from onnx_strata.passes.onnx.fuse_log_sum_exp import FuseLogSumExp
 from onnx_strata.passes.onnx.infer_types import InferTypes
 from onnx_strata.passes.onnx.inline_functions import InlineFunctions
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
@@ -41,6 +42,7 @@ PASSES: dict[str, type[ModulePass]] = {
         MergeAffine,
         FoldScales,
         FuseArithmetic,
+        FuseLogSumExp,
         LowerToTensor,
         MergeDuplicates,
         FuseElementwise,
@@ -83,6 +85,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         SimplifyShapes(),
         MergeAffine(),
         FoldScales(),
+        FuseLogSumExp(),
         LowerToTensor(),
         fold,
         MergeDuplicates(),

@@ -7,12 +7,13 @@ from onnx import TensorProto
 
 from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.dtypes import BOOL, C64, F32, F64, I64, U8, U32, U64, DType
+from onnx_strata.dialects.dtypes import BOOL, C64, F32, F64, I64, STRING, U8, U32, U64, DType
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.scalar import bitcast
 from onnx_strata.passes.formulas.arithmetic import chosen, is_infinite, is_nan
 from onnx_strata.passes.formulas.language import Tensor, cast, clamp, elementwise, primitive, where
 from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.text import from_text, to_text
 
 _E8M0 = dtypes.from_onnx(TensorProto.FLOAT8E8M0)
 _ROUNDING = {"up": (1 << 52) - 1, "nearest": 1 << 51, "down": 0}
@@ -28,6 +29,9 @@ def convert_element(x: Expr, dtype: DType, saturate: int = 1, round_mode: str = 
     if saturate and dtype.is_float and dtype.bits == 8:
         largest = float(ml_dtypes.finfo(dtype.numpy).max)
         x = clamp(x if x.dtype is F64 else cast(x, F32), -largest, largest)
+    if x.dtype.is_float and dtype.is_packed and dtype.is_integer:  # undefined out of range; ml_dtypes gives 0
+        x, (lowest, highest) = cast(x, x.dtype.widened), dtype.limits
+        x = where((x > lowest - 1) & (x < highest + 1), x, 0)
     return cast(x, dtype)
 
 
@@ -43,6 +47,10 @@ def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") 
     """A tensor as Cast converts it."""
     if x.dtype is dtype and not dtype.is_storage_only:
         return x
+    if dtype is STRING:
+        return to_text(x)
+    if x.dtype is STRING:
+        x = from_text(x, F64 if dtype.is_float else dtype)
     return elementwise(lambda v: convert_element(v, dtype, saturate, round_mode), x)
 
 
@@ -55,6 +63,7 @@ def _named_type(to: int | str) -> DType:
 def cast_to(x: Tensor, *, to: int | str, saturate: int = 1, round_mode: str = "up", opset: int) -> Tensor:
     """A float that an integer type cannot hold gives some value of that type, as the specification allows."""
     dtype = _named_type(to)
+    chosen("round_mode", round_mode, _ROUNDING)
     if opset < 24 and dtype.name.endswith("fnuz") and x.dtype.is_float:  # these had no saturation of infinities
         x = elementwise(lambda v: where(is_infinite(v), float("nan"), v), x.astype(x.dtype.widened))
     return convert(x, dtype, saturate, round_mode)

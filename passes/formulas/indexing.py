@@ -6,16 +6,20 @@ from collections.abc import Sequence
 
 from onnx_strata.dialects import scalar
 from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import BOOL, INDEX
+from onnx_strata.dialects.dtypes import BOOL, F64, I64, INDEX, U64
 from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.passes.formulas.arithmetic import floor_mod
 from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.language import (
+    Formula,
     Tensor,
     axis_of,
     cast,
     clamp,
     compute,
+    elementwise,
     equal,
+    full,
     maximum,
     primitive,
     replaced,
@@ -30,7 +34,9 @@ from onnx_strata.passes.formulas.language import (
 )
 from onnx_strata.passes.formulas.movement import cut
 from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.routine import Array, Routine
+from onnx_strata.passes.formulas.routine import Routine
+
+_REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
 
 
 def _checked_axis(x: Tensor, indices: Tensor, axis: int) -> int:
@@ -71,19 +77,42 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return compute([*indices.shape[:-1], *x.shape[b + depth :]], element)
 
 
-def _combined(reduction: str, old: Expr, new: Expr) -> Expr:
-    if old.dtype.kind == "complex" and reduction in ("add", "mul"):
+def _combined(op: str, old: Expr, new: Expr) -> Expr:
+    if old.dtype.kind == "complex" and op in ("add", "mul"):
         a, b, c, d = (primitive(part)(z) for z in (old, new) for part in ("real", "imag"))
-        return primitive("complex")(*((a + c, b + d) if reduction == "add" else (a * c - b * d, a * d + b * c)))
+        return primitive("complex")(*((a + c, b + d) if op == "add" else (a * c - b * d, a * d + b * c)))
     if old.dtype is BOOL:
-        return old | new if reduction in ("add", "max") else old & new
-    return primitive(reduction)(old, new)
+        return old | new if op in ("add", "max") else old & new
+    return primitive(op)(old, new)
 
 
-def _deposit(y: Array, place: Sequence[Dim], value: Expr, reduction: str) -> None:
-    known = reduction in ("none", "add", "mul", "max", "min")
-    require(known, f"reduction '{reduction}' is not none, add, mul, max or min")
-    y[place] = value if reduction == "none" else _combined(reduction, y[place], value)
+def scatter(x: Tensor, updates: Tensor, place: Formula, reduction: str = "none") -> Tensor:
+    """x with updates[i] combined into x[place(i)]. They apply in row-major order, so of several the last stays."""
+    if reduction == "mean":
+        return _scatter_mean(x, updates, place)
+    require(reduction in _REDUCTIONS, f"reduction '{reduction}' is not one of {', '.join(_REDUCTIONS)}")
+    r = Routine()
+    y = r.copy(x)
+    for i in r.ranges(updates.shape):
+        target = place(*i)
+        y[target] = updates.at(*i) if reduction == "none" else _combined(reduction, y[target], updates.at(*i))
+    return r.finish(y)[0]
+
+
+def _scatter_mean(x: Tensor, updates: Tensor, place: Formula) -> Tensor:
+    """Integers round down. Their quotients and remainders are summed apart, so that no sum overflows."""
+    require(x.dtype.is_float or x.dtype.is_integer, f"reduction 'mean' needs numbers, and the data is {x}")
+    wide = {"float": F64, "int": I64, "uint": U64}[x.dtype.kind]
+    old, new = x.astype(wide), updates.astype(wide)
+    counts = scatter(full(x.shape, 1, wide), full(updates.shape, 1, wide), place, "add")
+    if wide is F64:
+        return (scatter(old, new, place, "add") / counts).astype(x.dtype)
+    shares = compute(updates.shape, lambda *i: counts[place(*i)])
+    whole, rest = (
+        scatter(elementwise(part, old, counts), elementwise(part, new, shares), place, "add")
+        for part in (primitive("div"), primitive("rem"))
+    )
+    return (whole + (rest - elementwise(floor_mod, rest, counts)) / counts).astype(x.dtype)
 
 
 def _position(checked: Expr, extent: Dim) -> Expr:
@@ -93,28 +122,20 @@ def _position(checked: Expr, extent: Dim) -> Expr:
 
 @lowers("Scatter", "ScatterElements", widen=False)
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none") -> Tensor:
-    """Updates apply in row-major order, so the last of several at one position stays."""
     d = _checked_axis(x, indices, axis)
     require_shape(updates, indices.shape, "the updates operand")
-    r = Routine()
-    y = r.copy(x)
-    for i in r.ranges(indices.shape):
-        _deposit(y, replaced(i, d, _position(indices.at(*i), x.shape[d])), updates.at(*i), reduction)
-    return r.finish(y)[0]
+    return scatter(x, updates, lambda *i: replaced(i, d, _position(indices.at(*i), x.shape[d])), reduction)
 
 
 @lowers("ScatterND", widen=False)
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    """Updates apply in row-major order, so the last of several at one position stays."""
-    depth = _checked_depth(indices, x.shape)
+    depth, outer = _checked_depth(indices, x.shape), indices.rank - 1
     require_shape(updates, [*indices.shape[:-1], *x.shape[depth:]], "the updates operand")
-    r = Routine()
-    y = r.copy(x)
-    for i in r.ranges(indices.shape[:-1]):
-        place = [_position(indices.at(*i, k), x.shape[k]) for k in range(depth)]
-        for j in r.ranges(x.shape[depth:]):
-            _deposit(y, [*place, *j], updates.at(*i, *j), reduction)
-    return r.finish(y)[0]
+
+    def place(*i: Expr) -> list[Expr]:
+        return [*(_position(indices.at(*i[:outer], k), x.shape[k]) for k in range(depth)), *i[outer:]]
+
+    return scatter(x, updates, place, reduction)
 
 
 @lowers("TensorScatter", widen=False)
@@ -130,6 +151,8 @@ def tensor_scatter(cache: Tensor, new: Tensor, starts: Tensor | None, *, axis: i
         if mode == "linear":
             message = "an update does not lie inside the cache"
             require_all(starts, lambda start: within([cast(start, INDEX)], [room + 1]), message, Status.INDEX)
+        else:  # wrapped in 64 bits, since an index saturates
+            starts = elementwise(floor_mod, starts, cast(maximum(cache.shape[d], 1), I64))
 
     def element(*i: Expr) -> tuple[list[Dim], Expr]:
         start = 0 if starts is None else cast(starts.at(i[0]), INDEX)

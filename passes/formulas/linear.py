@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from onnx_strata.dialects.dtypes import F64
+from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.dtypes import F64, INDEX
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.passes.formulas.language import (
     Tensor,
     broadcast_shapes,
     cast,
     compute,
-    elementwise,
     equal,
     require,
+    require_all,
+    require_shape,
     sum_over,
+    within,
 )
 from onnx_strata.passes.formulas.registry import lowers
 
@@ -38,18 +41,32 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return compute((*batch, *rows, *columns), element)
 
 
-def _scaled(x: Tensor, factor: float) -> Tensor:
-    exact = x.dtype.is_float or factor == int(factor)
-    return x * factor if exact else elementwise(lambda v: cast(cast(v, F64) * factor, v.dtype), x)
-
-
 @lowers("Gemm")
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None, *, alpha: float, beta: float, transA: int, transB: int, broadcast: int = 1
 ) -> Tensor:
-    """Y = alpha * A B + beta * C, with A and B optionally transposed."""
-    require(a.rank == b.rank == 2, f"{a} and {b} must be matrices")
-    product = _scaled(matmul(a.T if transA else a, b.T if transB else b), alpha)
-    if c is None or beta == 0:
-        return product
-    return product + _scaled(c, beta).expand(product.shape)
+    """Y = alpha * A B + beta * C, with A and B optionally transposed. Since opset 29, A may have any rank."""
+    require(b.rank == 2, f"{b} must be a matrix")
+    product = matmul(a.T if transA and a.rank > 1 else a, b.T if transB else b)
+    exact = a.dtype.is_float or all(factor % 1 == 0 and factor >= a.dtype.limits[0] for factor in (alpha, beta))
+    wide = a.dtype if exact else F64
+    y = product.astype(wide) * alpha
+    if c is not None and beta != 0:
+        y += (c.astype(wide) * beta).expand(y.shape)
+    return y.astype(a.dtype)
+
+
+@lowers("GroupedMatMul")
+def grouped_matmul(x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | None, *, transB: int) -> Tensor:
+    """Y[m, s] = X[m] W[g] + bias[g], where g = groups[m, s]. Only the chosen matrices are read."""
+    require((x.rank, weights.rank, groups.rank) == (2, 3, 2), f"{x}, {weights} and {groups} must have ranks 2, 3 and 2")
+    weights = weights.T if transB else weights
+    count, depth, columns = weights.shape
+    require_shape(x, [groups.shape[0], depth], "the input")
+    require_all(groups, lambda g: within([cast(g, INDEX)], [count]), f"a group is outside [0, {count})", Status.INDEX)
+    shape = [*groups.shape, columns]
+    y = compute(shape, lambda m, s, n: sum_over(depth, lambda k: x.at(m, k) * weights[groups.at(m, s), k, n]))
+    if bias is None:
+        return y
+    require_shape(bias, [count, columns], "the bias")
+    return y + compute(shape, lambda m, s, n: bias[groups.at(m, s), n])

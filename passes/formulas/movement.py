@@ -120,13 +120,17 @@ def pad(
     if isinstance(value, Tensor):
         fill = value.item() if value.size != 0 else scalar.zero(x.dtype)
     else:
-        fill = scalar.const(value, x.dtype) if value else scalar.zero(x.dtype)
+        fill = scalar.const(value, x.dtype) if value is not None else scalar.zero(x.dtype)
+    shape = [n + b + a for n, b, a in zip(x.shape, before, after)]
+    kept = [(maximum(-b, 0), n + minimum(b, 0) + minimum(a, 0)) for n, b, a in zip(x.shape, before, after)]
+    if mode != "constant":
+        has_source = scalar.all_of(n > 0 for _, n in kept) | ~scalar.all_of(index.lift(n) > 0 for n in shape)
+        require(has_source, f"mode '{mode}' needs elements to repeat, and none of {x} are left")
 
     def element(*i: Expr) -> Expr:
         source = [k - b for k, b in zip(i, before)]
         if mode == "constant":
             return where(within(source, x.shape), x[source], fill)
-        kept = [(maximum(-b, 0), n + minimum(b, 0) + minimum(a, 0)) for n, b, a in zip(x.shape, before, after)]
         return x[
             [
                 k if within([k - o], [n]) is index.TRUE else o + _padded_source(k - o, n, mode)
@@ -134,13 +138,70 @@ def pad(
             ]
         ]
 
-    return compute([n + b + a for n, b, a in zip(x.shape, before, after)], element)
+    return compute(shape, element)
+
+
+@lowers("CenterCropPad", widen=False)
+def center_crop_pad(x: Tensor, window: Tensor, *, axes: Sequence[int] | None) -> Tensor:
+    """Of an odd number of elements to cut or to add, the greater half is at the end."""
+    chosen = range(x.rank) if axes is None else axes_of(axes, x.rank)
+    require_shape(window, [len(chosen)], "the shape operand")
+    wanted = dict(zip(chosen, dims(window)))
+    shape = [current().extent(wanted.get(d, n)) for d, n in enumerate(x.shape)]
+    shifts = [maximum(old - new, 0) // 2 - maximum(new - old, 0) // 2 for old, new in zip(x.shape, shape)]
+    return compute(shape, lambda *i: x[[k + shift for k, shift in zip(i, shifts)]])
+
+
+def _block_order(x: Tensor, blocksize: int, mode: str) -> bool:
+    """Whether a channel's block is adjacent along the depth, after checking the operands."""
+    require(x.rank == 4, f"{x} must have four axes")
+    require(blocksize > 0, f"its attribute blocksize is {blocksize}, and must be positive")
+    require(mode in ("DCR", "CRD"), f"mode '{mode}' is not DCR or CRD")
+    return mode == "CRD"
+
+
+@lowers("DepthToSpace", widen=False)
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    adjacent, b = _block_order(x, blocksize, mode), blocksize
+    batch, depth, height, width = x.shape
+    require(equal(depth % (b * b), 0), f"the channels of {x} are no multiple of {b * b}")
+    channels = depth // (b * b)
+
+    def element(n: Expr, c: Expr, h: Expr, w: Expr) -> Expr:
+        cell = h % b * b + w % b
+        return x.at(n, c * b * b + cell if adjacent else cell * channels + c, h // b, w // b)
+
+    return compute([batch, channels, height * b, width * b], element)
+
+
+@lowers("SpaceToDepth", widen=False)
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    adjacent, b = _block_order(x, blocksize, mode), blocksize
+    batch, channels, height, width = x.shape
+    require(equal(height % b, 0) & equal(width % b, 0), f"the height and the width of {x} must be multiples of {b}")
+
+    def element(n: Expr, d: Expr, h: Expr, w: Expr) -> Expr:
+        c, cell = (d // (b * b), d % (b * b)) if adjacent else (d % channels, d // channels)
+        return x.at(n, c, h * b + cell // b, w * b + cell % b)
+
+    return compute([batch, channels * b * b, height // b, width // b], element)
+
+
+def _tiled(x: Tensor, repeats: Sequence[Dim]) -> Tensor:
+    shape = [n * times for n, times in zip(x.shape, repeats, strict=True)]
+    return compute(shape, lambda *i: x.at(*(k % n for k, n in zip(i, x.shape))))
+
+
+@lowers("Tile", widen=False)
+def tile_along(x: Tensor, tiles: Tensor, axis: Tensor) -> Tensor:
+    (times,), (d,) = dims(tiles), axes_of(axis, x.rank)
+    return _tiled(x, replaced([1] * x.rank, d, times))
 
 
 @lowers("Tile", since=6, widen=False)
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    shape = [n * times for n, times in zip(x.shape, dims(repeats), strict=True)]
-    return compute(shape, lambda *i: x.at(*(k % n for k, n in zip(i, x.shape))))
+    require_shape(repeats, [x.rank], "the repeats operand")
+    return _tiled(x, dims(repeats))
 
 
 @lowers("Gather", widen=False)

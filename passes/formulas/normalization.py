@@ -18,7 +18,6 @@ from onnx_strata.passes.formulas.language import (
     elementwise,
     equal,
     exp,
-    log,
     mean,
     primitive,
     reduce_axes,
@@ -30,7 +29,7 @@ from onnx_strata.passes.formulas.language import (
     sum_over,
     where,
 )
-from onnx_strata.passes.formulas.reductions import l1_norm, l2_norm, position_of
+from onnx_strata.passes.formulas.reductions import l1_norm, l2_norm, log_sum_exp_shifted, position_of
 from onnx_strata.passes.formulas.registry import lowers
 
 
@@ -41,7 +40,7 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     shifted = x - reduce_axes("max", x, axes)
-    return shifted - elementwise(log, reduce_axes("add", elementwise(exp, shifted), axes))
+    return shifted - log_sum_exp_shifted(shifted, axes)
 
 
 def hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:

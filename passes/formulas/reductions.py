@@ -7,6 +7,7 @@ from functools import partial
 
 from onnx_strata.dialects.dtypes import BOOL, F64, I64, U64
 from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.scalar import const
 from onnx_strata.passes.formulas.arithmetic import is_infinite, is_nan
 from onnx_strata.passes.formulas.language import (
     Tensor,
@@ -18,6 +19,7 @@ from onnx_strata.passes.formulas.language import (
     exp,
     log,
     mean,
+    primitive,
     reduce_axes,
     reduce_over,
     require,
@@ -70,10 +72,17 @@ def log_sum(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
     return elementwise(log, total(x, axes, keepdims))
 
 
+def log_sum_exp_shifted(shifted: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
+    """For elements whose peak is 0. Its power, 1, stays out of the sum, where it would round the small ones away."""
+    peaks = total(elementwise(lambda v: where(equal(v, 0), const(1, v.dtype), 0), shifted), axes, keepdims)
+    rest = total(elementwise(lambda v: where(equal(v, 0), 0, exp(v)), shifted), axes, keepdims)
+    return elementwise(primitive("log1p"), rest + (peaks - 1))
+
+
 def log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
     """Shifted by the largest element, so that no power overflows."""
     shift = elementwise(lambda peak: where(is_infinite(peak), 0, peak), extreme("max", x, axes))
-    shifted = log_sum(elementwise(exp, x - shift), axes, keepdims)
+    shifted = log_sum_exp_shifted(x - shift, axes, keepdims)
     return shifted + shift.reshape(*shifted.shape)
 
 

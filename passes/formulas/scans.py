@@ -21,7 +21,7 @@ from onnx_strata.passes.formulas.routine import Routine
 
 
 def cumulative(op: str, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """Each element combined by the primitive `op` with those before it. Memory is walked in order, whatever the axis."""
+    """Each element combined by the primitive `op` with those before it. Memory is walked in order on any axis."""
     d = axis_of(axis, x.rank)
     n = x.shape[d]
     r = Routine()

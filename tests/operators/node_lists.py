@@ -11,7 +11,7 @@ from support import assert_same, load, parse, run_onnx_runtime
 
 def model_of(nodes, feeds, opset, shapes=None, **weights):
     """Every value is an output. A node without `name =` has one result; `shapes` names the inputs' dimensions."""
-    lines = [node if " = " in node else f"out{n} = {node}" for n, node in enumerate(nodes)]
+    lines = [node if " = " in node.split("<")[0] else f"out{n} = {node}" for n, node in enumerate(nodes)]
     model = parse("() => () {" + "\n".join(lines) + "}", opset, **weights)
     for name, array in feeds.items():
         element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)

@@ -11,8 +11,8 @@ static inline int32_t strata_length(strata_string s) {
 /* Negative, zero or positive, by bytes, which for UTF-8 is by code points. */
 static inline int strata_compare(strata_string a, strata_string b) { return strncmp(a.text, b.text, STRATA_STRING_SIZE - 1); }
 
-/* Byte i, or 0 outside the string. */
-static inline uint8_t strata_byte(strata_string s, ptrdiff_t i) { return i >= 0 && i < strata_length(s) ? (uint8_t)s.text[i] : 0; }
+/* Byte i, which is 0 at the string's end, and means nothing past it. As a macro, it does not copy the row. */
+#define strata_byte(s, i) ((uint8_t)((size_t)(i) < STRATA_STRING_SIZE - 1 ? (s).text[i] : 0))
 
 /* The string of one byte, which for 0 is empty. */
 static inline strata_string strata_char(uint8_t byte) {

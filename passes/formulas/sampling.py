@@ -36,7 +36,14 @@ from onnx_strata.passes.formulas.language import (
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine
 
-RANDOM_OPERATORS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+RANDOM_OPERATORS = (
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+    "Bernoulli",
+    "Multinomial",
+)
 
 
 def _mix(key: Expr, counter: Expr | int) -> Expr:
@@ -51,7 +58,8 @@ def draw(shape: Sequence[Dim], seed: float | None, element: Callable[[Expr], Exp
     """`element(bits)` for 64 random bits at each position."""
     builder = current()
     state = Tensor(builder.random_state())
-    stream = zlib.crc32(repr(([node.index for node in builder.nodes], list(builder.outputs), seed)).encode())
+    place = [node.index for node in builder.nodes] or list(builder.outputs)  # inlining keeps indices, but not names
+    stream = zlib.crc32(repr((place, seed)).encode())
     key = _mix(_mix(_mix(state.at(0), 0), state.at(1)), stream)
     for step in builder.steps:
         key = _mix(key, step)

@@ -68,6 +68,24 @@ def largest(value: Dim) -> Any:
     return value.hi if isinstance(value, Expr) else value
 
 
+def largest_product(value: Dim) -> Any:
+    """`largest` for a product of extents, which knows that a * min(b, n // a) is at most n."""
+    if not isinstance(value, Expr) or len(terms(value)) != 1 or value.lo < 0:
+        return largest(value)
+    ((monomial, factor),) = terms(value).items()
+    if not monomial or any(atom.lo < 0 for atom in monomial):
+        return value.hi
+    last = max(monomial, key=lambda atom: atom.height)
+    others = Counter(monomial) - Counter([last])
+    bounds = [value.hi]
+    for limit in last.args if last.op == "min" else [last]:
+        if limit.op == "floordiv" and limit.args[0].lo >= 0 and len(terms(limit.args[1])) == 1:
+            (divisor,) = terms(limit.args[1])
+            rest = _plain({tuple((others - Counter(divisor)).elements()): factor})
+            bounds.append(_times(largest_product(limit.args[0]), largest_product(rest)))
+    return min(bounds)
+
+
 def terms(expr: Expr) -> Terms:
     """The coefficient of each product of atoms; `()` keys the constant. Do not mutate the result."""
     if expr.op == "const":

@@ -498,7 +498,7 @@ class KernelOp(StrataOp):
 
 @irdl_op_definition
 class ProgramOp(StrataOp):
-    """The entry function. Its ports are the buffers `input_0`, `output_0`, `state_0`, ...; inputs bind their symbols."""
+    """The entry function. Its ports are the buffers `input_0`, `output_0`, `state_0`, ...; inputs bind symbols."""
 
     name = "loop.program"
     ports = prop_def(PyAttr)

@@ -198,7 +198,8 @@ class NodeReader:
         if missing := [name for name in proto.input if name and name not in scope]:
             raise CompileError(f"its input '{missing[0]}' is no graph input, initializer or node output")
         inputs = [scope[name] if name else None for name in proto.input]
-        while inputs and inputs[-1] is None:
+        least = 2 if proto.op_type == "Loop" else 0  # the one operator whose optional inputs must be spelt out
+        while len(inputs) > least and inputs[-1] is None:
             inputs.pop()
         domain, resolved = domain_of(proto.domain), list(self._resolved(proto.attribute))
         attributes, subgraphs = {}, {}

@@ -45,7 +45,9 @@ def to_parts(name: str, own: Any, value: Any) -> list[Any]:
 def _packed(name: str, own: SequenceType, items: list[Any]) -> list[Any]:
     bounds = [index.lift(n) for n in own.element.shape]
     if len(items) > own.capacity:
-        message = f"input '{name}' has {len(items)} tensors, past its bound of {own.capacity}, which --max-sequence sets"
+        message = (
+            f"input '{name}' has {len(items)} tensors, past its bound of {own.capacity}, which --max-sequence sets"
+        )
         raise RunError(Status.INPUT_SHAPE, message)
     shapes = np.zeros((own.capacity, len(bounds)), np.int64)
     for position, item in enumerate(items):

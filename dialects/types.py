@@ -95,7 +95,7 @@ class TensorType(ValueType):
     @property
     def capacity(self) -> Any:
         """The most elements that it can have; infinite while a dimension is open."""
-        return index.largest(self.size)
+        return index.largest_product(self.size)
 
     def __str__(self) -> str:
         return f"{self.dtype}{spell_shape(self.shape)}"

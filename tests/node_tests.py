@@ -22,12 +22,23 @@ def cases():
         return {case.name: case for case in load_model_tests(kind="node")}
 
 
+def _assert_similar(expected, actual, case):
+    """onnx's comparison, which by itself skips a sequence's length and fails on a scalar inside one."""
+    if isinstance(expected, list):
+        for pair in zip(expected, actual, strict=True):
+            _assert_similar(*pair, case)
+    elif expected is None:
+        assert actual is None
+    else:
+        array = onnx.numpy_helper.to_array(expected) if isinstance(expected, onnx.TensorProto) else expected
+        Runner.assert_similar_outputs([array], [actual], case.rtol, case.atol)
+
+
 def run_case(case, target="generic"):
     """Raises unless the compiled C passes at the test's own tolerances. Returns the inputs that were specialised on."""
     prepared = backend.prepare(case.model, target=target, cflags=ISO_C99 if target == "generic" else WARNINGS)
     for inputs, outputs in case.data_sets:
-        expected = [onnx.numpy_helper.to_array(y) if isinstance(y, onnx.TensorProto) else y for y in outputs]
-        Runner.assert_similar_outputs(expected, prepared.run(inputs), case.rtol, case.atol)
+        _assert_similar(list(outputs), list(prepared.run(inputs)), case)
     return prepared.specialised
 
 

@@ -115,15 +115,16 @@ class Packed(Sequence):
             for d, n in enumerate(map(index.lift, self.element.shape))
         ]
 
+    def size_at(self, position: Dim) -> Dim:
+        return size(abs(index.lift(n)) for n in self.extents(position))
+
     def offset(self, position: Dim) -> Dim:
         """Where a tensor starts in `data`."""
         if not any(map(is_varying, self.element.shape)):
             return _bound_once(position) * self.element.size
         total = compute(
             (),
-            lambda: sum_over(
-                self.type.capacity, lambda k: where(k < position, cast(size(map(abs, self.extents(k))), I64), 0)
-            ),
+            lambda: sum_over(self.type.capacity, lambda k: where(k < position, cast(self.size_at(k), I64), 0)),
         )
         return _bound_once(clamp(cast(total.item(), INDEX), 0, self.data.size))
 
@@ -160,7 +161,7 @@ class Packed(Sequence):
 
     def erased(self, position: Dim) -> Packed:
         place = _bound_once(position)
-        gap = _bound_once(size(map(abs, self.extents(place))))
+        gap = _bound_once(self.size_at(place))
         data, shapes = self._shifted(place, self.offset(place), -1, -gap)
         return Packed(self.type, data, shapes, compute((), lambda: self.length.at() - 1))
 

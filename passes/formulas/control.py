@@ -79,7 +79,10 @@ def branch(condition: Expr, *paths: Callable[[], Sequence[Value]]) -> Sequence[V
             defined[a, b] = builder.symbol(max(min(a.lo, b.lo), 0), max(a.hi, b.hi), [condition, a, b])
         return defined[a, b]
 
-    types = [join(a.type, b.type, inner, new) for a, b in zip(*results)]
+    try:
+        types = [join(a.type, b.type, inner, new) for a, b in zip(*results)]
+    except CompileError as error:
+        raise builder.needs([condition], error.message, error.help) from None
     for block, values in zip(blocks, results):
         block.add_op(ReturnOp([part.value for part in _end(block, values, types)]))
     parts = map(Tensor, builder.emit(IfOp.of(condition, blocks, _parts(types), list(defined.values()))).results)
@@ -137,10 +140,10 @@ class _Loop:
 
     def _widened(self, own: Any, given: Value, returned: Value, inner: set[Expr]) -> Any:
         joined = join(own, returned.type, inner, self._extent)
-        if isinstance(joined, SequenceType) and returned is not given and not isinstance(returned, Listed):
-            if self.trips.hi < _ENDLESS:
-                start = max(value.type.capacity for value in self.initial if isinstance(value.type, SequenceType))
-                return SequenceType.of(joined.element, max(joined.capacity, start + self.insertions * self.trips.hi))
+        grows = returned is not given and not isinstance(returned, Listed)
+        if isinstance(joined, SequenceType) and grows and self.trips.hi < _ENDLESS:
+            start = max(value.type.capacity for value in self.initial if isinstance(value.type, SequenceType))
+            return SequenceType.of(joined.element, max(joined.capacity, start + self.insertions * self.trips.hi))
         return joined
 
     def _extent(self, old: Expr, new: Expr) -> Expr:

@@ -42,10 +42,9 @@ def join(a: Any, b: Any, inner: Container[Expr], new: NewExtent) -> ValueType:
     elif isinstance(a, MapType) and isinstance(b, MapType) and a.keys == b.keys:
         values: Any = join(a.element, b.element, inner, new)
         return MapType.of(values, a.keys)
-    elif isinstance(a, TensorType) and isinstance(b, TensorType) and a.dtype is b.dtype:
-        if len(a.shape) == len(b.shape):
-            pairs = zip(map(index.lift, a.shape), map(index.lift, b.shape))
-            return TensorType.of(a.dtype, [m if m is n and not is_local(m, inner) else new(m, n) for m, n in pairs])
+    elif isinstance(a, TensorType) and isinstance(b, TensorType) and (a.dtype, len(a.shape)) == (b.dtype, len(b.shape)):
+        pairs = zip(map(index.lift, a.shape), map(index.lift, b.shape))
+        return TensorType.of(a.dtype, [m if m is n and not is_local(m, inner) else new(m, n) for m, n in pairs])
     raise CompileError(
         f"one value is {a} on one path and {b} on another, and its type and rank must be known at compile time",
         help="fix what decides the path, with --dim or --input-shape, or as a constant of the model",

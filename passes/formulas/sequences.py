@@ -161,7 +161,8 @@ def concat_from_sequence(sequence: Sequence, *, axis: int, new_axis: int) -> Ten
     count, first = current().extent(sequence.count), widened(sequence.at(0))
     if not any(map(is_varying, element.shape)):
         shape = [count, *first.shape]
-        moved = compute(shape, lambda *i: sequence.data.at(index.flatten(i, shape))).transpose([*range(1, d + 1), 0, *range(d + 1, first.rank + 1)])
+        stacked = compute(shape, lambda *i: sequence.data.at(index.flatten(i, shape)))
+        moved = stacked.transpose([*range(1, d + 1), 0, *range(d + 1, first.rank + 1)])
         return moved.reshape(*replaced(first.shape, d, count * first.shape[d]))
     room = sequence.type.capacity * index.largest(first.shape[d])
 

@@ -25,6 +25,7 @@ from onnx_strata.passes.formulas.language import (
     full,
     ints,
     maximum,
+    minimum,
     primitive,
     require,
     shape_tensor,
@@ -86,15 +87,22 @@ def reshape(x: Tensor, shape: Tensor | Sequence[int], *, allowzero: int = 0) -> 
     known = size(where(n < 0, 1, n) for n in wanted)
     rest = index.divide_exactly(x.size, known)
     resolved = [where(n < 0, x.size // index.lift(known) if rest is None else rest, n) for n in wanted]
-    new = [current().extent(_at_most(n, x.size)) for n in resolved]
+    new = _sharing(x.size, resolved)
     require(equal(size(new), x.size) & scalar.all_of(map(equal, new, resolved)), message)
     return x.reshape(*new)
 
 
-def _at_most(extent: Expr, total: Dim) -> Dim:
-    """No extent of a tensor that has elements is greater than their number, which bounds one that is data."""
-    bounded = extent.reads and index.lift(total).lo > 0 and extent.hi > index.largest(total)
-    return clamp(extent, 0, total) if bounded else to_dim(extent)
+def _sharing(total: Dim, extents: Sequence[Expr]) -> list[Dim]:
+    """Bounds each extent that is data by what those before it leave of the elements, which bounds their product."""
+    if index.lift(total).lo == 0:
+        return [current().extent(n) for n in extents]
+    room = total // size(n for n in extents if not n.reads)
+    taken: list[Dim] = []
+    for n in extents:
+        if n.reads:
+            own = current().extent(clamp(n, 1, max(index.largest(room), 1)))
+            taken.append(to_dim(minimum(own, room // size(taken))) if taken else own)
+    return [taken.pop(0) if n.reads else to_dim(n) for n in extents]
 
 
 @lowers("Flatten", widen=False)

@@ -10,7 +10,16 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from onnx_strata.dialects import index
-from onnx_strata.dialects.core import MODEL, RANDOM, GraphOp, Grouping, ReturnOp, declared_shapes, graph_of, module_entry
+from onnx_strata.dialects.core import (
+    MODEL,
+    RANDOM,
+    GraphOp,
+    Grouping,
+    ReturnOp,
+    declared_shapes,
+    graph_of,
+    module_entry,
+)
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.onnx import opsets_of

@@ -48,6 +48,12 @@ def _empty_shape(value: onnx.ValueInfoProto) -> tuple[Extent, ...]:
     return tuple(max(dim.dim_value, 0) for dim in declared.tensor_type.shape.dim)
 
 
+def _is_read_whole(name: str, graph: onnx.GraphProto) -> bool:
+    """Whether a map's size matters: a dense CastMap takes all its values, and other operators pick theirs by key."""
+    casts = [node for node in graph.node if node.op_type == "CastMap" and name in node.input]
+    return any(all(attribute.s != b"SPARSE" for attribute in node.attribute) for node in casts)
+
+
 class PreparedModel(base.BackendRep):
     """`specialised` names the inputs whose values the C was compiled for."""
 
@@ -80,15 +86,14 @@ class PreparedModel(base.BackendRep):
         for value in graph_inputs(self._model.graph):
             given = feeds.get(value.name)
             if isinstance(given, dict):
-                whole = any(node.op_type == "CastMap" and value.name in node.input and not any(a.s == b"SPARSE" for a in node.attribute) for node in self._model.graph.node)
-                shapes |= {value.name: (len(given),)} if whole else {}
+                shapes |= {value.name: (len(given),)} if _is_read_whole(value.name, self._model.graph) else {}
             elif not _arrays(given):
                 shapes[value.name] = _empty_shape(value)
         texts = [
             x for value in feeds.values() for array in _arrays(value) if array.dtype.kind in "OSU" for x in array.flat
         ]
         longest = max((len(text if isinstance(text, bytes) else encoded(text)) for text in texts), default=0)
-        bounds = {
+        bounds: dict[str, Any] = {
             "max_string": max(Settings.max_string, 2 * longest),
             "max_sequence": max([Settings.max_sequence, *(2 * len(arrays) for arrays in free.values())]),
         }

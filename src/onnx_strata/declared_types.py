@@ -46,7 +46,9 @@ def declared_type(declared: TypeProto, name: str, capacity: int = 0, rank: int |
     if rank is None and not declared.tensor_type.HasField("shape"):
         return UNKNOWN
     extents = enumerate(declared_dims(declared) or [""] * (rank or 0))
-    return TensorType.of(dtype, [n if isinstance(n, int) else index.symbol(n or f"{UNNAMED}{name}.{d}") for d, n in extents])
+    return TensorType.of(
+        dtype, [n if isinstance(n, int) else index.symbol(n or f"{UNNAMED}{name}.{d}") for d, n in extents]
+    )
 
 
 def describe(declared: TypeProto, with_shape: bool = True) -> Any:

@@ -77,7 +77,7 @@ def _input_type(value: onnx.ValueInfoProto, graph: onnx.GraphProto, settings: Se
 
 
 def _map_type(value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> MapType:
-    """A map is given as an array of its values, for the keys that its readers know, or else in the order of its keys."""
+    """A map is given as an array of its values: for the keys that its readers know, or else in its keys' order."""
     keys: dict[int | str, None] = {}
     readers = [node for node in graph.node if value.name in node.input]
     for node in readers:

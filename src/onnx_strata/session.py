@@ -55,8 +55,8 @@ class Session:
         pointers = ", ".join(["void *"] * len(self._interface.parameters("net")))
         members = " ".join(self._interface.dims_members()) if self._has_dims else "int unused;"
         self._ffi.cdef(f"typedef struct {{ {members} }} net_dims; int net_run({pointers});")
-        self._ffi.cdef(f"typedef struct {{ {' '.join(self._interface.state_members(self._settings)) or 'int unused;'} }} net_state;")
-        self._ffi.cdef("void net_reset(net_state *, uint64_t);")
+        members = " ".join(self._interface.state_members(self._settings)) or "int unused;"
+        self._ffi.cdef(f"typedef struct {{ {members} }} net_state; void net_reset(net_state *, uint64_t);")
         with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
             files, library = write_files(Path(folder), print_c(module)), Path(folder, "net.so")
             build_library([file for file in files if file.suffix == ".c"], library, target, cflags)

@@ -74,14 +74,19 @@ class Interface:
         return not all(argument.data.is_static and not argument.is_sequence for argument in self.arguments)
 
     def parameters(self, prefix: str) -> list[str]:
-        leading = ["void *arena", *[f"{prefix}_dims *dims"] * self.has_dims, *[f"{prefix}_state *state"] * bool(self.states)]
+        leading = [
+            "void *arena",
+            *[f"{prefix}_dims *dims"] * self.has_dims,
+            *[f"{prefix}_state *state"] * bool(self.states),
+        ]
         return leading + [argument.declaration for argument in self.arguments]
 
     def state_members(self, settings: Settings) -> list[str]:
         members = []
         for state in self.states:
-            element = max(state.data.dtype.bits // 8, 1) if state.data.dtype.kind != "complex" else state.data.dtype.bits // 16
-            members.append(f"{stored_type(state.data.dtype)} {state.name}[{max(byte_size(state.data, settings) // element, 1)}];")
+            dtype = state.data.dtype
+            width = max(dtype.bits // (16 if dtype.kind == "complex" else 8), 1)
+            members.append(f"{stored_type(dtype)} {state.name}[{max(byte_size(state.data, settings) // width, 1)}];")
         return members
 
     def dims_members(self) -> list[str]:

@@ -1,0 +1,28 @@
+"""All of onnx's node tests, through compiled C."""
+
+import re
+
+import pytest
+
+from node_tests import cases, run_case
+from onnx_strata import CompileError
+
+# These expect NumPy's own draws. operators/test_sampling.py tests the distributions.
+RANDOM = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
+IMAGES = [name for name in cases() if name.startswith("test_image_decoder")]
+COMPARABLE = [name for name in cases() if name not in IMAGES and not RANDOM.fullmatch(name)]
+
+
+@pytest.mark.parametrize("name", COMPARABLE)
+def test_node(name):
+    run_case(cases()[name])
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_image_decoder_is_refused(name):
+    with pytest.raises(CompileError, match="decoding images is not supported"):
+        run_case(cases()[name])
+
+
+def test_only_those_are_left_out():
+    assert (len(IMAGES), len(cases()) - len(COMPARABLE)) == (9, 19)

@@ -24,10 +24,11 @@ _TRIALS = 8
 _OUTPUT_SCALES = {
     "QLinearConcat": 0,
     "QuantizeLinear": 1,
-    **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), 3),
+    "QLinearSoftmax": 1,  # its input's scale, since it rounds the output's to a whole number of steps
+    **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu"), 3),
     **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), 3),
     **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6),
-    "QGemm": 7,
+    **dict.fromkeys(("QGemm", "QLinearWhere"), 7),
 }
 """The operand that an operator divides by before it rounds."""
 _SELF_SCALING = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
@@ -42,7 +43,8 @@ def measure_drift(model: ModelFile, run: Callable[[ModelFile], Snapshot]) -> dic
     random_signs = (int(rng.choice((-1, 1))) for _ in itertools.count())
     for signs in (itertools.repeat(1), itertools.repeat(-1), *[random_signs] * (_TRIALS - 2)):
         for name, array in run(ModelFile(_nudged(model.proto, signs), "", "")).values.items():
-            if name in plain and array.shape == plain[name].shape and array.dtype.kind not in "OSU":
+            is_numeric = isinstance(array, np.ndarray) and array.dtype.kind not in "OSU"
+            if is_numeric and name in plain and array.shape == plain[name].shape:
                 errors = errors_of(array, plain[name])
                 if errors.any() and np.isfinite(errors).all():
                     old = drifts.get(name, Drift(0, 0))
@@ -59,6 +61,8 @@ def _bodies(model: onnx.ModelProto) -> list[Any]:
 
 
 def _rounds(node: onnx.NodeProto) -> bool:
+    if node.op_type == "MatMulNBits":
+        return any(each.name == "accuracy_level" and each.i > 1 for each in node.attribute)
     position = _OUTPUT_SCALES.get(node.op_type, len(node.input))
     return node.op_type in _SELF_SCALING or any(node.input[position : position + 1])
 
@@ -84,6 +88,9 @@ def _nudged(model: onnx.ModelProto, signs: Iterator[int]) -> onnx.ModelProto:
 
 def _nudge(node: onnx.NodeProto, sign: int, types: Mapping[str, int]) -> list[onnx.NodeProto]:
     """Points the node at a changed operand, and returns the nodes that compute it."""
+    if node.op_type == "MatMulNBits":  # its accuracy level lets a runtime round A, and the copy forbids that
+        next(each for each in node.attribute if each.name == "accuracy_level").i = 1
+        return []
     position = _OUTPUT_SCALES.get(node.op_type, 0)
     old, dtype = node.input[position], dtypes.from_onnx(types.get(node.input[position], dtypes.F32.onnx))
     if not dtype.is_float or dtype.bits < 16:

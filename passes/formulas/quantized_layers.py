@@ -8,12 +8,13 @@ from typing import Any
 
 from onnx_strata.dialects.dtypes import DType
 from onnx_strata.passes.formulas.activations import leaky_relu, sigmoid
-from onnx_strata.passes.formulas.language import Tensor, axis_of, elementwise, equal, require
+from onnx_strata.passes.formulas.language import Tensor, axis_of, elementwise, equal, floor, require, size, where
 from onnx_strata.passes.formulas.movement import concat
 from onnx_strata.passes.formulas.normalization import softmax
-from onnx_strata.passes.formulas.pooling import average_pool, global_average_pool
+from onnx_strata.passes.formulas.pooling import average_pool, global_average_pool, max_pool, pool
 from onnx_strata.passes.formulas.quantization import dequantize, quantize
 from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.window import Window
 
 
 def per_tensor(p: Any) -> Any:
@@ -60,6 +61,22 @@ _binary("QLinearAdd", operator.add)
 _binary("QLinearMul", operator.mul)
 
 
+@lowers("QLinearWhere", domain="com.microsoft")
+def qlinear_where(
+    condition: Tensor,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+) -> Tensor:
+    y = elementwise(where, condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    return requantize(y, y_scale, y_zero, a.dtype)
+
+
 @lowers("QLinearSigmoid", domain="com.microsoft")
 def qlinear_sigmoid(x: Tensor, scale: Tensor, zero: Tensor | None, y_scale: Tensor, y_zero: Tensor | None) -> Tensor:
     return requantize(elementwise(sigmoid, _real(x, scale, zero)), y_scale, y_zero, x.dtype)
@@ -76,10 +93,10 @@ def qlinear_leaky_relu(
 def qlinear_softmax(
     x: Tensor, scale: Tensor, zero: Tensor | None, y_scale: Tensor, y_zero: Tensor, *, opset: int, axis: int = -1
 ) -> Tensor:
-    """`opset` is an attribute: that of the Softmax which this one replaces."""
+    """`opset` is an attribute: that of the Softmax it replaces. ONNX Runtime fits a whole number of steps into 1."""
     first = axis_of(axis, x.rank)
     y = softmax(_real(x, scale, zero), [first] if opset >= 13 else range(first, x.rank))
-    return requantize(y, y_scale, y_zero, x.dtype)
+    return requantize(y, elementwise(lambda step: 1 / floor(1 / step), y_scale), y_zero, x.dtype)
 
 
 @lowers("QLinearAveragePool", domain="com.microsoft")
@@ -91,9 +108,16 @@ def qlinear_average_pool(
     y_zero: Tensor | None,
     *,
     channels_last: int = 0,
+    count_include_pad: int = 0,
     **geometry: Any,
 ) -> Tensor:
-    y = average_pool(_real(channels_first(x, channels_last), scale, zero), **geometry)
+    """Unlike AveragePool's, its `count_include_pad` also counts the taps that `ceil_mode` puts past the padding."""
+    real = _real(channels_first(x, channels_last), scale, zero)
+    if count_include_pad:
+        window = Window(real.shape[2:], **geometry)
+        y = pool("add", real, window) / size(window.kernel)
+    else:
+        y = average_pool(real, **geometry)
     return channels_restored(requantize(y, y_scale, y_zero, x.dtype), channels_last)
 
 
@@ -103,6 +127,12 @@ def qlinear_global_average_pool(
 ) -> Tensor:
     y = global_average_pool(_real(channels_first(x, channels_last), scale, zero))
     return channels_restored(requantize(y, y_scale, y_zero, x.dtype), channels_last)
+
+
+@lowers("NhwcMaxPool", domain="com.microsoft")
+def nhwc_max_pool(x: Tensor, **geometry: Any) -> Tensor:
+    """A maximum needs no scale. ONNX Runtime puts this one between its channels-last convolutions."""
+    return channels_restored(max_pool(channels_first(x, 1), **geometry), 1)
 
 
 @lowers("QLinearConcat", domain="com.microsoft")

@@ -70,17 +70,11 @@ def matmul_integer_to_float(
     b_zero: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    product = _real_product(a, a_scale, a_zero, b, b_scale, b_zero)
+    """Both scales broadcast against the product, so a vector is one per column even as `a_scale`."""
+    require(a_zero is None or a_zero.size == 1, f"the left operand's zero point {a_zero} must have one element")
+    left, right = (per_tensor(scale) if scale.size == 1 else scale for scale in (a_scale, b_scale))
+    product = _rescaled(matmul_integer(a, b, a_zero, b_zero), left.astype(F32) * right.astype(F32))
     return (product if bias is None else product + bias.astype(F32).expand(product.shape)).astype(a_scale.dtype)
-
-
-def _real_product(
-    a: Tensor, a_scale: Tensor, a_zero: Tensor | None, b: Tensor, b_scale: Tensor, b_zero: Tensor | None
-) -> Tensor:
-    """The float32 product of the matrices that a and b stand for."""
-    rows = _per_row(a_scale) if min(a.rank, b.rank) > 1 else per_tensor(a_scale)
-    columns = _per_column(b_scale) if b.rank > 1 and (a.rank > 1 or b_scale.rank == 1) else per_tensor(b_scale)
-    return _rescaled(matmul_integer(a, b, a_zero, b_zero), rows.astype(F32) * columns.astype(F32))
 
 
 @lowers("DynamicQuantizeMatMul", domain="com.microsoft")
@@ -102,7 +96,10 @@ def qlinear_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    return requantize(_real_product(a, a_scale, a_zero, b, b_scale, b_zero), y_scale, y_zero, y_zero.dtype)
+    rows = _per_row(a_scale) if min(a.rank, b.rank) > 1 else per_tensor(a_scale)
+    columns = _per_column(b_scale) if b.rank > 1 and (a.rank > 1 or b_scale.rank == 1) else per_tensor(b_scale)
+    y = _rescaled(matmul_integer(a, b, a_zero, b_zero), rows.astype(F32) * columns.astype(F32))
+    return requantize(y, y_scale, y_zero, y_zero.dtype)
 
 
 @lowers("QGemm", domain="com.microsoft")

@@ -11,6 +11,7 @@ from onnx_strata.dialects.strings import encoded
 from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.language import Tensor, cast, constant, equal, where
 from onnx_strata.passes.formulas.routine import Routine
+from onnx_strata.passes.formulas.text import require_bounded
 
 
 def find(r: Routine, key: Expr, table: Mapping[Any, int], dtype: DType = I32) -> Expr:
@@ -31,6 +32,7 @@ def find(r: Routine, key: Expr, table: Mapping[Any, int], dtype: DType = I32) ->
 
 def positions(x: Tensor, keys: list[Any]) -> Tensor:
     """Where each element last stands in `keys`, or -1."""
+    require_bounded(x)
     r = Routine()
     y = r.array(I32, x.shape)
     for i in r.ranges(x.shape):

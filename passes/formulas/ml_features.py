@@ -143,7 +143,8 @@ def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
 def feature_vectorizer(*inputs: Tensor, inputdimensions: list[int] | None) -> Tensor:
     """Each input's rows are cut, or padded with zeros, to its entry in `inputdimensions`."""
     parts = [x.reshape(x.shape[0], size(x.shape[1:])) if x.rank > 1 else as_rows(x) for x in inputs]
-    widths, rows = inputdimensions or [part.shape[1] for part in parts], parts[0].shape[0]
+    widths: list[Any] = [*(inputdimensions or (part.shape[1] for part in parts))]
+    rows = parts[0].shape[0]
     require(len(widths) == len(parts), f"it has {len(parts)} inputs and {len(widths)} inputdimensions")
 
     def placed(base: Any, part: Tensor, start: Any, width: Any) -> Tensor:

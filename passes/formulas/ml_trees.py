@@ -1,4 +1,8 @@
-"""The tree ensembles of ai.onnx.ml. Their hit rates only advise on speed, and are not read."""
+"""The tree ensembles of ai.onnx.ml. Their hit rates only advise on speed, and are not read.
+
+As specified, base values and the transform always apply. ONNX Runtime skips the transform of a single target, and
+some base values of targets that no leaf has voted for.
+"""
 
 from __future__ import annotations
 

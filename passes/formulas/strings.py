@@ -27,7 +27,7 @@ from onnx_strata.passes.formulas.language import (
 from onnx_strata.passes.formulas.lookup import find, positions
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine, Variable
-from onnx_strata.passes.formulas.text import byte, char, concat, length, require_fits, substring
+from onnx_strata.passes.formulas.text import byte, char, concat, length, require_bounded, require_fits, substring
 
 
 @lowers("StringConcat")
@@ -73,6 +73,7 @@ def _split(x: Tensor, delimiter: bytes, most: int, width: Expr | int) -> list[Te
 @lowers("StringSplit")
 def string_split(x: Tensor, *, delimiter: str | None, maxsplit: int = -1) -> list[Tensor]:
     """White space is that of ASCII. An empty string has no pieces, as in ONNX Runtime."""
+    require_bounded(x)
     separator = encoded(delimiter or "")
     most = current().settings.max_string // (len(separator) or 2) + 1
     most = min(most, maxsplit + 1) if maxsplit >= 0 else most

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.diagnostics import CompileError, Status
 from onnx_strata.dialects.dtypes import F64, I64, STRING, U64, DType
 from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.strings import encoded
 from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.language import Tensor, cast, elementwise, primitive, require_all, where
 
@@ -14,6 +15,15 @@ length, byte, char, concat, substring = map(primitive, ("length", "byte", "char"
 def require_fits(lengths: Tensor) -> None:
     bound = current().settings.max_string
     require_all(lengths, lambda n: n <= bound, f"a string is past the {bound} bytes of --max-string", Status.BOUND)
+
+
+def require_bounded(x: Tensor) -> None:
+    """For a formula that relies on the bound. Inputs keep it by their layout, but a constant may be longer."""
+    if x.dtype is STRING and current().is_fixed(x.value):
+        longest, bound = max((len(encoded(text)) for text in x.array().flat), default=0), current().settings.max_string
+        if longest > bound:
+            message = f"a constant string of {longest} bytes is past the bound of {bound}"
+            raise CompileError(message, help=f"raise it with --max-string {longest}")
 
 
 def _magnitude(n: Expr) -> Expr:

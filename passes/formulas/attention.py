@@ -90,7 +90,7 @@ def attention(
 
     bias = None if mask is None else _mask_bias(mask, k.shape[2], q.dtype, opset)
     precision = _precision(softmax_precision, q.dtype).widened
-    *stages, y = attend(q, k, v, scale=scale, visible=visible, bias=bias, softcap=softcap, precision=precision)
+    *stages, y = attend(q, k, v, scale=scale, visible=visible, biases=[bias], softcap=softcap, precision=precision)
     stage = chosen("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(stages)))
     return [merge_heads(y) if query.rank == 3 else y, k, v, stage]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from onnx_strata.dialects.dtypes import DType
@@ -132,15 +132,15 @@ def attend(
     *,
     scale: float | None,
     visible: Visibility,
-    bias: Tensor | None = None,
+    biases: Sequence[Tensor | None] = (),
     softcap: float = 0.0,
     sink: Tensor | None = None,
     precision: DType | None = None,
 ) -> Stages:
-    """softmax(cap(scale * Q K^T) + bias) V over the visible keys, with the softmax computed in `precision`."""
+    """softmax(cap(scale * Q K^T) + biases) V over the visible keys, with the softmax computed in `precision`."""
     scores = scores_of(q, k, scale)
     capped = elementwise(lambda s: softcap * tanh(s / softcap), scores) if softcap > 0 else scores
-    biased = capped if bias is None else capped + bias.astype(q.dtype).expand(scores.shape)
+    biased = sum((bias.astype(q.dtype).expand(scores.shape) for bias in biases if bias is not None), capped)
     masked = compute(scores.shape, lambda b, h, i, j: where(visible(b, i, j), biased.at(b, h, i, j), -math.inf))
     weights = weights_of(masked.astype(precision or q.dtype), sink).astype(q.dtype)
     return Stages(scores, capped, masked, weights, weighted_values(weights, v.astype(q.dtype)))

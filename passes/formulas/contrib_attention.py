@@ -41,6 +41,9 @@ from onnx_strata.passes.formulas.linear import matmul
 from onnx_strata.passes.formulas.movement import concat, cut
 from onnx_strata.passes.formulas.rotary import angles_at, rotated
 
+_HIDDEN_SCORE = -3.4028234663852886e38
+"""The lowest float32, which MultiHeadAttention reports for a key in the future."""
+
 
 def _pieces(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
     """x cut along its last axis."""
@@ -97,15 +100,15 @@ def _attend_with_past(
         require((past >= 0) & (end <= capacity), "the past and the new keys do not fit the buffer", Status.INDEX)
         present = [stored(old, x, capacity, lambda _: past) for old, x in zip(pasts, new)]
         k, v = (cut(x, 2, 0, minimum(end, capacity)) for x in present)
+    padding = None
     if mask is not None:
         kept = _kept_keys(mask, q.shape[0], q.shape[2], k.shape[2], past)
         padding = elementwise(lambda keep: where(keep, cast(0, q.dtype), mask_filter_value), kept)
-        bias = padding if bias is None else bias + padding
 
     def visible(_b: Expr, i: Expr, j: Expr) -> Expr:
         return (j <= past + i) | equal(q.shape[2], 1) if unidirectional else TRUE
 
-    return attend(q, k, v, scale=scale or None, visible=visible, bias=bias), present
+    return attend(q, k, v, scale=scale or None, visible=visible, biases=[bias, padding]), present
 
 
 def _start(pasts: Sequence[Tensor | None], used: Tensor | None) -> Dim:
@@ -196,16 +199,17 @@ def multi_head_attention(
     stages, present = _attend_with_past(
         heads, (past_key, past_value), used, mask, attention_bias, mask_filter_value, scale, unidirectional
     )
-    return [merge_heads(stages.output), *present, stages.masked]
+    return [merge_heads(stages.output), *present, elementwise(maximum, stages.masked, _HIDDEN_SCORE)]
 
 
 def _cache_lengths(past_key: Tensor | None, new: Dim, total: Expr) -> tuple[Dim, Dim]:
     """The length of the present cache, which is the past's or else `total`, and how much of it is in use.
 
-    A model that declares the present with the past's shape has a buffer that never grows.
+    A model that declares the present with the past's length has a buffer that never grows.
     """
     builder, past = current(), 0 if past_key is None else past_key.shape[2]
-    fixed = past_key is not None and any(builder.declared.get(name) == past_key.shape for name in builder.outputs[1:])
+    declared = [shape[2] for name in builder.outputs[1:3] if len(shape := builder.declared.get(name, ())) == 4]
+    fixed = past_key is not None and past in declared
     most = past if fixed else past + new
     require((total > 0) & (total <= most), "total_sequence_length is not within the cache", Status.BOUND)
     used = builder.extent(clamp(total, 0, most) if total.reads else total)
@@ -265,14 +269,23 @@ def group_query_attention(
         return maximum(cast(ends.at(b), INDEX) - new, 0)
 
     def visible(b: Expr, i: Expr, j: Expr) -> Expr:
-        behind = start(b) + i - j
+        end = cast(ends.at(b), INDEX)
+        behind = minimum(start(b) + i, end - 1) - j
         near = behind < local_window_size if 0 <= local_window_size < INDEX_LIMIT else TRUE
-        return (j < cast(ends.at(b), INDEX)) & (behind >= 0 if causal else TRUE) & near
+        return (j < end) & (behind >= 0 if causal else TRUE) & near
+
+    def position(b: Expr, s: Expr) -> Expr:
+        """A first prompt counts on from the first of the given positions."""
+        if positions is None:
+            return start(b) + s
+        return where(equal(total, new), positions.flat(0) + s, positions.broadcast_at((b, s), (batch, new)))
 
     if do_rotary:
         require(cos is not None and sin is not None, "do_rotary needs the cosine and sine caches")
         assert cos is not None and sin is not None
-        angles = angles_at(cos, sin, positions or compute((batch, new), lambda b, s: start(b) + s))
+        if positions is not None:
+            positions.require_broadcasts_to((batch, new))
+        angles = angles_at(cos, sin, compute((batch, new), position))
         q, k = rotated(q, *angles, rotary_interleaved), rotated(k, *angles, rotary_interleaved)
     present = [stored(past_key, k, length, start), stored(past_value, v, length, start)]
     k, v = (cut(x, 2, 0, used) for x in present)
@@ -280,6 +293,7 @@ def group_query_attention(
         require(bias.rank == 4 and bias.shape[3] >= used, f"the bias {bias} must have 4 axes, and cover all keys")
         bias = cut(bias, 3, 0, used)
     sink = head_sink.along(1, 4) if head_sink else full((), 0, q.dtype) if smooth_softmax == 1 else None
-    stages = attend(q, k, v, scale=scale or None, visible=visible, bias=bias, softcap=softcap, sink=sink)
-    scores = chosen("qk_output", qk_output, {0: None, 1: stages.masked, 2: stages.weights})
+    stages = attend(q, k, v, scale=scale or None, visible=visible, biases=[bias], softcap=softcap, sink=sink)
+    seen = compute(stages.masked.shape, lambda b, h, i, j: where(visible(b, i, j), stages.masked.at(b, h, i, j), 0))
+    scores = chosen("qk_output", qk_output, {0: None, 1: seen, 2: stages.weights})
     return [merge_heads(stages.output), *present, scores]

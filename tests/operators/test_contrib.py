@@ -69,9 +69,10 @@ def test_bias_softmax():
 
 @pytest.mark.parametrize(("kind", "tolerance"), [("float", 2e-5), ("float16", 2**-10)])
 def test_layer_normalizations(kind, tolerance):
+    statistics = ", ".join(f"float s{n}" for n in range(5))
     model = model_of(
         f"{kind}[2,s,20] x, {kind}[2,s,20] skip, {kind}[s,20] rows, {kind}[20] g, {kind}[20] b, {kind}[20] c",
-        ", ".join([f"{kind} {name}" for name in ["y", "total", "z", "u", "sum", "v"]] + [f"float s{n}" for n in range(5)]),
+        f"{kind} y, {kind} total, {kind} z, {kind} u, {kind} sum, {kind} v, {statistics}",
         f"""y, s0, s1, total = {MS}.SkipLayerNormalization<epsilon=0.1>(x, skip, g, b, c)
         z = {MS}.SkipLayerNormalization(x, rows, g)
         u, s2, s3, sum = {MS}.SkipSimplifiedLayerNormalization(x, skip, g, c)
@@ -86,7 +87,7 @@ def test_embed_layer_normalization():
         "float y, int32 n, float total, float z, int32 m",
         f"""y, n, total = {MS}.EmbedLayerNormalization(ids, kinds, words, positions, segments, g, b, mask, places)
         z, m = {MS}.EmbedLayerNormalization<epsilon=0.1>(ids, "", words, positions, "", g, b)""",
-        **dict(words=(7, 8), positions=(5, 8), segments=(5, 8), g=(8,), b=(8,)),
+        **{"words": (7, 8), "positions": (5, 8), "segments": (5, 8), "g": (8,), "b": (8,)},
     )
     feeds = random_inputs(model, s=4) | {"mask": np.int32([[1, 1, 1, 0], [1, 0, 1, 0]])}
     program = load(model, dims={"s": (1, 6)})

@@ -20,6 +20,7 @@ from onnx_strata.passes.formulas.language import (
     size,
     sum_over,
     unflatten,
+    update,
     where,
     within,
 )
@@ -84,11 +85,14 @@ def conv_transpose(
 
     weights = compute((size(filters), depth, *(axis.taps for axis in axes)), weight)
     pads = [(axis.taps - 1) * axis.spacing for axis in axes] * 2
-    phased = conv(x, weights, None, group=group, dilations=[axis.spacing for axis in axes], pads=pads)
+    sums = conv(x, weights, None, group=group, dilations=[axis.spacing for axis in axes], pads=pads)
+    # An update is not fused into its reader, where neighbouring positions would share no weights in a register tile.
+    filters_last = (x.shape[0], *sums.shape[2:], size(filters))
+    phased = update(filters_last, sums.shape, lambda n, f, *step: ((n, *step, f), sums.at(n, f, *step)))
 
     def element(n: Expr, m: Expr, *position: Expr) -> Expr:
         phase, step, met = zip(*(axis.locate(o + cut) for axis, o, cut in zip(axes, position, spread.before)))
-        value = where(scalar.all_of(met), phased[n, flatten((m // width, *phase, m % width), filters), *step], 0)
+        value = where(scalar.all_of(met), phased[n, *step, flatten((m // width, *phase, m % width), filters)], 0)
         return value if b is None else value + b.at(m)
 
     if b is not None:

@@ -169,18 +169,20 @@ def roi_align(
         return r.let(start + cast(cell, x.dtype) * width), width, count
 
     for roi, i, j in r.ranges((rois.shape[0], *cells)):
-        down, across, seen = span(roi, 0, i), span(roi, 1, j), r.variable(False)
-        share = r.let(1 / (cast(down[2], x.dtype) * cast(across[2], x.dtype)))
+        down, across = span(roi, 0, i), span(roi, 1, j)
+        samples = cast(down[2], x.dtype) * cast(across[2], x.dtype)
+        share, seen = (r.let(1 / samples), None) if mode == "avg" else (None, r.variable(False))
         for rows in _cell_samples(r, *down, x.shape[2], not sampling_ratio):
             for columns in _cell_samples(r, *across, x.shape[3], not sampling_ratio):
                 for c in r.range(x.shape[1]):
                     corners = itertools.product(rows, columns)
                     terms = [u * v * x[batch_indices.at(roi), c, row, column] for (row, u), (column, v) in corners]
-                    if mode == "avg":
+                    if share is not None:
                         y[roi, c, i, j] += sum(terms[1:], terms[0]) * share
-                    else:
+                    if seen is not None:
                         y[roi, c, i, j] = maximum(*terms, where(seen.get, y[roi, c, i, j], terms[0]))
-                seen.set(True)
+                if seen is not None:
+                    seen.set(True)
     return r.finish(y)[0]
 
 

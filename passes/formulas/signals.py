@@ -36,7 +36,7 @@ from onnx_strata.passes.formulas.registry import lowers
 cos, expm1, log1p = map(primitive, ("cos", "expm1", "log1p"))
 
 _SHORT = 64
-"""Up to this length, one product with a table beats splitting the transform."""
+"""A factor up to this length is not split again: the further kernels would cost more than they save."""
 _LARGEST_TABLE = 512
 """The table of a transform of this length takes 1 MB for a real signal's one-sided spectrum."""
 
@@ -73,15 +73,16 @@ def _direct(x: Tensor, sign: int, bins: Dim, window: Tensor | None = None) -> Te
 
 
 def _fourier(x: Tensor, sign: int, bins: Dim) -> Tensor:
-    """As `_direct`. A long transform of length a * b is b of length a, a rotation, and a of length b (Cooley-Tukey)."""
+    """As `_direct`. A transform of length a * b is b of length a, a rotation, and a of length b (Cooley-Tukey)."""
     *rows, length, parts = x.shape
-    if not isinstance(length, int) or length <= _SHORT:
+    if not isinstance(length, int) or not isinstance(bins, int):
         return _direct(x, sign, bins)
     a = max(divisor for divisor in range(1, math.isqrt(length) + 1) if length % divisor == 0)
-    if a == 1:
+    b, needed = length // a, math.ceil(bins / a)
+    if a == 1 or int(parts) * (bins - a) <= 2 + 2 * needed:  # splitting would save no multiplications
         return _direct(x, sign, bins)
-    b, rotations = length // a, _rotations(length, sign, x.dtype)
-    first = _fourier(compute((*rows, b, a, parts), lambda *i: x.at(*i[:-3], i[-2] * b + i[-3], i[-1])), sign, a)
+    transform, rotations = _direct if b <= _SHORT else _fourier, _rotations(length, sign, x.dtype)
+    first = transform(compute((*rows, b, a, parts), lambda *i: x.at(*i[:-3], i[-2] * b + i[-3], i[-1])), sign, a)
 
     def rotated(*i: Expr) -> Expr:
         *row, k, j, q = i
@@ -91,8 +92,7 @@ def _fourier(x: Tensor, sign: int, bins: Dim) -> Tensor:
         *row, low, high, q = i
         return [*row, high * a + low, q], second.at(*i)
 
-    needed = index.ceildiv(bins, a)
-    second = _fourier(compute((*rows, a, b, 2), rotated), sign, needed)
+    second = transform(compute((*rows, a, b, 2), rotated), sign, needed)
     spectrum = update((*rows, needed * a, 2), second.shape, in_order)
     return compute((*rows, bins, 2), spectrum.at)
 
@@ -140,8 +140,8 @@ def stft(x: Tensor, frame_step: Tensor, window: Tensor | None, frame_length: Ten
         require_shape(window, [length if frame_length else _positive(window.size, "the window's length")], "the window")
         length = window.size
     require(index.lift(length) <= samples, f"a frame of {length} samples does not fit into {x}")
-    if index.lift(step).reads or index.lift(length).reads:  # tells the bounds what has just been checked
-        step, length = maximum(step, 1), current().extent(clamp(length, 1, samples))
+    step = to_dim(maximum(step, 1))  # tells the bounds what has just been checked
+    length = current().extent(clamp(length, 1, samples)) if index.lift(length).reads else length
     shape = (batch, (samples - length) // step + 1, length, parts)
     frames = compute(shape, lambda n, frame, j, p: x.at(n, frame * step + j, p))
     bins = to_dim(length // 2 + 1) if onesided else length

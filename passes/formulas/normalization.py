@@ -8,7 +8,7 @@ from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import F64, INDEX
 from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.passes.formulas.arithmetic import chosen
+from onnx_strata.passes.formulas.arithmetic import chosen, is_infinite
 from onnx_strata.passes.formulas.language import (
     Tensor,
     axes_of,
@@ -34,8 +34,11 @@ from onnx_strata.passes.formulas.registry import lowers
 
 
 def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    powers = elementwise(exp, x - reduce_axes("max", x, axes))
-    return powers / reduce_axes("add", powers, axes)
+    """Each step is rounded to the type of x, as in the operator's function body, except a sum that would overflow."""
+    wide = x.dtype.widened
+    powers = elementwise(exp, x - reduce_axes("max", x.astype(wide), axes).astype(x.dtype)).astype(wide)
+    total = reduce_axes("add", powers, axes)
+    return powers / elementwise(lambda v: where(is_infinite(own := cast(v, x.dtype)), v, cast(own, wide)), total)
 
 
 def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -52,16 +55,16 @@ def hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     return marks.astype(x.dtype).reshape(*x.shape)
 
 
-def softmax_family(op_type: str, formula: Callable[[Tensor, Sequence[int]], Tensor]) -> None:
+def softmax_family(op_type: str, formula: Callable[[Tensor, Sequence[int]], Tensor], widen: bool = True) -> None:
     def apply(x: Tensor, *, axis: int, opset: int) -> Tensor:
         """Before opset 13, all axes from `axis` on count as one."""
         first = axis_of(axis, x.rank)
-        return formula(x, [first] if opset >= 13 else range(first, x.rank))
+        return formula(x, [first] if opset >= 13 else range(first, x.rank)).astype(x.dtype)
 
-    lowers(op_type)(apply)
+    lowers(op_type, widen=widen)(apply)
 
 
-softmax_family("Softmax", softmax)
+softmax_family("Softmax", softmax, widen=False)
 softmax_family("LogSoftmax", log_softmax)
 softmax_family("Hardmax", hardmax)
 

@@ -13,16 +13,18 @@ from onnx_strata.passes.formulas.language import (
     Tensor,
     axes_of,
     axis_of,
+    cast,
     compute,
     elementwise,
     equal,
     exp,
     log,
-    mean,
+    maximum,
     primitive,
     reduce_axes,
     reduce_over,
     require,
+    size,
     sqrt,
     where,
 )
@@ -55,9 +57,10 @@ def extreme(op: str, x: Tensor, axes: Sequence[int], keepdims: bool = True) -> T
 
 
 def average(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
-    """Integers are summed in 64 bits, and their mean is truncated."""
+    """Integers are summed in 64 bits, and their mean is truncated. That of nothing is 0, as in ONNX Runtime."""
     wide = {"int": I64, "uint": U64}.get(x.dtype.kind, x.dtype)
-    return mean(x.astype(wide), axes, keepdims).astype(x.dtype)
+    count = maximum(size(x.shape[d] for d in axes), 1)
+    return (total(x.astype(wide), axes, keepdims) / cast(count, wide)).astype(x.dtype)
 
 
 def l1_norm(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:

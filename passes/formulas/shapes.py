@@ -48,9 +48,12 @@ def constant_of_shape(shape: Tensor, *, value: Any) -> Tensor:
     )
 
 
-@lowers("Range")
-def range_operator(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    first, last, step = start.item(), limit.item(), delta.item()
+@lowers("Range", widen=False)
+def range_operator(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = F32.onnx) -> Tensor:
+    stash = dtypes.from_onnx(stash_type)
+    require(stash.is_float, f"its attribute stash_type is {stash}, and must be a floating-point type")
+    wide = stash.widened if start.dtype.is_storage_only else start.dtype
+    first, last, step = (x.astype(wide).item() for x in (start, limit, delta))
     require(~equal(step, 0), "delta is zero", Status.VALUE)
     if step.op == "const" and step.dtype.is_integer:
         low, high = (cast(end, I64) for end in ((first, last) if step.attr > 0 else (last, first)))
@@ -58,7 +61,7 @@ def range_operator(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
         count = cast((maximum(high - low, 0) + (abs(step.attr) - 1)) / abs(step.attr), INDEX)
     else:
         count = cast(primitive("ceil")((cast(last, F64) - cast(first, F64)) / cast(step, F64)), INDEX)
-    return compute([maximum(count, 0)], lambda i: first + cast(i, step.dtype) * step)
+    return compute([maximum(count, 0)], lambda i: cast(first + cast(i, wide) * step, start.dtype))
 
 
 @lowers("Identity", widen=False, containers=True)

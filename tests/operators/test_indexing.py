@@ -5,8 +5,8 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from node_lists import assert_refused, assert_status, check, check_each, compare, i64, integers, model_of, normal
 
+from node_lists import assert_refused, assert_status, check, check_each, compare, i64, integers, model_of, normal
 from onnx_strata.dialects.diagnostics import Status
 from support import load
 
@@ -123,6 +123,13 @@ def test_range_driven_by_data(dtype):
 def test_range_whose_span_is_past_an_index():
     weights = {"start": np.int64(0), "delta": np.int64(10**9)}
     check_each(["Range(start, limit, delta)"], [{"limit": np.array(7 * 10**9 + 1)}], 11, None, weights, max_extent=8)
+
+
+def test_range_of_halves_is_computed_wider():
+    ends = {"start": np.float16(0), "limit": np.float16(3000), "delta": np.float16(1)}
+    nodes = [f"Range{stash}(start, limit, delta)" for stash in ("", "<stash_type=11>")]
+    check(dict.fromkeys(nodes, np.arange(3000).astype(np.float16)), {}, 27, tolerance=0, **ends)
+    assert_refused("Range<stash_type=6>(start, limit, delta)", {}, 27, "stash_type is i32", **ends)
 
 
 def test_split_driven_by_data():

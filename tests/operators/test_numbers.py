@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from node_lists import assert_refused, assert_status, check, check_each, i64, integers, model_of, normal
 
 import onnx_strata
+from node_lists import assert_refused, assert_status, check, check_each, compare, i64, integers, model_of, normal
 from onnx_strata.dialects.diagnostics import Status
 from support import load
 
@@ -161,10 +161,25 @@ def test_reductions(opset, dtype):
             f"Reduce{op}(x, axes)" if operand else f"Reduce{op}<axes=[0,-1]>(x)",
             f"Reduce{op}<keepdims=0>(small)",
         ]
-        nodes += [f"Reduce{op}(empty, axes)", f"Reduce{op}(scalar)"] * (opset == 18 and op != "Mean")
+        nodes += [f"Reduce{op}(empty, axes)", f"Reduce{op}(scalar)"] * (opset == 18)
     feeds = {"x": integers(1, 3, 2, 3, 9, dtype=dtype), "small": integers(1, 5, 2, 3, dtype=dtype)}
     feeds |= {"empty": normal(0, 2, 3, dtype=dtype), "scalar": np.array(2, dtype)}
     check(nodes, feeds, opset, ["native" if opset == 11 else "generic"], axes=i64(0, -1))
+
+
+@pytest.mark.parametrize("target", BOTH)
+def test_long_sums_keep_their_later_terms(target):
+    nodes, longest = ["ReduceSum(x)", "ReduceMean<axes=[1],keepdims=0>(x)"], 1_500_001
+    session = load(model_of(nodes, {"x": normal(2, 1)}, 11, {"x": [2, "n"]}), target, dims={"n": (1, longest)})
+    for n in (1, 2048, longest):
+        x = abs(normal(2, n)) + 1
+        exact = [x.sum(dtype=float, keepdims=True), x.mean(1, dtype=float)]
+        compare(session, {"x": x}, [each.astype(np.float32) for each in exact], 3e-6)
+
+
+def test_softmax_of_halves_whose_sum_is_past_their_range():
+    feeds = {"x": normal(3, 19, dtype=np.float16), "flat": np.zeros(1 << 17, np.float16)}
+    check(["Softmax(x)", "Softmax(flat)"], feeds, 13, BOTH, tolerance=2e-3)
 
 
 @pytest.mark.parametrize("opset", [11, 13, 18])

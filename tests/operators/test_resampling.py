@@ -5,8 +5,8 @@ import random
 
 import numpy as np
 import pytest
-from node_lists import assert_refused, assert_status, check, check_each, i64, integers, normal
 
+from node_lists import assert_refused, assert_status, check, check_each, i64, integers, normal
 from onnx_strata.dialects.diagnostics import Status
 
 BOTH = ("generic", "native")

@@ -5,8 +5,8 @@ import random
 
 import numpy as np
 import pytest
-from node_lists import assert_refused, assert_status, check, check_each, compare, i64, integers, model_of, normal
 
+from node_lists import assert_refused, assert_status, check, check_each, compare, i64, integers, model_of, normal
 from onnx_strata.dialects.diagnostics import Status
 from support import load, run_onnx_runtime
 

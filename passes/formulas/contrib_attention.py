@@ -147,7 +147,7 @@ def projected_attention(
     outputs: int,
 ) -> list[Tensor]:
     require(x.rank == 3 and weights.rank == 2, f"the input {x} must have 3 axes, and the weights {weights} 2")
-    widths = list(qkv_hidden_sizes) or [weights.shape[1] // 3] * 3
+    widths: list[Dim] = [*qkv_hidden_sizes] or [weights.shape[1] // 3] * 3
     projected = [matmul(x, w) for w in _pieces(weights, widths)]
     if bias is not None:
         projected = [y + b for y, b in zip(projected, _pieces(bias, widths))]
@@ -259,7 +259,7 @@ def group_query_attention(
     require(
         equal(seqlens_k.size, batch) & equal(k.shape[2], new), f"{seqlens_k} and {key} must match the query {query}"
     )
-    require(causal or local_window_size == -1, "a local window needs causal attention")
+    require(causal != 0 or local_window_size == -1, "a local window needs causal attention")
     length, used = _cache_lengths(past_key, new, total)
     ends = compute([batch], lambda b: cast(seqlens_k.flat(b), INDEX) + 1)
     fits = "seqlens_k is negative, or past total_sequence_length or the cache"

@@ -34,12 +34,37 @@ def _parser() -> argparse.ArgumentParser:
     add_pipeline_flags(parser)
     checks = parser.add_argument_group("checking")
     checks.add_argument(
+        "--check", action="store_true", help="list every node, attribute and type that cannot be compiled, and stop"
+    )
+    checks.add_argument(
         "--verify", action="store_true", help="build the C, and compare it with a reference on random inputs"
     )
     checks.add_argument(
         "--test-data", type=Path, metavar="DIR", help="build the C, and compare it with ONNX-layout test data"
     )
     return parser
+
+
+def _check(args: argparse.Namespace) -> int:
+    from onnx_strata.dialects.settings import Settings
+    from onnx_strata.model_file import read_model
+    from onnx_strata.overrides import with_bounds
+    from onnx_strata.plugins import load_plugins
+    from onnx_strata.program import reported_in
+    from onnx_strata.survey import survey
+
+    options, model = model_options(args), read_model(args.model)
+    dims, input_shapes, max_extent = (options.pop(key, None) for key in ("dims", "input_shapes", "max_extent"))
+    settings = with_bounds(Settings(**options), max_extent)
+    with load_plugins(args.load_plugin), reported_in(model.path):
+        faults, notes = survey(model, settings, dims, input_shapes)
+    for fault in faults:
+        fault.file = model.path
+        print(f"error: {fault}")
+    for note in notes:
+        print(f"note: {note}")
+    print(f"{model.path}: {len(faults) or 'no'} fault{'s' * (len(faults) != 1)}")
+    return Exit.REFUSED if faults else Exit.OK
 
 
 def _compile(args: argparse.Namespace) -> int:
@@ -71,8 +96,11 @@ def _compile(args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    return int(run_command(lambda: _compile(args)))
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.check and (args.verify or args.test_data):
+        parser.error("--check builds nothing, so it cannot go with --verify or --test-data")
+    return int(run_command(lambda: _check(args) if args.check else _compile(args)))
 
 
 if __name__ == "__main__":

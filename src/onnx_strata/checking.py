@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +15,7 @@ from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.text import print_module
 from onnx_strata.differences import first_divergence, output_differences
 from onnx_strata.evaluator import describe
-from onnx_strata.samples import first_accepted, small_sizes
+from onnx_strata.samples import first_accepted, small_sizes, variations
 from onnx_strata.snapshots import Snapshot, runnable
 
 _SHOWN_ELEMENTS = 8
@@ -28,24 +32,30 @@ class EachPassChecker:
 
     def __init__(self, module: ModuleOp) -> None:
         self._text = print_module(module)
-        self._feeds, self._before = _first_run(module)
+        inputs, run = runnable(module)
+        feeds, snapshot = first_accepted(inputs, small_sizes(inputs), run)
+        self._feeds, self._before = [feeds], [snapshot]
+        for varied in variations(inputs, feeds).values():
+            with suppress(RunError):
+                self._before.append(run(varied))
+                self._feeds.append(varied)
 
     def after(self, pass_name: str, module: ModuleOp) -> None:
         """Raises `DivergenceError` if the results are not those from before the pass."""
         if (text := print_module(module)) == self._text:
             return
         try:
-            snapshot = runnable(module).run(self._feeds)
+            snapshots = list(map(runnable(module).run, self._feeds))
         except (RunError, CompileError) as cause:
             error: DivergenceError | None = DivergenceError(
                 f"the model does not run after pass '{pass_name}'", note=str(cause)
             )
         else:
-            error = _divergence(pass_name, snapshot, self._before)
+            error = next(filter(None, map(partial(_divergence, pass_name), snapshots, self._before)), None)
         if error is not None:
             error.pass_name = pass_name
             raise error
-        self._text, self._before = text, snapshot
+        self._text, self._before = text, snapshots
 
 
 def _divergence(pass_name: str, after: Snapshot, before: Snapshot) -> DivergenceError | None:
@@ -63,15 +73,26 @@ def _divergence(pass_name: str, after: Snapshot, before: Snapshot) -> Divergence
     return error
 
 
-def _first_run(module: ModuleOp) -> tuple[dict[str, Any], Snapshot]:
-    inputs, run = runnable(module)
-    return first_accepted(inputs, small_sizes(inputs), run)
-
-
 def run_module(module: ModuleOp) -> list[str]:
     """A line per output: its name, type, range and first elements."""
+    inputs, run = runnable(module)
     lines = []
-    for name, array in _first_run(module)[1].outputs.items():
-        shown = [f"{x:.6g}" if isinstance(x, float) else repr(x) for x in np.ravel(array)[:_SHOWN_ELEMENTS].tolist()]
-        lines.append(f"{name}: {describe(array)}: {' '.join(shown)}{' ...' * (array.size > _SHOWN_ELEMENTS)}")
+    for name, value in first_accepted(inputs, small_sizes(inputs), run)[1].outputs.items():
+        first = list(itertools.islice(_spelt_elements(value), _SHOWN_ELEMENTS + 1))
+        shown = first[:_SHOWN_ELEMENTS] + ["..."] * (len(first) > _SHOWN_ELEMENTS)
+        lines.append(f"{name}: {describe(value)}" + f": {' '.join(shown)}" * bool(shown))
     return lines
+
+
+def _spelt_elements(value: Any) -> Iterator[str]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _spelt_elements(item)
+    elif isinstance(value, dict):
+        yield from (f"{key!r}={_spelt(x)}" for key, x in value.items())
+    elif value is not None:
+        yield from map(_spelt, np.ravel(value)[: _SHOWN_ELEMENTS + 1].tolist())
+
+
+def _spelt(element: Any) -> str:
+    return f"{element:.6g}" if isinstance(element, float) else repr(element)

@@ -21,7 +21,7 @@ from onnx_strata.dialects.text import StrataContext
 from onnx_strata.differences import compare
 from onnx_strata.files import write_files
 from onnx_strata.program import Program
-from onnx_strata.samples import first_accepted, sizes_to_try
+from onnx_strata.samples import first_accepted, first_run, sizes_to_try
 from onnx_strata.toolchain import build_library
 
 
@@ -46,9 +46,9 @@ def compare_pipelines(
     programs = [_compiled(module, passes) for passes in (passes_a, passes_b)]
     baseline, candidate = sessions = [program.load() for program in programs]
     entry = loop.program_of(programs[0].module)
-    feeds, expected = first_accepted(entry.inputs, sizes_to_try(entry.inputs), partial(baseline.run, None))
+    feeds, expected = first_accepted(entry.inputs, sizes_to_try(entry.inputs), partial(first_run, baseline))
     try:
-        differences = list(map(compare, candidate.run(None, feeds), expected))
+        differences = list(map(compare, first_run(candidate, feeds), expected))
     except RunError as error:
         raise CompileError("the candidate refuses inputs that the baseline accepts", note=str(error)) from error
     times = interleaved([partial(session.run, None, feeds) for session in sessions], seconds)

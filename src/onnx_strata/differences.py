@@ -1,4 +1,4 @@
-"""How two arrays differ, and where two runs of a model part."""
+"""How two values differ, and where two runs of a model part."""
 
 from __future__ import annotations
 
@@ -55,6 +55,8 @@ def compare(actual: Any, expected: Any, drift: Drift | None = None) -> Differenc
 
     Errors of the size of `drift` are accepted too. Its mean tells a few tipped ties from a bias of one step.
     """
+    if _is_container(actual) or _is_container(expected):
+        return _compare_containers(actual, expected)
     actual, expected = np.asarray(actual), np.asarray(expected)
     dtype = dtypes.from_numpy(actual.dtype)
     if actual.shape != expected.shape or dtype is not dtypes.from_numpy(expected.dtype):
@@ -69,6 +71,31 @@ def compare(actual: Any, expected: Any, drift: Drift | None = None) -> Differenc
         bool(errors.max() <= largest and errors.mean() <= mean),
         f"largest error {errors.max():.3g}, mean {errors.mean():.3g} (rounding ties allow {largest:.3g}, {mean:.3g})",
     )
+
+
+def _is_container(value: Any) -> bool:
+    return value is None or isinstance(value, list | dict)
+
+
+def _outline(value: Any) -> str:
+    if isinstance(value, list):
+        return f"a sequence of {len(value)}"
+    if isinstance(value, dict):
+        return f"a map with the keys {sorted(value)}"
+    return "an empty optional" if value is None else "a tensor"
+
+
+def _compare_containers(actual: Any, expected: Any) -> Difference:
+    """Each item of a sequence is judged by itself. The first that differs is described, or else the last."""
+    if (outline := _outline(actual)) != _outline(expected):
+        return Difference(False, f"it is {outline}, and should be {_outline(expected)}")
+    if not expected:
+        return Difference(True, f"both are {outline}")
+    if isinstance(expected, dict):
+        return compare(np.array([actual[key] for key in expected]), np.array(list(expected.values())))
+    found = list(map(compare, actual, expected))
+    position = next((n for n, each in enumerate(found) if not each.agrees), len(found) - 1)
+    return Difference(found[position].agrees, f"{outline}; item {position}: {found[position].description}")
 
 
 def _compare_elements(actual: Any, expected: Any, dtype: dtypes.DType) -> Difference:
@@ -91,6 +118,8 @@ def compare_unordered(actual: Any, expected: Any, drift: Drift | None = None) ->
         wide = array.astype(dtypes.from_numpy(array.dtype).widened.numpy, copy=False)
         return np.sort(wide, axis=None).astype(array.dtype, copy=False)
 
+    if _is_container(actual) or _is_container(expected):
+        return compare(actual, expected)
     return compare(ordered(actual), ordered(expected), drift)
 
 
@@ -106,12 +135,12 @@ def logit_differences(
     actual: Snapshot, expected: Snapshot, drifts: Mapping[str, Drift] = NO_DRIFTS
 ) -> Iterator[Difference]:
     """A final Softmax saturates and hides errors, so this compares the last value before it that both runs hold."""
-    sizes = {array.size for array in expected.outputs.values()}
+    sizes = {array.size for array in expected.outputs.values() if not _is_container(array)}
     logits = latest = ""
     for name, nodes in expected.nodes.items():
         if any(node.op_type == "Softmax" for node in nodes):
-            logits = latest if expected.values[name].size in sizes else ""
-        elif name in actual.values:
+            logits = latest if getattr(expected.values[name], "size", None) in sizes else ""
+        elif name in actual.values and not _is_container(actual.values[name]):
             latest = name
     if logits and actual.values[logits].size == expected.values[logits].size:
         found = compare_unordered(actual.values[logits], expected.values[logits], drifts.get(logits))
@@ -140,10 +169,10 @@ def first_divergence(
 ) -> Divergence | None:
     """Looks at the values that both runs hold, in the order in which `expected` computed them."""
     shared = [name for name in expected.nodes if name in actual.values]
-    same_shapes = all(actual.values[name].shape == expected.values[name].shape for name in shared)
+    pairs = [(actual.values[name], expected.values[name]) for name in shared]
+    same_shapes = all(getattr(ours, "shape", None) == getattr(theirs, "shape", None) for ours, theirs in pairs)
     same_layouts = actual.onnx_layout == expected.onnx_layout and (actual.onnx_layout or same_shapes)
-    for name in shared:
-        ours, theirs = actual.values[name], expected.values[name]
+    for name, (ours, theirs) in zip(shared, pairs):
         found = (compare if same_layouts or name in expected.outputs else compare_unordered)(
             ours, theirs, drifts.get(name)
         )

@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute
 
 from onnx_strata.declared_types import describe_inferred, type_proto
-from onnx_strata.dialects import dtypes, index
+from onnx_strata.dialects import index
 from onnx_strata.dialects.constants import Constant
 from onnx_strata.dialects.core import MODEL, GraphOp, graph_of, label_of, module_entry, name_of, returned
 from onnx_strata.dialects.diagnostics import CompileError
@@ -123,10 +123,10 @@ def _write_graph(op: GraphOp, graph: GraphProto, parts: ModelParts) -> None:
     space, outputs = _namespace(op), list(zip(op.output_names, returned(op.block)))
     writer = GraphWriter(graph, parts, space)
     writer.write_ops(op.block)
+    named = index.symbols(dims_of(op.block.arg_types))
     for name, own in zip(op.input_names, op.block.arg_types):
         unranked = parts.description.get("unranked_inputs", {}).get(name)
-        description = describe_inferred(own, space.extents) or (unranked and dtypes.from_onnx(unranked).name)
-        graph.input.append(_port("input", name, description))
+        graph.input.append(_port("input", name, describe_inferred(own, named) or unranked))
     for name, value in dict(outputs).items():
         if space.values[value] != name:
             writer.add_node("Identity", [space.values[value]], [name])

@@ -9,6 +9,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from onnx_strata.declared_types import UNNAMED
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import graph_of, module_entry, set_module_entry
 from onnx_strata.dialects.diagnostics import CompileError, suggest
@@ -16,7 +17,6 @@ from onnx_strata.dialects.expr import Dim, Expr, walk
 from onnx_strata.dialects.settings import KEY, Settings
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.dialects.types import TensorType, dims_of, element_of
-from onnx_strata.importer import UNNAMED
 from onnx_strata.input_shapes import Extent, set_input_shapes
 
 DIMENSIONS = "strata.dimensions"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,13 +12,17 @@ import numpy as np
 import onnx
 from xdsl.dialects.builtin import ModuleOp
 
+from onnx_strata.c.storage import from_memory, to_memory
+from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.core import Node, graph_of
 from onnx_strata.dialects.interpreter import Interpreter
+from onnx_strata.dialects.settings import Settings
 from onnx_strata.evaluator import Evaluator
 from onnx_strata.model_file import ModelFile
-from onnx_strata.passes.formulas.sampling import RANDOM_OPERATORS
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.snapshots import Snapshot
+
+_NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\)")
 
 
 class Reference(NamedTuple):
@@ -29,8 +35,6 @@ class UnavailableError(Exception):
 
 
 def onnx_runtime(model: ModelFile) -> Reference:
-    if any(node.op_type in RANDOM_OPERATORS for node in model.proto.graph.node):
-        raise UnavailableError("ONNX Runtime draws other random numbers")
     try:
         import onnxruntime
     except ImportError as error:
@@ -44,13 +48,39 @@ def onnx_runtime(model: ModelFile) -> Reference:
     except Exception as error:  # its errors share no narrower base class
         raise UnavailableError(f"ONNX Runtime does not accept the model: {_first_line(error)}") from error
 
+    ports = [*session.get_inputs(), *session.get_outputs()]
+    is_narrow = any(_NOT_IN_NUMPY.search(port.type) for port in ports)
+
     def run(feeds: Mapping[str, Any]) -> list[Any]:
         try:
-            return session.run(None, dict(feeds))
+            if not is_narrow:
+                return session.run(None, dict(feeds))
+            values = {name: _to_ort(onnxruntime.OrtValue, array) for name, array in feeds.items()}
+            return [_from_ort(value) for value in session.run_with_ort_values(None, values)]
         except Exception as error:
             raise UnavailableError(f"ONNX Runtime does not accept the inputs: {_first_line(error)}") from error
 
     return Reference(f"ONNX Runtime {onnxruntime.__version__}", run)
+
+
+def _to_ort(value_class: Any, array: Any) -> Any:
+    """ONNX Runtime converts only NumPy's own types, so the others cross as bytes."""
+    if not isinstance(array, np.ndarray) or (dtype := dtypes.from_numpy(array.dtype)) is dtypes.STRING:
+        raise ValueError("beside a narrow type, it takes only tensors of numbers")
+    value, data = value_class.ortvalue_from_shape_and_type(list(array.shape), dtype.onnx), to_memory(array, dtype, 0)
+    if data.size != value.tensor_size_in_bytes():
+        raise ValueError(f"it stores {dtype} in another way")
+    ctypes.memmove(value.data_ptr(), data.tobytes(), data.size)
+    return value
+
+
+def _from_ort(value: Any) -> Any:
+    if not value.is_tensor():
+        raise ValueError("beside a narrow type, it gives only tensors")
+    if not _NOT_IN_NUMPY.search(value.data_type()):
+        return value.numpy().copy()
+    data = np.frombuffer(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), np.uint8)
+    return from_memory(data, dtypes.from_onnx(value.element_type()), value.shape(), 0)
 
 
 def _first_line(error: Exception) -> str:
@@ -74,21 +104,21 @@ def onnx_runtime_values(model: ModelFile, feeds: Mapping[str, Any]) -> Snapshot:
     copy.CopyFrom(model.proto)
     outputs = {value.name for value in copy.graph.output}
     inner = [name for node in copy.graph.node for name in node.output if name and name not in outputs]
-    copy.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
+    copy.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
     arrays = onnx_runtime(ModelFile(copy, "", "")).run(feeds)
     return _snapshot(model, dict(zip((value.name for value in copy.graph.output), arrays)))
 
 
-def formula_values(model: ModelFile, feeds: Mapping[str, Any]) -> Snapshot:
+def formula_values(model: ModelFile, feeds: Mapping[str, Any], settings: Settings) -> Snapshot:
     """Every node's outputs, as its formula computes them."""
-    return _snapshot(model, Evaluator(model.proto).intermediates(feeds))
+    evaluator = Evaluator(model.proto, max_string=settings.max_string, max_sequence=settings.max_sequence)
+    return _snapshot(model, evaluator.intermediates(feeds))
 
 
 def _snapshot(model: ModelFile, values: Mapping[str, Any]) -> Snapshot:
     graph = model.proto.graph
-    tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     snapshot = Snapshot({value.name: values[value.name] for value in graph.output})
     for position, node in enumerate(graph.node):
-        for name in filter(tensors.__contains__, node.output):
-            snapshot.add(name, tensors[name], [Node(str(position), node.op_type, node.name)])
+        for name in filter(values.__contains__, node.output):
+            snapshot.add(name, values[name], [Node(str(position), node.op_type, node.name)])
     return snapshot

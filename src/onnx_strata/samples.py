@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from onnx_strata.dialects import index
 from onnx_strata.dialects.core import Port
@@ -17,14 +21,27 @@ from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.dtypes import DType
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.onnx_protos import array_of
-from onnx_strata.dialects.types import dims_of
+from onnx_strata.dialects.types import MapType, OptionalType, SequenceType, dims_of
+from onnx_strata.session import Session
 
-INTEGER_RANGES = ((1, 4), (0, 1), (1, 1), (0, 0))
-"""Wide integers are mostly indices, masks or counts, so these ranges are tried in turn until the model takes one."""
+WORDS = ("a", "b", "cat", "1", "")
+_NUMERALS = ("0", "1", "12")
+_SEQUENCE_LENGTH = 3
 SMALL_EXTENTS = (5, 33, 224, 1)
 """Open dimensions take these in turn, since strided layers refuse an input that is too small."""
 
 ResultT = TypeVar("ResultT")
+
+
+class Ranges(NamedTuple):
+    """What to draw from. `tame` floats are in [0, 1), strings are numerals, and a sequence's tensors are alike."""
+
+    integers: tuple[int, int]
+    tame: bool
+
+
+RANGES = [Ranges(integers, tame) for tame in (False, True) for integers in ((1, 4), (0, 1), (1, 1), (0, 0))]
+"""Wide integers are mostly indices, masks or counts, so these are tried in turn until the model takes one."""
 
 
 class Sample(NamedTuple):
@@ -48,26 +65,73 @@ def small_sizes(inputs: Sequence[Port]) -> list[dict[Expr, int]]:
     return [dict(zip(symbols, pick)) for pick in dict.fromkeys(map(tuple, picks))]
 
 
-def _random_array(rng: np.random.Generator, dtype: DType, shape: Sequence[int], integers: tuple[int, int]) -> Any:
-    if dtype.kind == "string":
-        return rng.choice(np.array(["a", "b", "cat", "1", ""], object), shape)
-    if dtype.kind in ("float", "complex"):
-        return np.asarray(rng.standard_normal(shape)).astype(dtype.numpy)
-    lo, hi = dtype.limits if dtype.bits <= 8 else integers
-    return np.asarray(rng.integers(lo, hi, shape, endpoint=True)).astype(dtype.numpy)
+class _Drawer:
+    def __init__(self, sizes: Mapping[Expr, int], ranges: Ranges, words: Sequence[str]) -> None:
+        self._rng, self._sizes, self._ranges, self._words = np.random.default_rng(0), sizes, ranges, words
+
+    def value(self, own: Any) -> Any:
+        if isinstance(own, OptionalType):
+            return self.value(own.element)
+        shape = [n if isinstance(n, int) else self._sizes[n] for n in own.dims]
+        if isinstance(own, MapType):
+            values = self._array(own.element.dtype, shape).tolist()
+            return dict(zip(own.keys or range(len(values)), values))
+        if isinstance(own, SequenceType):
+            steps = [0 if self._ranges.tame else n for n in range(min(_SEQUENCE_LENGTH, own.capacity))]
+            shapes = [[int(max(n - step, index.lift(dim).lo)) for n, dim in zip(shape, own.dims)] for step in steps]
+            return [self._array(own.element.dtype, each) for each in shapes]
+        return self._array(own.dtype, shape)
+
+    def _array(self, dtype: DType, shape: Sequence[int]) -> Any:
+        rng, (integers, tame) = self._rng, self._ranges
+        if dtype.kind == "string":
+            words = np.array(_NUMERALS if tame else self._words, object)
+            return words[rng.integers(len(words), size=math.prod(shape))].reshape(shape)
+        if dtype.kind in ("float", "complex"):
+            numbers = rng.random(shape) if tame else rng.standard_normal(shape)
+            imaginary = 1j * rng.standard_normal(shape) if dtype.kind == "complex" else 0
+            unsigned = dtype.onnx == onnx.TensorProto.FLOAT8E8M0
+            return np.asarray(abs(numbers) if unsigned else numbers + imaginary).astype(dtype.numpy)
+        if dtype.kind == "bool" and math.prod(shape) == 1:
+            return np.ones(shape, bool)
+        lo, hi = dtype.limits if dtype.bits <= 8 else integers
+        return np.asarray(rng.integers(lo, hi, shape, endpoint=True)).astype(dtype.numpy)
 
 
 def random_feeds(
-    inputs: Sequence[Port], sizes: Mapping[Expr, int], integers: tuple[int, int] = (0, 1)
+    inputs: Sequence[Port], sizes: Mapping[Expr, int], ranges: Ranges = RANGES[1], words: Sequence[str] = WORDS
 ) -> dict[str, Any]:
-    """Floats from a standard normal, bytes from their whole range, and wider integers from `integers`."""
-    rng, feeds = np.random.default_rng(0), {}
-    for port in inputs:
-        own = port.type.parts()[""]
-        feeds[port.name] = _random_array(
-            rng, own.dtype, [n if isinstance(n, int) else sizes[n] for n in own.shape], integers
-        )
-    return feeds
+    """Floats from a standard normal, and bytes from their whole range. A lone bool is true; an optional is there."""
+    drawer = _Drawer(sizes, ranges, words)
+    return {name: drawer.value(own) for name, own in inputs}
+
+
+def variations(inputs: Sequence[Port], feeds: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """By label: the feeds with one input changed so that the model may take another path."""
+    changed = {}
+    for name, own in inputs:
+        value = feeds[name]
+        if isinstance(own, OptionalType):
+            changed[f"{name} absent"] = {**feeds, name: None}
+        if isinstance(value, list):
+            changed[f"{name} empty"] = {**feeds, name: []}
+        elif isinstance(value, np.ndarray) and value.dtype == bool and value.size == 1:
+            changed[f"{name} false"] = {**feeds, name: np.zeros_like(value)}
+    return changed
+
+
+def words_of(model: onnx.ModelProto, max_string: int) -> list[str]:
+    """Strings to draw from: with the model's own, since an encoder gives its default for any other."""
+    lists = [each.strings or each.t.string_data for node in model.graph.node for each in node.attribute]
+    lists += [tensor.string_data for tensor in model.graph.initializer]
+    own = [text.decode(errors="ignore") for texts in lists for text in texts if b"\0" not in text]
+    return [word for word in dict.fromkeys([*WORDS, *own]) if len(word.encode()) <= max_string]
+
+
+def first_run(session: Session, feeds: Mapping[str, Any]) -> list[Any]:
+    """The outputs from a fresh state, in which random operators draw what they do in the interpreter."""
+    session.reset()
+    return session.run(None, feeds)
 
 
 def first_accepted(
@@ -76,8 +140,8 @@ def first_accepted(
     """The first random feeds on which `run` raises no `RunError`, and its result."""
     refusal = ""
     for each in sizes:
-        for integers in INTEGER_RANGES:
-            feeds = random_feeds(inputs, each, integers)
+        for ranges in RANGES:
+            feeds = random_feeds(inputs, each, ranges)
             try:
                 return feeds, run(feeds)
             except RunError as error:
@@ -102,16 +166,48 @@ def _number(path: Path) -> list[int]:
 
 
 def _read_side(folder: Path, side: str, ports: Sequence[Port]) -> list[Any]:
-    """The arrays in the ports' order: by name where the files carry the ports' names, and otherwise by number."""
-    files, tensors = sorted(folder.glob(f"{side}_*.pb"), key=_number), []
-    for file in files:
-        try:
-            tensor = onnx.load_tensor(file)
-            tensors.append((tensor.name, array_of(tensor)))
-        except (OSError, DecodeError, CompileError) as error:
-            raise CompileError(f"{file} is no ONNX tensor: {error}") from error
-    if all(port.name in dict(tensors) for port in ports):
-        return [dict(tensors)[port.name] for port in ports]
+    """The values in the ports' order: by name where the files carry the ports' names, and otherwise by number."""
+    files = sorted(folder.glob(f"{side}_*.pb"), key=_number)
+    named: dict[str, Path] = {}
+    for file, port in itertools.product(files, ports):
+        with suppress(OSError, DecodeError):
+            if port.name not in named and _parsed(file, port.type).name == port.name:
+                named[port.name] = file
+    if all(port.name in named for port in ports):
+        files = [named[port.name] for port in ports]
     if len(files) != len(ports):
         raise CompileError(f"{folder} has {len(files)} {side}_N.pb files, and the model has {len(ports)} {side}s")
-    return [array for _, array in tensors]
+    return [_read_value(file, port.type) for file, port in zip(files, ports)]
+
+
+def _message_class(own: Any) -> Any:
+    """A file does not say which message it holds, so the port's type does."""
+    if isinstance(own, MapType):
+        return onnx.SequenceProto if len(own.dims) > 1 else onnx.MapProto
+    return {SequenceType: onnx.SequenceProto, OptionalType: onnx.OptionalProto}.get(type(own), onnx.TensorProto)
+
+
+def _parsed(file: Path, own: Any) -> Any:
+    return _message_class(own).FromString(file.read_bytes())
+
+
+def _read_value(file: Path, own: Any) -> Any:
+    try:
+        return _value_of(_parsed(file, own))
+    except (OSError, DecodeError, CompileError, ValueError) as error:
+        kind = _message_class(own).__name__.removesuffix("Proto").lower()
+        raise CompileError(f"{file} is no ONNX {kind}: {error}") from error
+
+
+def _value_of(message: Any) -> Any:
+    if isinstance(message, onnx.TensorProto):
+        return array_of(message)
+    if len(UnknownFieldSet(message)):
+        raise ValueError("it holds another kind of value")
+    if isinstance(message, onnx.MapProto):
+        keys = [*message.keys, *(key.decode() for key in message.string_keys)]
+        return dict(zip(keys, (np.asarray(value).item() for value in _value_of(message.values)), strict=True))
+    if isinstance(message, onnx.SequenceProto):
+        return [_value_of(item) for item in (*message.tensor_values, *message.map_values)]
+    held = [getattr(message, field) for field in ("tensor_value", "sequence_value") if message.HasField(field)]
+    return _value_of(held[0]) if held else None

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import faulthandler
+import math
 import multiprocessing
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from onnx_strata.dialects import loop
+from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import Node, Port, PyAttr, StrataOp, graph_of
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.text import levels_of
+from onnx_strata.dialects.types import OptionalType, SequenceType
+from onnx_strata.input_shapes import set_input_shapes
 from onnx_strata.passes.base import insert_before
 from onnx_strata.passes.loop.plan_buffers import PlanBuffers
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.tensor.kernel_bodies import copy_body
 from onnx_strata.session import Session
+
+_OPEN_BOUND = 33
 
 
 @dataclass
@@ -40,6 +45,11 @@ class Snapshot:
         if nodes:
             self.nodes[name] = tuple(nodes)
 
+    def set_outputs(self, names: Iterable[str], outputs: Iterable[Any]) -> None:
+        """They are values too: below the `onnx` level, a sequence or a map can be seen nowhere else."""
+        self.outputs = dict(zip(names, outputs))
+        self.values |= self.outputs
+
 
 class Runnable(NamedTuple):
     inputs: Sequence[Port]
@@ -54,6 +64,7 @@ def runnable(module: ModuleOp) -> Runnable:
 
 def _interpreted(module: ModuleOp) -> Runnable:
     if onnx_layout := "onnx" in levels_of(module):
+        _bound_sequences(module)
         LowerToTensor().run(module)
     graph = graph_of(module)
 
@@ -67,10 +78,19 @@ def _interpreted(module: ModuleOp) -> Runnable:
                         snapshot.add(name, array, op.nodes)
 
         outputs = Interpreter(observe).run_graph(graph, feeds)
-        snapshot.outputs.update(zip((port.name for port in graph.outputs), outputs))
+        snapshot.set_outputs((port.name for port in graph.outputs), outputs)
         return snapshot
 
     return Runnable(graph.inputs, run)
+
+
+def _bound_sequences(module: ModuleOp) -> None:
+    """A tensor may stay open in the interpreter, but a sequence's storage is sized by the bounds of its tensors."""
+    for name, own in graph_of(module).inputs:
+        extents = list(map(index.lift, own.dims))
+        if isinstance(own, SequenceType | OptionalType) and any(math.isinf(n.hi) for n in extents):
+            bounds = [(int(n.lo), int(max(n.lo, _OPEN_BOUND) if math.isinf(n.hi) else n.hi)) for n in extents]
+            set_input_shapes(module, input_shapes={name: bounds})
 
 
 def _built(module: ModuleOp) -> Runnable:
@@ -83,16 +103,17 @@ def _built(module: ModuleOp) -> Runnable:
 
     def run(feeds: Mapping[str, Any]) -> Snapshot:
         results = _run_apart(session, feeds)
-        snapshot = Snapshot(dict(zip(output_names, results)), onnx_layout=False)
+        snapshot = Snapshot(onnx_layout=False)
         for (name, nodes), array in zip(exposed, results[len(output_names) :]):
             snapshot.add(name, array, nodes)
+        snapshot.set_outputs(output_names, results)
         return snapshot
 
     return Runnable(program.inputs, run)
 
 
 def _run_apart(session: Session, feeds: Mapping[str, Any]) -> list[Any]:
-    """Runs the C in a child process, since that of a broken pass may crash."""
+    """Runs the C in a child process, since that of a broken pass may crash. So each run starts from a fresh state."""
 
     def run() -> None:
         faulthandler.disable()

@@ -13,7 +13,9 @@ from xdsl.dialects.builtin import ModuleOp
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import Port
 from onnx_strata.dialects.diagnostics import CompileError, RunError
+from onnx_strata.dialects.settings import Settings
 from onnx_strata.differences import Difference, Drift, compare, first_divergence, logit_differences
+from onnx_strata.draws import drawn_values
 from onnx_strata.model_file import ModelFile
 from onnx_strata.program import Program
 from onnx_strata.references import (
@@ -25,7 +27,16 @@ from onnx_strata.references import (
     onnx_runtime_values,
 )
 from onnx_strata.rounding import measure_drift
-from onnx_strata.samples import INTEGER_RANGES, Sample, random_feeds, read_test_data, sizes_to_try
+from onnx_strata.samples import (
+    RANGES,
+    Sample,
+    first_run,
+    random_feeds,
+    read_test_data,
+    sizes_to_try,
+    variations,
+    words_of,
+)
 from onnx_strata.session import Session
 from onnx_strata.snapshots import Runnable, Snapshot, runnable
 
@@ -33,12 +44,15 @@ _FINAL_NODES = 3
 """Exporters put up to two views or casts between a final Softmax and the output."""
 
 
-def random_samples(inputs: Sequence[Port], reference: Reference) -> list[Sample]:
-    """A sample at each size that the reference accepts. Raises `UnavailableError` if there is none."""
+def random_samples(inputs: Sequence[Port], reference: Reference, words: Sequence[str]) -> list[Sample]:
+    """A sample at each size that the reference accepts, and the variations of the first that it accepts.
+
+    Raises `UnavailableError` if there is none.
+    """
     samples, refusal = [], ""
     for sizes in sizes_to_try(inputs):
-        for integers in INTEGER_RANGES:
-            feeds = random_feeds(inputs, sizes, integers)
+        for ranges in RANGES:
+            feeds = random_feeds(inputs, sizes, ranges, words)
             try:
                 expected = reference.run(feeds)
             except (UnavailableError, RunError) as error:
@@ -48,16 +62,22 @@ def random_samples(inputs: Sequence[Port], reference: Reference) -> list[Sample]
             break
     if not samples:
         raise UnavailableError(refusal)
+    for label, feeds in variations(inputs, samples[0].feeds).items():
+        with suppress(UnavailableError, RunError):
+            samples.append(Sample(", ".join(filter(None, (samples[0].label, label))), feeds, reference.run(feeds)))
     return samples
 
 
-def choose_reference(inputs: Sequence[Port], candidates: Iterable[Callable[[], Reference]]) -> tuple[str, list[Sample]]:
+def choose_reference(
+    inputs: Sequence[Port], candidates: Iterable[Callable[[], Reference]], words: Sequence[str]
+) -> tuple[str, list[Sample]]:
     """Samples from the first reference that can give any, and a line that says which that is and why."""
     refusals: list[str] = []
     for candidate in candidates:
         try:
             reference = candidate()
-            return reference.name + "".join(f" ({why})" for why in refusals), random_samples(inputs, reference)
+            samples = random_samples(inputs, reference, words)
+            return reference.name + "".join(f" ({why})" for why in refusals), samples
         except UnavailableError as error:
             refusals.append(str(error))
     raise CompileError(
@@ -74,7 +94,7 @@ def check_samples(
     for sample in samples:
         where = f" at {sample.label}" * bool(sample.label)
         try:
-            results = session.run(None, sample.feeds)
+            results = first_run(session, sample.feeds)
         except ValueError as error:
             raise CompileError(f"the inputs{where} do not fit the model: {error}") from error
         except RunError as error:
@@ -87,11 +107,45 @@ def check_samples(
             yield sample, Difference(agrees, f"output {port.name!r}{where}: {description}")
 
 
+class _Draws:
+    """No other runtime draws our random numbers, so the interpreter gives the values that depend on them."""
+
+    def __init__(self, program: Program, unoptimised: Callable[[], ModuleOp]) -> None:
+        self._entry, self._unoptimised = loop.program_of(program.module), unoptimised
+        self._module = unoptimised() if self._entry.states else None
+
+    @cached_property
+    def _interpreter(self) -> Reference:
+        return interpreter(self._unoptimised())
+
+    def values(self, feeds: Mapping[str, Any]) -> set[str]:
+        return set() if self._module is None else drawn_values(self._module, feeds)
+
+    def notes(self, samples: Iterable[Sample]) -> list[str]:
+        drawn = {name for sample in samples for name in self.values(sample.feeds)}
+        return [
+            f"  output {name!r} depends on random draws; where it does, it is compared with the interpreter, "
+            "which has the same generator"
+            for name, _ in self._entry.outputs
+            if name in drawn
+        ]
+
+    def redrawn(self, sample: Sample) -> Sample:
+        """With our own draws in what is expected. Inputs that the formulas refuse are for the C's run to report."""
+        drawn = self.values(sample.feeds)
+        if any(port.name in drawn for port in self._entry.outputs):
+            with suppress(RunError, ValueError):
+                choices = zip(self._entry.outputs, self._interpreter.run(sample.feeds), sample.expected)
+                return sample._replace(expected=[ours if y.name in drawn else theirs for y, ours, theirs in choices])
+        return sample
+
+
 class _Intermediates:
     """Every named value of the C, of the formulas and of ONNX Runtime. The C is built for that on first use."""
 
-    def __init__(self, program: Program, model: ModelFile) -> None:
-        self._program, self._model = program, model
+    def __init__(self, program: Program, model: ModelFile, draws: _Draws) -> None:
+        self._program, self._model, self._draws = program, model, draws
+        self._formula_values = partial(formula_values, settings=Settings.of(program.module))
         self._drifts: tuple[Mapping[str, Any] | None, dict[str, Drift]] = None, {}
 
     @cached_property
@@ -100,15 +154,18 @@ class _Intermediates:
 
     def _peer(self, feeds: Mapping[str, Any]) -> Snapshot | None:
         try:
-            return onnx_runtime_values(self._model, feeds)
+            snapshot = onnx_runtime_values(self._model, feeds)
         except UnavailableError:
             return None
+        for name in self._draws.values(feeds):
+            snapshot.nodes.pop(name, None)
+        return snapshot
 
     def drifts(self, feeds: Mapping[str, Any]) -> dict[str, Drift]:
         """How far rounding ties move each value on these inputs. The compiled C has no part in that."""
         if self._drifts[0] is not feeds:
             self._drifts = feeds, {}
-            for values in (onnx_runtime_values, formula_values):
+            for values in (onnx_runtime_values, self._formula_values)[bool(self._draws.values(feeds)) :]:
                 with suppress(UnavailableError, RunError, CompileError):
                     self._drifts = feeds, measure_drift(self._model, partial(values, feeds=feeds))
                     break
@@ -118,7 +175,8 @@ class _Intermediates:
         """Compares what a final Softmax reads, if there is one."""
         if not any(node.op_type == "Softmax" for node in self._model.proto.graph.node[-_FINAL_NODES:]):
             return []
-        actual, expected = self._built.run(feeds), self._peer(feeds) or formula_values(self._model, feeds)
+        peer = None if self._draws.values(feeds) else self._peer(feeds)
+        actual, expected = self._built.run(feeds), peer or self._formula_values(self._model, feeds)
         strict = list(logit_differences(actual, expected))
         if all(found.agrees for found in strict):
             return strict
@@ -127,7 +185,7 @@ class _Intermediates:
     def explain(self, feeds: Mapping[str, Any]) -> Iterator[str]:
         """Tells a wrong formula from a wrong pass, and names the first node."""
         try:
-            formulas = formula_values(self._model, feeds)
+            formulas = self._formula_values(self._model, feeds)
         except (RunError, CompileError) as error:
             yield f"the formulas refuse these inputs: {error}"
             return
@@ -156,14 +214,15 @@ def verify(
     if test_data is not None:
         batches.append((f"the test data in {test_data}", list(read_test_data(test_data, entry.inputs, entry.outputs))))
     if random:
-        batches.append(
-            choose_reference(entry.inputs, [lambda: onnx_runtime(model), lambda: interpreter(unoptimised())])
-        )
-    session, intermediates = program.load(), _Intermediates(program, model)
+        candidates = [lambda: onnx_runtime(model), lambda: interpreter(unoptimised())]
+        words = words_of(model.proto, Settings.of(program.module).max_string)
+        batches.append(choose_reference(entry.inputs, candidates, words))
+    draws = _Draws(program, unoptimised)
+    session, intermediates = program.load(), _Intermediates(program, model, draws)
     lines, failed = [], list[Sample]()
     for batch in batches:
-        name, samples = batch
-        lines.append(f"compared with {name}")
+        name, samples = batch[0], list(map(draws.redrawn, batch[1]))
+        lines += [f"compared with {name}", *draws.notes(samples)]
         results = list(check_samples(session, samples, intermediates.drifts))
         if random and batch is batches[-1] and all(difference.agrees for _, difference in results):
             results += [(samples[0], difference) for difference in intermediates.check_logits(samples[0].feeds)]

@@ -124,6 +124,12 @@ def test_verify(saved, name):
     assert varied.get(name, "") in report
 
 
+def test_verify_uses_only_inputs_that_give_the_declared_shape(tmp_path):
+    text = "(int64 n) => (int64[1] y) <int64 zero = {0}, int64 one = {1}> { y = Range(zero, n, one) }"
+    onnx.save(onnx.parser.parse_model(f"{HEADER} graph {text}"), tmp_path / "m.onnx")
+    assert "with ONNX Runtime" in compile_command(tmp_path / "m.onnx", "--verify", "-o", tmp_path / "net.c").ok().out
+
+
 def test_verify_says_which_outputs_are_random(saved):
     report = compile_command(*saved("random"), "--verify").ok().out
     assert [line.split("'")[1] for line in report.splitlines() if "depends on random draws" in line] == ["y", "kept"]

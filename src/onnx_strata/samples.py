@@ -107,16 +107,16 @@ def random_feeds(
 
 
 def variations(inputs: Sequence[Port], feeds: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """By label: the feeds with one input changed so that the model may take another path."""
+    """By label: the feeds, changed so that the model may take another path."""
     changed = {}
     for name, own in inputs:
         value = feeds[name]
         if isinstance(own, OptionalType):
             changed[f"{name} absent"] = {**feeds, name: None}
-        if isinstance(value, list):
-            changed[f"{name} empty"] = {**feeds, name: []}
-        elif isinstance(value, np.ndarray) and value.dtype == bool and value.size == 1:
+        if isinstance(value, np.ndarray) and value.dtype == bool and value.size == 1:
             changed[f"{name} false"] = {**feeds, name: np.zeros_like(value)}
+    if sequences := [name for name, value in feeds.items() if isinstance(value, list)]:  # their lengths may be tied
+        changed[f"{' and '.join(sequences)} empty"] = {**feeds, **{name: [] for name in sequences}}
     return changed
 
 

@@ -8,12 +8,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import onnx
 from xdsl.dialects.builtin import ModuleOp
 
+from onnx_strata.declared_types import declared_dims
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import Port
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.types import OptionalType
 from onnx_strata.differences import Difference, Drift, compare, first_divergence, logit_differences
 from onnx_strata.draws import drawn_values
 from onnx_strata.model_file import ModelFile
@@ -85,6 +88,28 @@ def choose_reference(
         note="\n".join(refusals),
         help="verify it on real ones with --test-data",
     )
+
+
+def _within_declared(reference: Reference, outputs: Sequence[Port], model: ModelFile) -> Reference:
+    """Refuses inputs for which an extent is not the number that the model declares and the C checks it against."""
+
+    def run(feeds: Mapping[str, Any]) -> list[Any]:
+        results = reference.run(feeds)
+        for port, value, result in zip(outputs, model.proto.graph.output, results):
+            extents = zip(port.type.dims, declared_dims(value.type), getattr(result, "shape", ()))
+            if any(isinstance(ours, int) and ours == declared != actual for ours, declared, actual in extents):
+                raise UnavailableError(f"output {port.name!r} is declared {port.type}, and is {list(result.shape)}")
+        return results
+
+    return reference._replace(run=run)
+
+
+def _stored_as(port: Port, declared: onnx.ValueInfoProto) -> Port:
+    """Test data follows the model's declaration. Control flow may make an optional of what is declared as none."""
+    if not declared.type.WhichOneof("value"):
+        return port
+    content = port.type.element if isinstance(port.type, OptionalType) else port.type
+    return Port(port.name, OptionalType(content) if declared.type.HasField("optional_type") else content)
 
 
 def check_samples(
@@ -212,9 +237,13 @@ def verify(
     """Runs the program on random inputs, test data, or both. Returns a report's lines, and whether all agree."""
     entry, batches = loop.program_of(program.module), []
     if test_data is not None:
-        batches.append((f"the test data in {test_data}", list(read_test_data(test_data, entry.inputs, entry.outputs))))
+        stored = list(map(_stored_as, entry.outputs, model.proto.graph.output))
+        batches.append((f"the test data in {test_data}", list(read_test_data(test_data, entry.inputs, stored))))
     if random:
-        candidates = [lambda: onnx_runtime(model), lambda: interpreter(unoptimised())]
+        candidates = [
+            lambda: _within_declared(onnx_runtime(model), entry.outputs, model),
+            lambda: interpreter(unoptimised()),
+        ]
         words = words_of(model.proto, Settings.of(program.module).max_string)
         batches.append(choose_reference(entry.inputs, candidates, words))
     draws = _Draws(program, unoptimised)

@@ -30,6 +30,8 @@ class Primitive:
     """The result's type, where it is not the operands'."""
     signature: tuple[DType, ...] = ()
     """The operands' types, where they are fixed. In C such a primitive is the function `strata_NAME`."""
+    bits: int = 0
+    """The operands' width, where only one will do."""
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -50,6 +52,11 @@ def _shift(shift: np.ufunc) -> Callable[[Any, Any], Any]:
         return shift(a, np.where((b < 0) | (b > width), width, b).astype(a.dtype))
 
     return evaluate
+
+
+def mul_high(a: Any, b: Any) -> Any:
+    """a * b / 2**32, with halves rounded up: the product with a fixed-point fraction."""
+    return (a * b + (1 << 31)) >> 32
 
 
 def _erf(x: Any) -> Any:
@@ -86,6 +93,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "abs": Primitive(np.abs, 1, _NUMBER),
     "min": Primitive(np.minimum, 2, _NUMBER),
     "max": Primitive(np.maximum, 2, _NUMBER),
+    "clamp": Primitive(lambda x, low, high: np.minimum(np.maximum(x, low), high), 3, ("int",), bits=32),
+    "mul_high": Primitive(lambda a, b: mul_high(a.astype(np.int64), b), 2, ("int",), bits=32),
     "lt": Primitive(np.less, 2, (*_NUMBER, "string"), BOOL),
     "le": Primitive(np.less_equal, 2, (*_NUMBER, "string"), BOOL),
     "eq": Primitive(np.equal, 2, (*_NUMBER, "bool", "string"), BOOL),

@@ -16,7 +16,7 @@ from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import BOOL, C64, C128, F32, F64, I64, INDEX, STRING, DType
 from onnx_strata.dialects.expr import Dim, Expr, Operand, find, node, rewrite
 from onnx_strata.dialects.index import FALSE, TRUE, ZERO
-from onnx_strata.dialects.primitives import INDEX_LIMIT, PRIMITIVES, convert
+from onnx_strata.dialects.primitives import INDEX_LIMIT, PRIMITIVES, convert, mul_high
 
 
 def const(value: Any, dtype: DType) -> Expr:
@@ -91,7 +91,8 @@ def apply(op: str, *operands: Operand) -> Expr:
     if dtype is BOOL and op in ("min", "max"):
         op = "and" if op == "min" else "or"
     primitive = PRIMITIVES.get(op)
-    if primitive is None or dtype.kind not in primitive.kinds or len(args) != primitive.arity:
+    fits = primitive and dtype.kind in primitive.kinds and primitive.bits in (0, dtype.bits)
+    if primitive is None or not fits or len(args) != primitive.arity:
         raise CompileError(f"'{op}' is not defined on {', '.join(str(arg.dtype) for arg in args)}")
     if dtype.is_storage_only:
         return cast(apply(op, *(cast(arg, dtype.widened) for arg in args)), primitive.result or dtype)
@@ -171,6 +172,8 @@ _MONOTONE: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "min": min,
     "max": max,
+    "clamp": lambda x, low, high: min(max(x, low), high),
+    "mul_high": mul_high,
 }
 
 

@@ -32,6 +32,10 @@ def _is_quick(op: Operation) -> bool:
     return isinstance(op, ConstantOp | tensor.ComputeOp | tensor.CheckOp)
 
 
+def _is_weight(value: SSAValue) -> bool:
+    return isinstance(value.type, TensorType) and value.type.dtype.is_integer and value.type.dtype.bits in (8, 16)
+
+
 def _is_closed(op: Operation) -> bool:
     inner = [expr for each in op.walk() if isinstance(each, StrataOp) for expr in each.expressions()]
     return not index.symbols([*inner, *dims_of(op.result_types)])
@@ -41,7 +45,8 @@ def _is_closed(op: Operation) -> bool:
 class FoldConstants(Pass):
     """Replaces each op on constants by its value, unless that is more than `growth` bytes larger than its operands.
 
-    So a large broadcast stays a formula, and a large int8 weight stays int8.
+    So a large broadcast stays a formula, and a large int8 weight stays int8. At the `onnx` level every quantised weight
+    stays, for `lower-quantized`.
     """
 
     name = "fold-constants"
@@ -56,6 +61,8 @@ class FoldConstants(Pass):
             if isinstance(op, ConstantOp) or not isinstance(op, OnnxOp | tensor.TensorOp):
                 continue
             if any(constant_of(operand) is None for operand in op.operands) or not _is_closed(op):
+                continue
+            if isinstance(op, OnnxOp) and op.op_type == "DequantizeLinear" and _is_weight(op.operands[0]):
                 continue
             grows = _bytes(op.result_types) - _bytes(operand.type for operand in set(op.operands))
             if grows > self.growth and not (isinstance(op, OnnxOp) and op.op_type == "Constant"):

@@ -31,6 +31,7 @@ from onnx_strata.passes.onnx.simplify_shapes import SimplifyShapes
 from onnx_strata.passes.tensor.assign_layouts import AssignLayouts
 from onnx_strata.passes.tensor.fuse_elementwise import FuseElementwise
 from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
+from onnx_strata.passes.tensor.quantized.lower_quantized import LowerQuantized
 
 PASSES: dict[str, type[ModulePass]] = {
     each.name: each
@@ -44,6 +45,7 @@ PASSES: dict[str, type[ModulePass]] = {
         FuseArithmetic,
         FuseLogSumExp,
         LowerToTensor,
+        LowerQuantized,
         MergeDuplicates,
         FuseElementwise,
         AssignLayouts,
@@ -87,6 +89,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         FoldScales(),
         FuseLogSumExp(),
         LowerToTensor(),
+        LowerQuantized(fixed_point=not target.cache),
         fold,
         MergeDuplicates(),
         FuseElementwise(),

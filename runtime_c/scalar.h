@@ -57,6 +57,11 @@ static inline int32_t strata_min_i32(int32_t a, int32_t b) { return a < b ? a : 
 
 static inline int32_t strata_max_i32(int32_t a, int32_t b) { return a > b ? a : b; }
 
+static inline int32_t strata_clamp_i32(int32_t x, int32_t low, int32_t high) { return strata_min_i32(strata_max_i32(x, low), high); }
+
+/* a * b / 2^32, with halves rounded up. */
+static inline int32_t strata_mul_high_i32(int32_t a, int32_t b) { return (int32_t)(((int64_t)a * b + 0x80000000) >> 32); }
+
 static inline int64_t strata_min_i64(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static inline int64_t strata_max_i64(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -1,0 +1,127 @@
+"""Rounds a `Linear` to a whole number, in integer arithmetic or with one float multiply-add per term."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from onnx_strata.dialects import scalar
+from onnx_strata.dialects.dtypes import F32, F64, I32, I64, DType
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.passes.tensor.quantized.linear import Linear, is_factor, split_offset
+from onnx_strata.passes.tensor.quantized.workspace import Workspace, evaluate
+
+SATURATED = 1 << 22
+"""Past every quantised type's range. A result may be cut off here."""
+_FINE = 2.0**-10
+"""An error, in steps, that changes few results. A cheaper form is taken if it stays within this."""
+_COARSE = 0.25
+"""An error that leaves every result within one step."""
+
+
+class Rounding:
+    """round(form) + zero. Where the scales are exact in binary, ties go to even as the specification asks."""
+
+    def __init__(self, form: Linear, zero: int, space: Workspace) -> None:
+        self.zero, self.space = zero, space
+        self.integers: list[Expr] = []
+        offset = scalar.zero(F64) if form.offset is None else form.offset
+        for integer, scale in form.terms.items():
+            core, constant = split_offset(integer, is_factor)
+            self.integers.append(core)
+            offset += scalar.cast(constant, F64) * scale
+        self.axes, (self.offset, *self.scales) = evaluate([offset, *form.terms.values()])
+        self.magnitudes = [space.magnitude(integer) for integer in self.integers]
+        self.reach = self._spread([np.abs(scale) for scale in self.scales], np.abs(self.offset))
+
+    def _spread(self, per_unit: Sequence[Any], constant: Any) -> float:
+        """The most that the sum comes to, if each integer contributes this much per unit."""
+        return float(np.max(sum((a * float(m) for a, m in zip(per_unit, self.magnitudes)), constant), initial=0))
+
+    def _table(self, array: Any, dtype: DType) -> Expr:
+        return self.space.table(array, self.axes, dtype)
+
+    def in_integers(self) -> Expr | None:
+        if not math.isfinite(self.reach):
+            return None
+        if not self.integers:
+            return self._table(np.clip(np.rint(self.offset), -SATURATED, SATURATED) + self.zero, I32)
+        for attempt in (lambda: self._shifted(I32, _FINE), self._high_product, lambda: self._shifted(I64, _COARSE)):
+            if (found := attempt()) is not None:
+                return found
+        return None
+
+    def in_floats(self) -> Expr | None:
+        if not self.reach < 1e38 or (self.integers and self._is_whole()) or not self.integers:
+            return self.in_integers()
+        terms = [scalar.cast(a, F32) * self._table(scale, F32) for a, scale in zip(self.integers, self.scales)]
+        total = reduce(add, terms) + self._table(self.offset, F32) if self.offset.any() else reduce(add, terms)
+        within = scalar.apply("min", scalar.apply("max", total, -SATURATED), SATURATED)
+        return scalar.cast(scalar.apply("round", within), I32) + self.zero
+
+    def _is_whole(self) -> bool:
+        return all((np.rint(array) == array).all() for array in (self.offset, *self.scales))
+
+    def _shifted(self, dtype: DType, tolerance: float) -> Expr | None:
+        """(a * A + b * B + C) >> n"""
+        room = self.reach + abs(self.zero) + 2
+        bits = math.floor(math.log2((dtype.limits[1] - sum(self.magnitudes)) / room)) if self._fits(dtype) else -1
+        if bits < 0:
+            return None
+        exact = [np.ldexp(array, bits) for array in (self.offset, *self.scales)]
+        errors = [np.abs(np.rint(array) - array) for array in exact]
+        error = math.ldexp(self._spread(errors[1:], errors[0]), -bits)
+        if error > tolerance:
+            return None
+        offset, *factors = (np.rint(array).astype(np.int64) for array in exact)
+        while bits and not error and not any((array & 1).any() for array in (offset, *factors)):
+            bits, offset, factors = bits - 1, offset >> 1, [factor >> 1 for factor in factors]
+        total = reduce(add, (scalar.cast(a, dtype) * self._table(f, dtype) for a, f in zip(self.integers, factors)))
+        if bits and not error:
+            total += self._table(offset, dtype)
+            total = ((total + ((total >> bits) & 1) + ((1 << bits - 1) - 1)) >> bits) + self.zero
+        else:
+            total = (total + self._table(offset + (self.zero << bits) + (1 << bits >> 1), dtype)) >> bits
+        return narrowed(total)
+
+    def _fits(self, dtype: DType) -> bool:
+        return sum(self.magnitudes) < dtype.limits[1] and all(a.dtype.bits <= dtype.bits for a in self.integers)
+
+    def _high_product(self) -> Expr | None:
+        """mul_high((a << n) + bias, A), which is one instruction on Arm. The shift makes A a fraction under a half."""
+        if len(self.integers) > 1 or not self._fits(I32) or not self.scales[0].all():
+            return None
+        (integer,), (scale,), (magnitude,) = self.integers, self.scales, self.magnitudes
+        for bits in range(31):
+            fraction = np.ldexp(scale, -bits)
+            bias, factor = np.rint(self.offset / fraction), np.rint(np.ldexp(fraction, 32))
+            if (magnitude << bits) + np.abs(bias).max() > I32.limits[1]:
+                return None
+            close = np.abs(bias * fraction - self.offset) <= _FINE + np.abs(self.offset) * 2.0**-22
+            if close.all() and np.abs(factor).max() <= I32.limits[1]:
+                centred = integer * (1 << bits) + self._table(bias, I32)
+                return scalar.apply("mul_high", centred, self._table(factor, I32)) + self.zero
+        return None
+
+
+def narrowed(whole: Expr) -> Expr:
+    """As an int32, saturated."""
+    if whole.dtype is I32:
+        return whole
+    return scalar.cast(scalar.apply("min", scalar.apply("max", whole, -SATURATED), SATURATED), I32)
+
+
+def quotient(top: Expr, bottom: Expr, scale: Expr, zero: int, space: Workspace) -> Expr | None:
+    """round(top * scale / bottom) + zero, for a bottom that is positive."""
+    axes, (factor,) = evaluate([scale])
+    reach = space.magnitude(top) * float(np.abs(factor).max(initial=0)) + 1
+    bits = math.floor(math.log2((1 << 61) / reach)) if math.isfinite(reach) else 0
+    if bits < 10 or np.ldexp(np.abs(factor), bits).min(initial=math.inf) < SATURATED:
+        return None
+    scaled = scalar.cast(top, I64) * space.table(np.rint(np.ldexp(factor, bits)), axes, I64)
+    return narrowed((scaled / scalar.cast(bottom, I64) + (1 << bits - 1)) >> bits) + zero

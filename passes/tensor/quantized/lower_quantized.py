@@ -1,0 +1,169 @@
+"""The `lower-quantized` pass.
+
+It walks forwards, and notes each value that is a formula over quantised tensors. A reduction of such values becomes
+one of integers, and an op that quantises such a value is worked out from the integers. The float ops between them are
+then unused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.core import Node, constant_of
+from onnx_strata.dialects.dtypes import F32, I32
+from onnx_strata.dialects.expr import Expr, find, rewrite, substitute, walk
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.tensor import ComputeOp
+from onnx_strata.dialects.types import TensorType, tensor_type
+from onnx_strata.passes.base import Pass, erase_dead, insert_before, replace_results
+from onnx_strata.passes.tensor.quantized.linear import is_constant, is_narrow
+from onnx_strata.passes.tensor.quantized.rounded import Quantizer
+from onnx_strata.passes.tensor.quantized.softmax import integer_softmax
+from onnx_strata.passes.tensor.quantized.sums import integer_reduction
+from onnx_strata.passes.tensor.quantized.workspace import Workspace
+
+_LARGEST_FORMULA = 200
+
+
+@dataclass(frozen=True)
+class LowerQuantized(Pass):
+    """Leaves no float arithmetic between a dequantisation and the next quantisation that integers can do instead.
+
+    Each result is within one step of the float formula's. Sums are exact, in 64 bits where 32 could overflow. With
+    `fixed_point` scales become integers too, and other functions tables; without it a scale is one float multiply.
+    `--strict-float` turns the pass off.
+    """
+
+    name = "lower-quantized"
+    levels = ("tensor",)
+
+    fixed_point: bool = True
+
+    def run(self, module: ModuleOp) -> None:
+        ops = [op for op in module.walk() if isinstance(op, ComputeOp)]
+        quantized = any(is_narrow(tensor_type(value).dtype) for op in ops for value in op.operands)
+        if quantized and not Settings.of(module).strict_float:
+            lowering = _Lowering(self.fixed_point)
+            for op in ops:
+                lowering.visit(op)
+            erase_dead(module)
+
+
+class _Formula(NamedTuple):
+    write: Expr
+    nodes: Sequence[Node]
+
+
+class _Lowering:
+    def __init__(self, fixed_point: bool) -> None:
+        self.fixed_point = fixed_point
+        self.formulas: dict[SSAValue, _Formula] = {}
+        self.magnitudes: dict[SSAValue, int] = {}
+        self.uniform: dict[SSAValue, bool] = {}
+
+    def visit(self, op: ComputeOp) -> None:
+        if len(op.results) > 1:
+            return
+        (write,) = op.writes
+        nodes = [node for value in op.operands if value in self.formulas for node in self.formulas[value].nodes]
+        space, value = Workspace(op, [*nodes, *op.nodes], self.magnitudes), self.inlined(write.args[0])
+        if is_narrow(write.dtype) and not is_constant(value):
+            self._quantize(op, write, value, space)
+            return
+        if self.fixed_point and (ratio := integer_softmax(write.args[0], self.inlined, space)) is not None:
+            value = ratio
+        elif totals := find([value], "reduce"):
+            found = {total: new for total in totals if (new := integer_reduction(total, space)) is not None}
+            if len(found) < len(totals):
+                return
+            (value,) = rewrite([value], given=found)
+            # The float op stays as it is written, where `integer_softmax` looks for it, if it is only a maximum.
+            if any(total.attr == "add" for total in totals):
+                op = self._replace(op, write, value, op.nodes)
+        if op.is_plain() and self._is_worth_noting(value):
+            own = scalar.write(None, scalar.subscripts(write), value)
+            self.formulas[op.results[0]] = _Formula(own, () if is_constant(value) else space.nodes)
+
+    def inlined(self, expr: Expr) -> Expr:
+        """With formulas in place of loads, and literals in place of constants that are the same throughout."""
+
+        def rule(load: Expr) -> Expr | None:
+            if load.op != "load":
+                return None
+            if load.attr in self.formulas:
+                write = self.formulas[load.attr].write
+                pairs = zip(scalar.subscripts(write), scalar.subscripts(load))
+                (value,) = substitute(write.args[:1], {axis: i for axis, i in pairs if axis.op == "var"})
+            elif self._is_uniform(load.attr):
+                value = scalar.const(constant_of(load.attr).flat[0], load.dtype)
+            else:
+                return None
+            return scalar.masked(value, load.args[-1], scalar.zero(load.dtype))
+
+        return rewrite([expr], rule)[0]
+
+    def _is_uniform(self, value: SSAValue) -> bool:
+        if value not in self.uniform:
+            array = constant_of(value)
+            integers = array is not None and tensor_type(value).dtype.is_integer
+            self.uniform[value] = integers and array.size > 0 and bool((array == array.flat[0]).all())
+        return self.uniform[value]
+
+    def _is_worth_noting(self, value: Expr) -> bool:
+        if sum(1 for _ in walk([value])) > _LARGEST_FORMULA:
+            return False
+        data = [load for load in find([value], "load") if constant_of(load.attr) is None]
+        return not data or (value.dtype in (F32, I32) and all(load.dtype.is_integer for load in data))
+
+    def _quantize(self, op: ComputeOp, write: Expr, value: Expr, space: Workspace) -> None:
+        if value.op != "cast" or value.args[0].dtype is not F32 or find([value], "reduce"):
+            return
+        if (integer := Quantizer(space, self.fixed_point).convert(value)) is not None:
+            self._replace(op, write, integer, space.nodes)
+        elif op.is_plain() and (chain := _pieces(value, scalar.subscripts(write), op)):
+            self._quantize_pieces(op, value, chain, space.nodes)
+
+    def _quantize_pieces(self, op: ComputeOp, value: Expr, chain: Sequence[ComputeOp], nodes: Sequence[Node]) -> None:
+        """Quantises what is written into each slot of a tensor, in place of the whole."""
+        (load,), result = find([value], "load"), None
+        for piece in chain:
+            (write,) = piece.writes
+            own = scalar.write(result, scalar.subscripts(write), rewrite([value], given={load: write.args[0]})[0])
+            insert_before(op, new := ComputeOp.of(piece.axes, [own], op.result_types).tag([*piece.nodes, *nodes]))
+            new.location = op.location
+            self.visit(new)
+            assert op.prev_op is not None  # `new`, or what took its place
+            result = op.prev_op.results[0]
+        assert result is not None and isinstance(result.owner, ComputeOp)
+        result.owner.tag(names=op.names)
+        replace_results(op, [result])
+
+    def _replace(self, op: ComputeOp, write: Expr, value: Expr, nodes: Sequence[Node]) -> ComputeOp:
+        new = ComputeOp.of(op.axes, [scalar.write(write.attr, scalar.subscripts(write), value)], op.result_types)
+        insert_before(op, new.tag(nodes, op.names))
+        new.location = op.location
+        replace_results(op, new.results)
+        return new
+
+
+def _pieces(value: Expr, indices: Sequence[Expr], op: ComputeOp) -> list[ComputeOp]:
+    """The ops that write the slots of the one tensor that `value` is a function of, first to last."""
+    loads = find([value], "load")
+    if len(loads) != 1 or loads[0].args != (*indices, index.TRUE):
+        return []
+    (bare,) = rewrite([value], given={loads[0]: scalar.load("element", (), loads[0].dtype)})
+    if bare.vars or tensor_type(loads[0].attr) != TensorType.of(F32, tensor_type(op.results[0]).shape):
+        return []
+    chain, source = list[ComputeOp](), loads[0].attr
+    while source is not None:
+        if not isinstance(piece := source.owner, ComputeOp) or len(piece.results) > 1 or piece.reductions:
+            return []
+        chain.insert(0, piece)
+        source = piece.destination(0)
+    return chain if len(chain) > 1 else []

@@ -1,0 +1,92 @@
+"""The integer form of an expression that quantises."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnx_strata.dialects import scalar
+from onnx_strata.dialects.dtypes import BOOL, F32, F64, I32, I64, INDEX
+from onnx_strata.dialects.expr import Expr, walk
+from onnx_strata.passes.tensor.quantized.fixed_point import SATURATED, Rounding, quotient
+from onnx_strata.passes.tensor.quantized.linear import ONE, is_factor, linear
+from onnx_strata.passes.tensor.quantized.tables import as_table
+from onnx_strata.passes.tensor.quantized.workspace import Workspace, evaluate
+
+
+class Quantizer:
+    """Without `fixed_point`, scales stay floats, and what would need a table or a division is left as it is."""
+
+    def __init__(self, space: Workspace, fixed_point: bool) -> None:
+        self.space, self.fixed_point = space, fixed_point
+
+    def convert(self, cast: Expr) -> Expr | None:
+        """For the cast of a float to a narrow integer."""
+        if (whole := self._whole(cast.args[0], 0)) is not None:
+            return scalar.cast(_as_clamp(whole), cast.dtype)
+        return as_table(cast, self.space) if self.fixed_point else None
+
+    def _whole(self, expr: Expr, zero: int) -> Expr | None:
+        """expr + zero, for a float that is a whole number within limits that are."""
+        if expr.op == "const":
+            return scalar.const(expr.attr + zero, I32) if expr.attr % 1 == 0 and abs(expr.attr) < SATURATED else None
+        if expr.op == "add" and expr.args[1].op == "const" and (more := self._whole(expr.args[1], zero)) is not None:
+            return self._whole(expr.args[0], more.attr)
+        if expr.op in ("min", "max"):
+            return _both(expr.op, *(self._whole(arg, zero) for arg in expr.args))
+        return self._rounded(expr.args[0], ONE, zero) if expr.op == "round" else None
+
+    def _rounded(self, expr: Expr, factor: Expr, zero: int) -> Expr | None:
+        """round(expr * factor) + zero. The factor is positive, so rounding commutes with choosing."""
+        if expr.op == "const" and np.isinf(expr.attr):
+            return scalar.const(np.sign(expr.attr) * SATURATED, I32)
+        if expr.op in ("min", "max"):
+            return _both(expr.op, *(self._rounded(arg, factor, zero) for arg in expr.args))
+        if expr.op in ("mul", "div") and is_factor(by := expr.args[1]) and (evaluate([by])[1][0] > 0).all():
+            return self._rounded(expr.args[0], scalar.apply(expr.op, factor, scalar.cast(by, F64)), zero)
+        if (form := linear(expr)) is not None:
+            rounding = Rounding(form.times(factor), zero, self.space)
+            return rounding.in_integers() if self.fixed_point else rounding.in_floats()
+        if expr.op == "select" and (test := self._condition(expr.args[0])) is not None:
+            a, b = (self._rounded(arg, factor, zero) for arg in expr.args[1:])
+            return None if a is None or b is None else scalar.select(test, a, b)
+        return self._ratio(expr, factor, zero) if expr.op == "div" and self.fixed_point else None
+
+    def _ratio(self, expr: Expr, factor: Expr, zero: int) -> Expr | None:
+        """By a count of elements, or by the sum of a softmax."""
+        top, bottom = (form and form.single for form in map(linear, expr.args))
+        if not top or not bottom:
+            return None
+        counts = bottom[0].op == "cast" and bottom[0].args[0].dtype is INDEX
+        if not counts and not (bottom[0].dtype is I64 and bottom[0].lo > 0):
+            return None
+        return quotient(top[0], bottom[0], top[1] * factor / bottom[1], zero, self.space)
+
+    def _condition(self, test: Expr) -> Expr | None:
+        """The same test on integers."""
+        if not any(node.dtype.is_float for node in walk([test])):
+            return test
+        if test.op not in ("lt", "le") or test.args[0].dtype is not F32:
+            parts = [self._condition(arg) if arg.dtype is BOOL else None for arg in test.args]
+            known = [part for part in parts if part is not None]
+            return scalar.rebuild(test, tuple(known)) if parts and len(known) == len(parts) else None
+        form = linear(test.args[0] - test.args[1])
+        if form is None or len(form.terms) != 1 or form.offset is not None:
+            return None
+        ((integer, scale),) = form.terms.items()
+        signs, nothing = np.sign(evaluate([scale])[1][0]), scalar.zero(integer.dtype)
+        if (signs > 0).all():
+            return scalar.apply(test.op, integer, nothing)
+        return scalar.apply(test.op, nothing, integer) if (signs < 0).all() else None
+
+
+def _both(op: str, a: Expr | None, b: Expr | None) -> Expr | None:
+    return None if a is None or b is None else scalar.apply(op, a, b)
+
+
+def _as_clamp(value: Expr) -> Expr:
+    """All the limits around a value as one clamp, which some processors have an instruction for."""
+    inner = value
+    while inner.op in ("min", "max") and inner.args[0].op == "const":
+        inner = inner.args[1]
+    both = inner.lo < value.lo and value.hi < inner.hi
+    return scalar.apply("clamp", inner, value.lo, value.hi) if both else value

@@ -1,0 +1,57 @@
+"""A function of one narrow integer, as a table."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.dtypes import F32, I32, I64, INDEX, DType
+from onnx_strata.dialects.expr import Expr, rewrite, walk
+from onnx_strata.passes.tensor.quantized.linear import is_constant
+from onnx_strata.passes.tensor.quantized.workspace import Workspace, evaluate
+
+_WHOLE = 512
+"""A table of up to this many entries has every value. A longer one is interpolated."""
+_LONGEST = 1 << 17
+
+
+def as_table(expr: Expr, space: Workspace) -> Expr | None:
+    """An integer that is computed in floats from one narrow integer. Interpolated, it is within one step."""
+    nodes = walk([expr], lambda node: node is expr or node.dtype is F32 or node.dtype.kind == "bool")
+    sources = [node.args[0] for node in nodes if node.op == "cast" and node is not expr and node.args[0].reads]
+    sources = [source for source in dict.fromkeys(sources) if source.dtype.is_integer and not is_constant(source)]
+    if len(sources) != 1 or not 0 < (source := sources[0]).hi - source.lo < _LONGEST:
+        return None
+    position = index.var("position", source.hi - source.lo + 1)
+    (function,) = rewrite([expr], given={source: scalar.cast(position + source.lo, source.dtype)})
+    if not is_constant(function) or function.vars != {position}:
+        return None
+    values = evaluate([function])[1][0].astype(np.int64)
+    return scalar.cast(look_up(values, scalar.cast(source, I32) - source.lo, 1, expr.dtype, space), expr.dtype)
+
+
+def look_up(values: Any, position: Expr, tolerance: Any, dtype: DType, space: Workspace) -> Expr:
+    """values[position], with entries of `dtype`. The runs of equal values at both ends are stored once."""
+    changes = np.flatnonzero(np.diff(values))
+    if not changes.size:
+        return scalar.const(int(values[0]), dtype)
+    first, last = int(changes[0]), int(changes[-1]) + 1
+    position = scalar.apply("min", scalar.apply("max", position, first), last) - first
+    values, tolerance = values[first : last + 1], np.broadcast_to(tolerance, values.shape)[first : last + 1]
+    for bits in reversed(range(1, 10 if len(values) > _WHOLE else 1)):
+        places = np.arange(len(values))
+        knots = values[np.minimum(np.arange((len(values) >> bits) + 2) << bits, len(values) - 1)]
+        estimates = _between(knots[places >> bits], knots[(places >> bits) + 1], places, bits)
+        if (np.abs(estimates - values) <= tolerance).all():
+            wide, knot = I32 if dtype.bits <= 16 else I64, scalar.cast(position >> bits, INDEX)
+            left = space.table(knots, [knot], dtype)
+            right = scalar.load(left.attr, [knot + 1], dtype) if left.op == "load" else left
+            return _between(*(scalar.cast(each, wide) for each in (left, right, position)), bits)
+    return space.table(values, [scalar.cast(position, INDEX)], dtype)
+
+
+def _between(left: Any, right: Any, position: Any, bits: int) -> Any:
+    """On arrays or on expressions, so that what is checked is what runs."""
+    return left + (((right - left) * (position & (1 << bits) - 1) + (1 << bits - 1)) >> bits)

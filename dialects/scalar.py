@@ -347,6 +347,7 @@ def vector_op(op: str, args: Sequence[Expr], attr: Any, dtype: DType) -> Expr:
 
     vload(address, count, mask) and vwrite(value, address, count) move the first `count` lanes; the others load as zero.
     iota() counts the lanes, lane(vector, i) picks one, and across(vector) combines all with the primitive `attr`.
+    dot(sums, x, w) adds to each sum the products of the vload x with that sum's share of the vload w.
     """
     if op == "vload" and args[2] is FALSE:
         return zero(dtype)
@@ -366,7 +367,7 @@ _REBUILDERS: dict[str, Callable[[Expr, tuple[Expr, ...]], Expr]] = {
     "reduce": lambda old, args: reduction(old.attr, args[1:], args[0]),
     "splat": lambda old, args: splat(args[0], old.dtype.lanes),
     **dict.fromkeys(
-        ("vload", "vwrite", "lane", "across"), lambda old, args: vector_op(old.op, args, old.attr, old.dtype)
+        ("vload", "vwrite", "lane", "across", "dot"), lambda old, args: vector_op(old.op, args, old.attr, old.dtype)
     ),
 }
 

@@ -13,6 +13,7 @@ from onnx_strata.dialects.targets import Target, find_target
 
 KEY = "strata.settings"
 WEIGHT_MODES = ("auto", "inline", "source", "incbin")
+GOALS = ("speed", "size")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Settings:
     target: str = "generic"
     strict_float: bool = False
     weights: str = "auto"
+    optimize: str = "speed"
     max_extent: int = 0
     """The bound of a data-dependent extent that has none of its own; 0 for none."""
     max_extents: dict[str, int] = field(default_factory=dict)
@@ -33,6 +35,8 @@ class Settings:
         object.__setattr__(self, "strict_float", bool(self.strict_float))
         if self.weights not in WEIGHT_MODES:
             raise CompileError(f"unknown weights mode '{self.weights}'", help=suggest(self.weights, WEIGHT_MODES))
+        if self.optimize not in GOALS:
+            raise CompileError(f"cannot optimise for '{self.optimize}'", help=suggest(self.optimize, GOALS))
         for bound in (self.max_extent, self.max_string, self.max_sequence, *self.max_extents.values()):
             if not isinstance(bound, int) or bound < 0:
                 raise CompileError(f"a bound must be a whole number that is not negative, and {bound!r} is not")
@@ -40,6 +44,11 @@ class Settings:
     @property
     def machine(self) -> Target:
         return find_target(self.target)
+
+    @property
+    def compact(self) -> bool:
+        """Whether code should be short rather than fast."""
+        return self.optimize == "size"
 
     def changed(self) -> dict[str, object]:
         """The target, and whatever else differs from its default."""

@@ -9,6 +9,27 @@ from dataclasses import dataclass
 from functools import cache
 
 from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.dialects.dtypes import I8, I16, U8, DType
+
+
+@dataclass(frozen=True)
+class Dot:
+    """An instruction that adds `depth` products of activations and weights to each of `lanes` int32 sums."""
+
+    activations: DType
+    weights: DType
+    depth: int
+    lanes: int
+    sums: int
+    """The registers of sums that fit beside its operands."""
+    tile: tuple[int, int]
+    """The most rows, and registers of sums along a row, of the best tile."""
+    unroll: int = 1
+    """Steps per turn of the innermost loop."""
+    order: tuple[int, ...] = ()
+    """Where it wants its weights, if not in the activations' order: weight `order[n]` is stored n-th."""
+    reach: int = 0
+    """If it needs aligned activations: how many bytes past a register it can load them from."""
 
 
 @dataclass(frozen=True)
@@ -26,17 +47,63 @@ class Target:
     """Its vector operations, in `runtime_c`."""
     macros: tuple[str, ...] = ()
     """What the C compiler predefines on a host that can run it."""
+    dots: tuple[Dot, ...] = ()
+    """Its integer dot products, the fastest first. A depth of 1 stands for plain C."""
+    portable: bool = False
+    """Whether the processor is unknown, so that loops are shaped for the C compiler to vectorise, and not unrolled."""
+    board: str = ""
+    """QEMU's machine, for a target that no host runs."""
 
 
 _AVX2 = ("__AVX2__", "__FMA__")
 _AVX512 = ("__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__")
+_ARM = ("-mthumb", "-mfloat-abi=hard")
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("x86-64-v4", 16, 32, 1 << 20, ("-march=x86-64-v4",), ("avx512.h", "x86.h"), _AVX2 + _AVX512),
-        Target("x86-64-v3", 8, 16, 1 << 19, ("-march=x86-64-v3",), ("avx2.h", "x86.h"), _AVX2),
-        Target("generic"),
+        Target(
+            "x86-64-v4",
+            lanes=16,
+            registers=32,
+            cache=1 << 20,
+            cflags=("-march=x86-64-v4",),
+            headers=("avx512.h", "x86.h"),
+            macros=_AVX2 + _AVX512,
+            dots=(Dot(I16, I16, depth=2, lanes=16, sums=24, tile=(12, 4)),),
+        ),
+        Target(
+            "x86-64-v3",
+            lanes=8,
+            registers=16,
+            cache=1 << 19,
+            cflags=("-march=x86-64-v3",),
+            headers=("avx2.h", "x86.h"),
+            macros=_AVX2,
+            dots=(Dot(I16, I16, depth=2, lanes=8, sums=12, tile=(8, 2)),),
+        ),
+        Target(
+            "generic",
+            dots=tuple(Dot(each, I8, depth=1, lanes=1, sums=4, tile=(2, 2)) for each in (I8, U8, I16)),
+            portable=True,
+        ),
+        Target(
+            "cortex-m4",
+            registers=32,
+            cflags=("-mcpu=cortex-m4", *_ARM),
+            headers=("arm_dsp.h",),
+            dots=(Dot(I16, I8, depth=4, lanes=1, sums=6, tile=(6, 1), unroll=4, order=(0, 2, 1, 3), reach=1020),),
+            board="mps2-an386",
+        ),
+        Target(
+            "cortex-m55",
+            lanes=4,
+            registers=8,
+            cflags=("-mcpu=cortex-m55", *_ARM),
+            headers=("helium.h",),
+            dots=tuple(Dot(each, I8, 128 // each.bits, lanes=1, sums=4, tile=(1, 4), unroll=4) for each in (I8, I16)),
+            board="mps3-an547",
+        ),
     )
 }
 """Best first: `native` is the first that the host can run."""
@@ -56,7 +123,7 @@ def _host_macros() -> frozenset[str]:
 
 
 def runs_here(target: Target) -> bool:
-    return not target.macros or _host_macros().issuperset(target.macros)
+    return not target.board and (not target.macros or _host_macros().issuperset(target.macros))
 
 
 def find_target(name: str) -> Target:

@@ -12,6 +12,7 @@ from onnx_strata.dialects.loop import BufferOp
 from onnx_strata.dialects.targets import Target
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.passes.fold_constants import FoldConstants
+from onnx_strata.passes.loop.dots.use_dot_products import UseDotProducts
 from onnx_strata.passes.loop.merge_loops import MergeLoops
 from onnx_strata.passes.loop.peel_borders import PeelBorders
 from onnx_strata.passes.loop.plan_buffers import PlanBuffers
@@ -51,6 +52,7 @@ PASSES: dict[str, type[ModulePass]] = {
         AssignLayouts,
         LowerToLoops,
         MergeLoops,
+        UseDotProducts,
         ShareKernels,
         Tile,
         PeelBorders,
@@ -97,6 +99,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         MergeDuplicates(),
         LowerToLoops(),
         MergeLoops(),
+        UseDotProducts(),
         ShareKernels(),
         Tile(),
         PeelBorders(),

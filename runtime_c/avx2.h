@@ -23,3 +23,37 @@ STRATA_INLINE strata_f32v strata_fma_f32v(strata_f32v a, strata_f32v b, strata_f
 }
 
 #define STRATA_ROUND "vroundps"
+
+typedef int64_t strata_i64x4 __attribute__((vector_size(32)));
+
+typedef char strata_bytes __attribute__((vector_size(32)));
+
+/* The low `size` bytes of each lane, end to end. */
+STRATA_INLINE strata_i32v strata_low_bytes(strata_i32v v, size_t size) {
+    const strata_i64x4 bytes = {0x0c080400, 0, 0x0c080400, 0}, pairs = {0x0d0c090805040100, 0, 0x0d0c090805040100, 0};
+    strata_i32v halves = (strata_i32v)__builtin_ia32_pshufb256((strata_bytes)v, (strata_bytes)(size == 1 ? bytes : pairs));
+    __asm__("vpermd %0, %1, %0" : "+x"(halves) : "x"(size == 1 ? (strata_i32v){0, 4} : (strata_i32v){0, 1, 4, 5}));
+    return halves;
+}
+
+/* Defines the widening load and the narrowing store of an element type. */
+#define STRATA_NARROW(load, store, element, widen) \
+    STRATA_INLINE strata_i32v load(const element *p, ptrdiff_t n) { \
+        strata_i32v v; \
+        element some[8] = {0}; \
+        if (!__builtin_constant_p(n) || n != STRATA_LANES) p = (const element *)memcpy(some, p, (size_t)n * sizeof *p); \
+        __asm__(widen " %1, %0" : "=x"(v) : "m"(*(const element(*)[8])p)); \
+        return v; \
+    } \
+    STRATA_INLINE void store(element *p, strata_i32v v, ptrdiff_t n) { \
+        v = strata_low_bytes(v, sizeof *p); \
+        memcpy(p, &v, (size_t)n * sizeof *p); \
+    }
+
+STRATA_NARROW(strata_load_i8v, strata_store_i8v, int8_t, "vpmovsxbd")
+
+STRATA_NARROW(strata_load_u8v, strata_store_u8v, uint8_t, "vpmovzxbd")
+
+STRATA_NARROW(strata_load_i16v, strata_store_i16v, int16_t, "vpmovsxwd")
+
+STRATA_NARROW(strata_load_u16v, strata_store_u16v, uint16_t, "vpmovzxwd")

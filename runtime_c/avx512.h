@@ -23,3 +23,24 @@ STRATA_INLINE strata_f32v strata_fma_f32v(strata_f32v a, strata_f32v b, strata_f
 }
 
 #define STRATA_ROUND "vrndscaleps"
+
+/* Defines the widening load and the narrowing store of an element type. */
+#define STRATA_NARROW(load, store, element, widen, narrow) \
+    STRATA_INLINE strata_i32v load(const element *p, ptrdiff_t n) { \
+        strata_i32v v; \
+        if (__builtin_constant_p(n) && n == STRATA_LANES) __asm__(widen " %1, %0" : "=v"(v) : "m"(*(const element(*)[16])p)); \
+        else __asm__(widen " %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*(const element(*)[])p), "Yk"((unsigned short)((1u << n) - 1))); \
+        return v; \
+    } \
+    STRATA_INLINE void store(element *p, strata_i32v v, ptrdiff_t n) { \
+        if (__builtin_constant_p(n) && n == STRATA_LANES) __asm__(narrow " %1, %0" : "=m"(*(element(*)[16])p) : "v"(v)); \
+        else __asm__(narrow " %1, %0%{%2%}" : "+m"(*(element(*)[])p) : "v"(v), "Yk"((unsigned short)((1u << n) - 1))); \
+    }
+
+STRATA_NARROW(strata_load_i8v, strata_store_i8v, int8_t, "vpmovsxbd", "vpmovdb")
+
+STRATA_NARROW(strata_load_u8v, strata_store_u8v, uint8_t, "vpmovzxbd", "vpmovdb")
+
+STRATA_NARROW(strata_load_i16v, strata_store_i16v, int16_t, "vpmovsxwd", "vpmovdw")
+
+STRATA_NARROW(strata_load_u16v, strata_store_u16v, uint16_t, "vpmovzxwd", "vpmovdw")

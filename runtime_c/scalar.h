@@ -9,10 +9,13 @@
 #define STRATA_RESTRICT restrict
 #endif
 
+/* A target's attributes for its kernels. */
+#define STRATA_TUNING
+
 /* A kernel has the registers to itself, and its stack frame ends with it. */
 #ifndef STRATA_KERNEL
 #if defined(__GNUC__) && !defined(__clang__)
-#define STRATA_KERNEL static __attribute__((noinline, noclone))
+#define STRATA_KERNEL static __attribute__((noinline, noclone)) STRATA_TUNING
 #elif defined(__clang__)
 #define STRATA_KERNEL static __attribute__((noinline))
 #else

@@ -74,6 +74,33 @@ STRATA_INLINE strata_i32v strata_neg_i32v(strata_i32v x) { return (strata_i32v)-
 
 STRATA_INLINE strata_i32v strata_abs_i32v(strata_i32v x) { return strata_max_i32v(x, strata_neg_i32v(x)); }
 
+STRATA_INLINE strata_i32v strata_clamp_i32v(strata_i32v x, strata_i32v low, strata_i32v high) {
+    return strata_min_i32v(strata_max_i32v(x, low), high);
+}
+
+STRATA_INLINE strata_i32v strata_mul_high_i32v(strata_i32v a, strata_i32v b) {
+    STRATA_UNROLL for (int l = 0; l < STRATA_LANES; l++) a[l] = strata_mul_high_i32(a[l], b[l]);
+    return a;
+}
+
+/* A shift by the width or more, or by less than nothing, shifts all bits out. */
+STRATA_INLINE strata_i32v strata_shl_i32v(strata_i32v a, strata_i32v n) {
+    return (strata_i32v)((strata_u32v)a << (strata_u32v)(n & 31)) & ((strata_u32v)n < 32);
+}
+
+STRATA_INLINE strata_i32v strata_shr_i32v(strata_i32v a, strata_i32v n) { return a >> ((n | ((strata_u32v)n > 31)) & 31); }
+
+/* A vector of narrower integers is held in 32-bit lanes, of which only the low bits count. */
+STRATA_INLINE strata_i32v strata_i32v_from_i8v(strata_i32v x) { return ((x & 0xff) ^ 0x80) - 0x80; }
+
+STRATA_INLINE strata_i32v strata_i32v_from_u8v(strata_i32v x) { return x & 0xff; }
+
+STRATA_INLINE strata_i32v strata_i32v_from_i16v(strata_i32v x) { return ((x & 0xffff) ^ 0x8000) - 0x8000; }
+
+STRATA_INLINE strata_i32v strata_i32v_from_u16v(strata_i32v x) { return x & 0xffff; }
+
+STRATA_INLINE void strata_move(void *to, const void *from, size_t size) { memcpy(to, from, size); }
+
 STRATA_INLINE strata_f32v strata_f32v_from_i32v(strata_i32v x) { return __builtin_convertvector(x, strata_f32v); }
 
 /* Towards zero, saturating, and NaN as 0. */

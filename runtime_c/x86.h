@@ -20,3 +20,13 @@ STRATA_INLINE strata_f32v strata_round_f32v(strata_f32v x) { __asm__(STRATA_ROUN
 STRATA_INLINE strata_f32v strata_floor_f32v(strata_f32v x) { __asm__(STRATA_ROUND " $9, %0, %0" : "+v"(x)); return x; }
 
 STRATA_INLINE strata_f32v strata_ceil_f32v(strata_f32v x) { __asm__(STRATA_ROUND " $10, %0, %0" : "+v"(x)); return x; }
+
+/* Adds x[0] w[2 l] + x[1] w[2 l + 1] to each lane l. */
+STRATA_INLINE strata_i32v strata_dot_i16_i16(strata_i32v sums, const int16_t *x, const int16_t *w) {
+    int32_t pair;
+    strata_i32v products;
+    memcpy(&pair, x, sizeof pair);
+    const strata_i32v weights = strata_load_i32v((const int32_t *)(const void *)w, STRATA_LANES);
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(strata_splat_i32v(pair)), "v"(weights));
+    return sums;
+}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_strata.dialects import index, loop
@@ -22,12 +23,14 @@ class MergeLoops(KernelPass):
         rewrite_loops(kernel.statements(), _merge)
 
 
-def _indices(body: list[Statement]) -> list[Expr]:
-    """Each whole index expression in the statements."""
-    nodes = walk(loop.expressions_in(body))
-    return [
-        arg for expr in nodes if expr.dtype is not INDEX or expr.op == "var" for arg in expr.args if arg.dtype is INDEX
-    ]
+def joined(outer: Expr, inner: Expr, exprs: Sequence[Expr]) -> dict[Expr, Expr] | None:
+    """What to put for two counters so that the second runs through both, if every index in `exprs` allows it."""
+    nodes = [expr for expr in walk(exprs) if expr.dtype is not INDEX or expr.op == "var"]
+    indices = [arg for expr in nodes for arg in expr.args if arg.dtype is INDEX]
+    strides = [(index.stride(i, outer), index.stride(i, inner)) for i in indices]
+    if any(a is None or b is None or index.lift(a) is not index.lift(b * index.extent(inner)) for a, b in strides):
+        return None
+    return {outer: index.ZERO, inner: index.var(inner.attr, index.extent(outer) * index.extent(inner))}
 
 
 def _merge(outer: ForOp) -> list[Statement] | None:
@@ -36,10 +39,7 @@ def _merge(outer: ForOp) -> list[Statement] | None:
         inner = outer.statements()[0]
         if not isinstance(inner, ForOp) or inner.kind != outer.kind or outer.var in inner.var.vars:
             break
-        strides = [(index.stride(i, outer.var), index.stride(i, inner.var)) for i in _indices(inner.statements())]
-        if any(a is None or b is None or index.lift(a) is not index.lift(b * inner.extent) for a, b in strides):
+        if (values := joined(outer.var, inner.var, loop.expressions_in(inner.statements()))) is None:
             break
-        counter = index.var(inner.var.attr, outer.extent * inner.extent)
-        body = loop.copied(inner.statements(), {outer.var: index.ZERO, inner.var: counter})
-        merged = outer = ForOp.of(counter, body, outer.kind)
+        merged = outer = ForOp.of(values[inner.var], loop.copied(inner.statements(), values), outer.kind)
     return None if merged is None else [merged]

@@ -19,7 +19,8 @@ class PeelBorders(KernelPass):
     name = "peel-borders"
 
     def rewrite(self, kernel: KernelOp, settings: Settings) -> None:
-        rewrite_loops(kernel.statements(), _peel)
+        if not settings.compact:
+            rewrite_loops(kernel.statements(), _peel)
         loop.replace_body(kernel.body.block, _without_settled_ifs(kernel.statements()))
 
 
@@ -35,7 +36,7 @@ def _without_settled_ifs(statements: Sequence[Statement]) -> list[Statement]:
     return kept
 
 
-def _lowest(value: Expr, counters: set[Expr]) -> Expr | None:
+def lowest(value: Expr, counters: set[Expr]) -> Expr | None:
     """The least that `value` is over all steps of the counters."""
     ends = {}
     for counter in value.vars & counters:
@@ -43,8 +44,7 @@ def _lowest(value: Expr, counters: set[Expr]) -> Expr | None:
         if not isinstance(stride, int):
             return None
         ends[counter] = index.lift(0 if stride > 0 else counter.hi)
-    (lowest,) = substitute([value], ends)
-    return None if lowest.reads or any(v.op == "var" for v in lowest.vars) else lowest
+    return substitute([value], ends)[0]
 
 
 def _peel(op: ForOp) -> list[Statement] | None:
@@ -57,7 +57,8 @@ def _peel(op: ForOp) -> list[Statement] | None:
         stride = index.stride(condition.args[0], op.var)
         if not isinstance(stride, int) or stride == 0 or tiled.isdisjoint(condition.vars):
             continue
-        if (rest := _lowest(condition.args[0] - stride * op.var, inner)) is None:
+        rest = lowest(condition.args[0] - stride * op.var, inner)
+        if rest is None or rest.reads or any(v.op == "var" for v in rest.vars):
             continue
         settled[condition] = index.TRUE
         if stride > 0:

@@ -7,15 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.dtypes import F32, I32
 from onnx_strata.dialects.expr import Dim, Expr, find, substitute, to_dim
 from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.loop.rewriting import KernelPass, counted, perfect_nest
+from onnx_strata.passes.loop.vectorize import VECTOR_TYPES
 from onnx_strata.passes.register_tiles import product_tile, stencil_tile
-
-VECTOR_TYPES = (F32, I32)
 
 Inner = tuple[tuple[Expr, loop.Kind], ...]
 """The loops within a tile: each counter, and its kind."""
@@ -142,25 +140,28 @@ class _Nest:
     ) -> list[Statement]:
         def level(depth: int, values: dict[Expr, Expr], inner: Inner) -> list[Statement]:
             if depth == len(order):
-                body = loop.copied(self.body, values)
-                for counter, kind in sorted(inner, key=lambda pair: "lvu".index(pair[0].attr)):  # lanes innermost
-                    body = [ForOp.of(counter, body, kind)]
-                return body
+                return within_tile(inner, loop.copied(self.body, values))
             axis = order[depth]
 
             def below(value: Expr, loops: Inner) -> list[Statement]:
                 return level(depth + 1, values | {axis: value}, inner + loops)
 
             if axis is row:
-                return _tiles(axis, height, 1, "u", below)
+                return tiles(axis, height, 1, "u", below)
             if axis is column:
-                return _tiles(axis, width, self.target.lanes, "v", below)
+                return tiles(axis, width, self.target.lanes, "v", below)
             return [ForOp.of(axis, below(axis, ()), "parallel")]
 
         return level(0, {}, ())
 
 
-def _tiles(
+def within_tile(inner: Inner, body: list[Statement]) -> list[Statement]:
+    for counter, kind in sorted(inner, key=lambda pair: "lvu".index(pair[0].attr)):  # lanes innermost
+        body = [ForOp.of(counter, body, kind)]
+    return body
+
+
+def tiles(
     axis: Expr, size: int, lanes: int, name: str, body: Callable[[Expr, Inner], list[Statement]]
 ) -> list[Statement]:
     """The loops over an axis in whole tiles of `size`, and over what is left. `name` counts within a tile."""

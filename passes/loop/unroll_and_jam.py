@@ -27,11 +27,13 @@ class UnrollAndJam(KernelPass):
     taps: int = 7
 
     def rewrite(self, kernel: KernelOp, settings: Settings) -> None:
+        taps = 0 if settings.machine.portable else 1 if settings.compact else self.taps
+
         def rule(op: ForOp) -> list[Statement] | None:
             counters, body = perfect_nest([op], "jam")
             if not counters:
                 return None
-            return _Jam(counters, body, self.taps if settings.machine.lanes > 1 else 0).block(body, index.TRUE)
+            return _Jam(counters, body, taps).block(body, index.TRUE)
 
         rewrite_loops(kernel.statements(), rule)
 

@@ -6,21 +6,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.dtypes import BOOL, F32, I32, INDEX, DType
+from onnx_strata.dialects.dtypes import BOOL, F32, I8, I16, I32, INDEX, U8, U16, DType
 from onnx_strata.dialects.expr import Dim, Expr, rewrite, substitute, walk
 from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.loop.rewriting import KernelPass, rewrite_loops
 
+_NARROW = (I8, U8, I16, U16)
+"""These are widened as they are loaded, and narrowed as they are stored."""
+VECTOR_TYPES = (F32, I32, *_NARROW)
 _EXACT = {"add", "sub", "mul", "neg", "abs", "min", "max", "lt", "le", "eq"}
 _OPERATIONS: dict[DType, set[str]] = {
     F32: _EXACT | {"div", "sqrt", "round", "floor", "ceil"},
-    I32: _EXACT | {"and", "or", "xor", "not"},
+    I32: _EXACT | {"and", "or", "xor", "not", "shl", "shr", "clamp", "mul_high"},
+    **{dtype: {"min", "max", "lt", "le", "eq"} for dtype in _NARROW},
     BOOL: {"and", "or", "xor", "not"},
 }
 _APPROXIMATE = {"exp", "erf", "tanh"}
-_CASTS = {(F32, I32), (I32, F32), (BOOL, F32), (BOOL, I32)}
+_CASTS = {(F32, I32), (I32, F32), (BOOL, F32), (BOOL, I32), (I32, I32)}
+
+
+def _lane_type(dtype: DType) -> DType:
+    return I32 if dtype in _NARROW else dtype
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,7 @@ class _Vectorizer:
         for op in statements:
             if isinstance(op, loop.LocalOp):
                 dtype, shape = op.type.dtype, op.type.shape
-                own = (dtype.vector(self.lanes), shape) if dtype in (F32, I32) else (dtype, (*shape, self.lanes))
+                own = (self._type(dtype), shape) if dtype in VECTOR_TYPES else (dtype, (*shape, self.lanes))
                 result.append(loop.LocalOp.of(op.buffer, TensorType.of(*own)))
             elif isinstance(op, loop.StoreOp):
                 self.before = result
@@ -71,26 +79,31 @@ class _Vectorizer:
                 result.append(op.assemble(op.expressions(), op.fields.data, bodies))
         return result
 
+    def _type(self, dtype: DType) -> DType:
+        return _lane_type(dtype).vector(self.lanes)
+
     def _first(self, address: Expr) -> Expr:
         return substitute([address], {self.lane: index.ZERO})[0]
 
     def _store(self, write: Expr) -> Statement:
         value, indices = write.args[0], scalar.subscripts(write)
-        if value.dtype not in (F32, I32):
+        if value.dtype not in VECTOR_TYPES:
             return self._each_lane(write)
         if write.attr in self.private:
             return loop.StoreOp.of(scalar.write(write.attr, indices, self._vector(value)))
         if write.attr not in self.sizes:  # total = total + part, with one total for all lanes
             total, part = sorted(value.args, key=lambda arg: arg.attr != write.attr)
-            across = scalar.vector_op("across", [self._vector(part)], value.op, value.dtype)
-            return loop.StoreOp.of(scalar.write(write.attr, indices, scalar.apply(value.op, total, across)))
+            across = scalar.vector_op("across", [self._vector(part)], value.op, _lane_type(value.dtype))
+            combined = scalar.apply(value.op, total, scalar.cast(across, value.dtype))
+            return loop.StoreOp.of(scalar.write(write.attr, indices, combined))
         if value.op == "load" and value.attr in self.sizes and not self._is_contiguous(value):
             return self._each_lane(write)
-        vector = self._vector(value)
+        narrows = value.op == "cast" and value.dtype in _NARROW and value.args[0].dtype in VECTOR_TYPES
+        vector = self._vector(scalar.cast(value.args[0], I32) if narrows else value)
         if index.stride(indices[0], self.lane) == 1:
-            args = (vector, self._first(indices[0]), self.count)
-            return loop.StoreOp.of(scalar.vector_op("vwrite", args, write.attr, vector.dtype))
-        return self._each_lane(scalar.write(write.attr, indices, self._lane_of(vector)))
+            args = (scalar.cast(vector, value.dtype.vector(self.lanes)), self._first(indices[0]), self.count)
+            return loop.StoreOp.of(scalar.vector_op("vwrite", args, write.attr, args[0].dtype))
+        return self._each_lane(scalar.write(write.attr, indices, scalar.cast(self._lane_of(vector), value.dtype)))
 
     def _array(self, dtype: DType) -> str:
         self.arrays += 1
@@ -111,9 +124,9 @@ class _Vectorizer:
             indices = scalar.subscripts(expr)
             if expr.op == "write":
                 return scalar.write(expr.attr, [*indices, self.lane], expr.args[0])
-            if expr.dtype not in (F32, I32):
+            if expr.dtype not in VECTOR_TYPES:
                 return scalar.load(expr.attr, [*indices, self.lane], expr.dtype)
-            return self._lane_of(scalar.load(expr.attr, indices, expr.dtype.vector(self.lanes)))
+            return scalar.cast(self._lane_of(scalar.load(expr.attr, indices, self._type(expr.dtype))), expr.dtype)
 
         return ForOp.of(self.lane, [loop.StoreOp.of(rewrite([write], rule)[0])])
 
@@ -131,7 +144,8 @@ class _Vectorizer:
 
         def get(expr: Expr) -> Expr:
             if expr not in done:
-                done[expr] = self._leaf(expr) if expr in varying else scalar.splat(expr, self.lanes)
+                same = scalar.cast(expr, _lane_type(expr.dtype))
+                done[expr] = self._leaf(expr) if expr in varying else scalar.splat(same, self.lanes)
             return done[expr]
 
         for expr in walk([value], lambda expr: expr in varying and self._has_vector_form(expr)):
@@ -140,15 +154,18 @@ class _Vectorizer:
 
     def _has_vector_form(self, expr: Expr) -> bool:
         if expr.op == "cast":
-            return (expr.args[0].dtype, expr.dtype) in _CASTS
+            return (_lane_type(expr.args[0].dtype), _lane_type(expr.dtype)) in _CASTS
         if expr.op == "select":
-            return expr.dtype in (F32, I32)
+            return expr.dtype in VECTOR_TYPES
         dtype = expr.args[0].dtype if expr.args and expr.op != "load" else INDEX
         return expr.op in _OPERATIONS.get(dtype, ()) or (dtype is F32 and expr.op in _APPROXIMATE and not self.strict)
 
     def _combine(self, expr: Expr, args: Sequence[Expr]) -> Expr:
         if expr.op == "cast":
-            return scalar.cast(args[0], expr.dtype.vector(self.lanes))
+            value, (lowest, highest) = scalar.cast(args[0], self._type(expr.dtype)), expr.dtype.limits
+            if expr.dtype not in _NARROW or lowest <= expr.args[0].lo <= expr.args[0].hi <= highest:
+                return value
+            return ((value - lowest) & (highest - lowest)) + lowest if lowest else value & highest
         if expr.op == "add" and expr.dtype is F32 and not self.strict and args[0].op == "load" and args[1].op == "mul":
             return scalar.apply("fma", *args[1].args, args[0])
         return scalar.rebuild(expr, tuple(args))
@@ -157,8 +174,8 @@ class _Vectorizer:
         return index.stride(load.args[0], self.lane) == 1
 
     def _leaf(self, expr: Expr) -> Expr:
-        dtype = expr.dtype.vector(self.lanes)
-        if expr.op == "load" and expr.dtype in (F32, I32):
+        dtype = self._type(expr.dtype)
+        if expr.op == "load" and expr.dtype in VECTOR_TYPES:
             if expr.attr in self.private:
                 return scalar.load(expr.attr, scalar.subscripts(expr), dtype)
             if self._is_contiguous(expr) and (loaded := self._contiguous_load(expr)) is not None:
@@ -168,7 +185,7 @@ class _Vectorizer:
             if max(-first.lo, first.hi, abs(stride) * self.lanes) < scalar.INDEX_LIMIT:
                 steps = scalar.vector_op("iota", (), None, I32.vector(self.lanes)) * -stride
                 return steps <= scalar.splat(scalar.cast(first, I32), self.lanes)
-        held = scalar.cast(expr, I32) if expr.dtype is BOOL else expr
+        held = scalar.cast(expr, I32) if expr.dtype in (BOOL, *_NARROW) else expr
         name = self._array(held.dtype)
         self.before.append(self._each_lane(scalar.write(name, [self.lane], held)))
         loaded = scalar.vector_op("vload", (index.ZERO, self.count, index.TRUE), name, held.dtype.vector(self.lanes))
@@ -192,4 +209,5 @@ class _Vectorizer:
             return None
         mask = scalar.all_of([*uniform, *(condition for condition in others if condition not in varying)])
         loaded = scalar.vector_op("vload", (self._first(address), count, mask), load.attr, dtype)
+        loaded = scalar.cast(loaded, self._type(load.dtype))
         return scalar.select(self._vector(scalar.all_of(varying)), loaded, 0) if varying else loaded

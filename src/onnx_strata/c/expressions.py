@@ -53,6 +53,12 @@ def _suffix(dtype: DType) -> str:
     return f"{dtype.element}v" if dtype.lanes > 1 else dtype.name
 
 
+def _is_move(write: Expr) -> bool:
+    """Whether it stores narrow elements just as they were loaded, of which there may be any number."""
+    value = write.args[0]
+    return write.dtype.bits < 32 and value.op == "vload" and value.args[1:] == (write.args[2], index.TRUE)
+
+
 def _carrier(dtype: DType) -> DType:
     """The integer type whose helper functions serve this one."""
     return dtype if dtype in (I64, U64, INDEX) or dtype.is_float else U64 if dtype is U32 else I32
@@ -100,6 +106,10 @@ class ExprWriter:
                 return _bitcast(expr.args[0].dtype, expr.dtype, args[0])
             case "lane":
                 return f"{bound(args[0], ATOM)}[{args[1][0]}]", ATOM
+            case "dot":
+                x, w = expr.args[1:]
+                places = [self._address(load) for load in (x, w)]
+                return _call(f"strata_dot_{x.dtype.element}_{w.dtype.element}", [args[0], *places])
             case "across":
                 return _call(f"strata_across_{expr.attr}_{_suffix(expr.args[0].dtype)}", args)
             case "select" if expr.dtype.lanes == 1:
@@ -109,11 +119,17 @@ class ExprWriter:
                 return _call(f"strata_{expr.op}_{_suffix(expr.dtype)}", args)
         return _primitive(expr, args)
 
+    def _address(self, access: Expr) -> Spelling:
+        buffer, position = self._name(access), access.args[access.op == "vwrite"]
+        return (buffer if position is index.ZERO else f"&{buffer}[{self(position)}]"), ATOM
+
     def _access(self, expr: Expr, args: Sequence[Spelling]) -> Spelling:
         buffer, vector = self._name(expr), expr.op.startswith("v")
         if vector:
-            at = int(expr.op == "vwrite")
-            address = (buffer if expr.args[at] is index.ZERO else f"&{buffer}[{args[at][0]}]"), ATOM
+            address, value = self._address(expr), expr.args[0]
+            if expr.op == "vwrite" and _is_move(expr):
+                size = f"{self(expr.args[2], 5)} * sizeof *{buffer}", 5
+                return _call("strata_move", [address, self._address(value), size])
             if expr.op == "vwrite":
                 return _call(f"strata_store_{_suffix(expr.dtype)}", [address, args[0], args[2]])
             place = _call(f"strata_load_{_suffix(expr.dtype)}", [address, args[1]])[0]
@@ -184,6 +200,8 @@ def _cast(value: Expr, target: DType, spelt: Spelling) -> Spelling:
     source = value.dtype
     if source.is_storage_only or target.is_storage_only:
         return _narrow_cast(source, target, spelt)
+    if target.lanes > 1 and (target.bits < 32 or value.op == "vload") and source.is_integer and target.is_integer:
+        return spelt  # a narrow vector is held in 32-bit lanes, and loading one extends it
     if target.lanes > 1:
         return _call(f"strata_{_suffix(target)}_from_{_suffix(source)}", [spelt])
     lowest, highest = (-INDEX_LIMIT, INDEX_LIMIT) if target is INDEX else target.limits

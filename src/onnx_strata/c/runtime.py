@@ -11,6 +11,8 @@ from onnx_strata.dialects.targets import Target
 _COMMON = ("scalar.h", "formats.h", "strings.h", "vector.h", "vector_math.h")
 _NAME = re.compile(r"\b(?:strata|STRATA)_\w+")
 _DEFINED = re.compile(r"#define (\w+)|^typedef .*?(strata_\w+)(?: __attr.*)?;$|(strata_\w+)\(|\((strata_\w+),", re.M)
+_PAIR = re.compile(r"STRATA_\w+\(strata_\w+, (strata_\w+),")
+"""A macro's use that defines a second function."""
 _COMMENT = re.compile(r"/\*.*?\*/", re.S)
 
 
@@ -22,6 +24,8 @@ def _definitions(headers: tuple[str, ...]) -> dict[str, str]:
         for text in resources.files("onnx_strata.runtime_c").joinpath(header).read_text("utf-8").strip().split("\n\n"):
             if match := _DEFINED.search(_COMMENT.sub("", text)):
                 found.setdefault(next(filter(None, match.groups())), text)
+            if match := _PAIR.match(text):
+                found.setdefault(match[1], text)
     return found
 
 
@@ -39,4 +43,4 @@ def support_for(code: str, target: Target) -> list[str]:
                 ordered.append(definitions[name])
 
     include(code)
-    return ordered
+    return list(dict.fromkeys(ordered))

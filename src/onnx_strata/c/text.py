@@ -58,7 +58,7 @@ def spell_nodes(nodes: Sequence[Node], most: int = 12) -> str:
 def c_type(dtype: DType) -> str:
     """How an element is stored. One that C has no arithmetic on is its bits."""
     if dtype.lanes > 1:
-        return "strata_i32v" if dtype.element is BOOL else f"strata_{dtype.element}v"
+        return "strata_i32v" if dtype.bits < 32 else f"strata_{dtype.element}v"
     if dtype in (F32, F64, INDEX):
         return {F32: "float", F64: "double", INDEX: "ptrdiff_t"}[dtype]
     if dtype.kind in ("complex", "string"):

@@ -1,0 +1,84 @@
+/* Helium, the vectors of Armv8.1-M, through the compiler's own intrinsics. They flush subnormal floats to zero. */
+
+#if !defined(__ARM_FEATURE_MVE) || !(__ARM_FEATURE_MVE & 2) || defined(__ARM_BIG_ENDIAN)
+#error "This file was generated for cortex-m55: build it with -mcpu=cortex-m55 -mthumb -mfloat-abi=hard."
+#endif
+#include <arm_mve.h>
+#define STRATA_INLINE static inline __attribute__((always_inline))
+
+#define STRATA_LANES 4
+
+/* GCC's first scheduler moves an unrolled loop's loads to its start, and there are only eight vector registers. */
+#ifndef STRATA_TUNING
+#ifdef __clang__
+#define STRATA_TUNING
+#else
+#define STRATA_TUNING __attribute__((optimize("no-schedule-insns", "no-tree-pre", "no-tree-loop-distribute-patterns")))
+#endif
+#endif
+
+STRATA_INLINE strata_f32v strata_load_first_f32v(const float *p, ptrdiff_t n) { return (strata_f32v)vldrwq_z_f32(p, vctp32q((uint32_t)n)); }
+
+STRATA_INLINE void strata_store_first_f32v(float *p, strata_f32v v, ptrdiff_t n) { vstrwq_p_f32(p, (float32x4_t)v, vctp32q((uint32_t)n)); }
+
+/* Defines the widening load and the narrowing store of an element type. */
+#define STRATA_NARROW(load, store, element, width, kind, vector) \
+    STRATA_INLINE strata_i32v load(const element *p, ptrdiff_t n) { \
+        if (__builtin_constant_p(n) && n == STRATA_LANES) return (strata_i32v)vldr##width##q_##kind(p); \
+        return (strata_i32v)vldr##width##q_z_##kind(p, vctp32q((uint32_t)n)); \
+    } \
+    STRATA_INLINE void store(element *p, strata_i32v v, ptrdiff_t n) { \
+        if (__builtin_constant_p(n) && n == STRATA_LANES) vstr##width##q_##kind(p, (vector)v); \
+        else vstr##width##q_p_##kind(p, (vector)v, vctp32q((uint32_t)n)); \
+    }
+
+STRATA_NARROW(strata_load_i8v, strata_store_i8v, int8_t, b, s32, int32x4_t)
+
+STRATA_NARROW(strata_load_u8v, strata_store_u8v, uint8_t, b, u32, uint32x4_t)
+
+STRATA_NARROW(strata_load_i16v, strata_store_i16v, int16_t, h, s32, int32x4_t)
+
+STRATA_NARROW(strata_load_u16v, strata_store_u16v, uint16_t, h, u32, uint32x4_t)
+
+STRATA_INLINE void strata_move(void *to, const void *from, size_t size) {
+    const size_t whole = size / 16 * 16;
+    _Pragma("GCC unroll 4") for (size_t n = 0; n < whole; n += 16) vstrbq_u8((uint8_t *)to + n, vldrbq_u8((const uint8_t *)from + n));
+    if (size - whole == 4 || size - whole == 8) {
+        __builtin_memcpy((uint8_t *)to + whole, (const uint8_t *)from + whole, size - whole);
+    } else if (size > whole) {
+        const mve_pred16_t rest = vctp8q(size - whole);
+        vstrbq_p_u8((uint8_t *)to + whole, vldrbq_z_u8((const uint8_t *)from + whole, rest), rest);
+    }
+}
+
+STRATA_INLINE int32_t strata_dot_i8_i8(int32_t sum, const int8_t *x, const int8_t *w) { return vmladavaq_s8(sum, vldrbq_s8(x), vldrbq_s8(w)); }
+
+STRATA_INLINE int32_t strata_dot_i16_i8(int32_t sum, const int16_t *x, const int8_t *w) { return vmladavaq_s16(sum, vldrhq_s16(x), vldrbq_s16(w)); }
+
+STRATA_INLINE strata_i32v strata_mul_high_i32v(strata_i32v a, strata_i32v b) { return (strata_i32v)vrmulhq_s32((int32x4_t)a, (int32x4_t)b); }
+
+STRATA_INLINE strata_i32v strata_max_i32v(strata_i32v a, strata_i32v b) { return (strata_i32v)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
+
+STRATA_INLINE strata_i32v strata_min_i32v(strata_i32v a, strata_i32v b) { return (strata_i32v)vminq_s32((int32x4_t)a, (int32x4_t)b); }
+
+STRATA_INLINE strata_f32v strata_fma_f32v(strata_f32v a, strata_f32v b, strata_f32v c) {
+    return (strata_f32v)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+
+/* a > b ? a : b, so b where either is NaN. */
+STRATA_INLINE strata_f32v strata_greater_f32v(strata_f32v a, strata_f32v b) {
+    return (strata_f32v)vpselq_f32((float32x4_t)a, (float32x4_t)b, vcmpgtq_f32((float32x4_t)a, (float32x4_t)b));
+}
+
+/* Helium's own "less than" is true for NaN. */
+STRATA_INLINE strata_f32v strata_lesser_f32v(strata_f32v a, strata_f32v b) {
+    return (strata_f32v)vpselq_f32((float32x4_t)a, (float32x4_t)b, vcmpgtq_f32((float32x4_t)b, (float32x4_t)a));
+}
+
+STRATA_INLINE strata_f32v strata_sqrt_f32v(strata_f32v x) { return (strata_f32v){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
+
+STRATA_INLINE strata_f32v strata_round_f32v(strata_f32v x) { return (strata_f32v)vrndnq_f32((float32x4_t)x); }
+
+STRATA_INLINE strata_f32v strata_floor_f32v(strata_f32v x) { return (strata_f32v)vrndmq_f32((float32x4_t)x); }
+
+STRATA_INLINE strata_f32v strata_ceil_f32v(strata_f32v x) { return (strata_f32v)vrndpq_f32((float32x4_t)x); }

@@ -22,6 +22,10 @@ class Settings:
     strict_float: bool = False
     weights: str = "auto"
     optimize: str = "speed"
+    io_in_arena: bool = False
+    ram_limit: int = 0
+    """The most bytes that the arena may have; 0 for no limit."""
+    profile: bool = False
     max_extent: int = 0
     """The bound of a data-dependent extent that has none of its own; 0 for none."""
     max_extents: dict[str, int] = field(default_factory=dict)
@@ -32,12 +36,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "target", find_target(self.target).name)
-        object.__setattr__(self, "strict_float", bool(self.strict_float))
+        for switch in ("strict_float", "io_in_arena", "profile"):
+            object.__setattr__(self, switch, bool(getattr(self, switch)))
         if self.weights not in WEIGHT_MODES:
             raise CompileError(f"unknown weights mode '{self.weights}'", help=suggest(self.weights, WEIGHT_MODES))
         if self.optimize not in GOALS:
             raise CompileError(f"cannot optimise for '{self.optimize}'", help=suggest(self.optimize, GOALS))
-        for bound in (self.max_extent, self.max_string, self.max_sequence, *self.max_extents.values()):
+        for bound in (self.max_extent, self.max_string, self.max_sequence, self.ram_limit, *self.max_extents.values()):
             if not isinstance(bound, int) or bound < 0:
                 raise CompileError(f"a bound must be a whole number that is not negative, and {bound!r} is not")
 

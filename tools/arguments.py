@@ -56,7 +56,7 @@ def _bound(text: str) -> tuple[str | None, int]:
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("target and shapes")
     add = group.add_argument
-    add("--target", help="generic (ISO C99, the default), native, x86-64-v3 or x86-64-v4")
+    add("--target", help="generic (ISO C99, the default), native, x86-64-v3, x86-64-v4, cortex-m4 or cortex-m55")
     add("--input-shape", action="append", default=[], type=_named(_shape, "x=1,3,32..640"), metavar="NAME=SHAPE",
         help="fix or bound one input's shape, as in x=1,3,32..640")  # fmt: skip
     add("--dim", action="append", default=[], type=_named(_extent, "seq=1..256"), metavar="NAME=EXTENT",
@@ -69,6 +69,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--weights", metavar="MODE", help="auto (the default: inline up to 2 MB, then incbin), inline, source or incbin"
     )
     add("--strict-float", action="store_true", default=None, help="no reassociation and no approximate math")
+    add("--optimize", metavar="GOAL", help="speed (the default), or size for shorter code")
+    add("--io-in-arena", action="store_true", default=None, help="keep the inputs and outputs in the arena")
+    add("--ram-limit", type=_count, metavar="BYTES", help="trade time for memory until the arena fits")
+    add("--profile", action="store_true", default=None, help="time each kernel through a clock that you supply")
 
 
 def _insertion(text: str) -> tuple[str, str]:
@@ -98,7 +102,8 @@ def pipeline_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, as keywords of `onnx_strata.compile`."""
-    options = {key: getattr(args, key) for key in ("target", "max_string", "max_sequence", "weights", "strict_float")}
+    keys = ("target", "max_string", "max_sequence", "weights", "strict_float", "optimize", "io_in_arena", "ram_limit")
+    options = {key: getattr(args, key) for key in (*keys, "profile")}
     options |= {"dims": dict(args.dim), "input_shapes": dict(args.input_shape), "max_extent": dict(args.max_extent)}
     return {key: value for key, value in options.items() if value is not None and value != {}}
 

@@ -126,6 +126,10 @@ def compile(
     max_sequence: int = Settings.max_sequence,
     weights: str = "auto",
     strict_float: bool = False,
+    optimize: str = "speed",
+    io_in_arena: bool = False,
+    ram_limit: int | None = None,
+    profile: bool = False,
     plugins: PathLike | Sequence[PathLike] = (),
     pass_pipeline: PipelineLike | None = None,
     insert_pass_before: Insertions = (),
@@ -139,7 +143,15 @@ def compile(
     with the name of each step as it starts.
     """
     settings = Settings(
-        target=target, strict_float=strict_float, weights=weights, max_string=max_string, max_sequence=max_sequence
+        target=target,
+        strict_float=strict_float,
+        weights=weights,
+        optimize=optimize,
+        io_in_arena=io_in_arena,
+        ram_limit=ram_limit or 0,
+        profile=profile,
+        max_string=max_string,
+        max_sequence=max_sequence,
     )
     settings = with_bounds(settings, max_extent)
     report = progress or (lambda _: None)

@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import onnx
 import pytest
-from commands import opt
-from support import assert_same, load, parse, random_inputs, run_onnx_runtime
 
 import onnx_strata
+from commands import opt
 from onnx_strata import CompileError, RunError, Status
+from support import assert_same, load, parse, random_inputs, run_onnx_runtime
 
 FUSED = "onnx_extended.ortops.optim.cuda"
 DOMAINS = {FUSED: 1, "ai.onnx.complex": 1, "com.microsoft": 1}

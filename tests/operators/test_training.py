@@ -5,13 +5,13 @@ import math
 import numpy as np
 import onnx
 import pytest
-from commands import opt
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
-from support import assert_same, load, parse, random_inputs
 
 import onnx_strata
+from commands import opt
 from onnx_strata import CompileError, Evaluator
+from support import assert_same, load, parse, random_inputs
 
 DOMAIN = "ai.onnx.preview.training"
 

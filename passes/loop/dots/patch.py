@@ -125,12 +125,16 @@ def _is_run(value: Expr, axis: Expr) -> bool:
 
 def vector_load(first: Expr, count: int) -> Expr:
     """The element that `first` loads, and those after it."""
-    return scalar.vector_op("vload", (first.args[0], index.lift(count), index.TRUE), first.attr, first.dtype.vector(count))
+    return scalar.vector_op(
+        "vload", (first.args[0], index.lift(count), index.TRUE), first.attr, first.dtype.vector(count)
+    )
 
 
 def unrolled(name: str, count: int, most: int, body: Callable[[Expr], list[Statement]]) -> list[Statement]:
     """Loops of `count` steps in all, with `most` steps to a turn, or up to twice as many if that is all of them."""
-    size = count if count <= 2 * most > 2 else next((n for n in (most, most - 1, most + 1) if n and count % n == 0), most)
+    size = (
+        count if count <= 2 * most > 2 else next((n for n in (most, most - 1, most + 1) if n and count % n == 0), most)
+    )
 
     def turn(start: Dim, steps: int) -> list[Statement]:
         if steps <= 1:
@@ -138,4 +142,6 @@ def unrolled(name: str, count: int, most: int, body: Callable[[Expr], list[State
         step = index.var(f"{name}u", steps)
         return [ForOp.of(step, body(start + step), "serial", unroll=True)]
 
-    return counted(name, count // size, lambda n: turn(n * size, size), "serial") + turn(count // size * size, count % size)
+    return counted(name, count // size, lambda n: turn(n * size, size), "serial") + turn(
+        count // size * size, count % size
+    )

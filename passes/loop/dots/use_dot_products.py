@@ -146,7 +146,9 @@ class _Tiling:
             body += counted("u", height, lambda r: self.patch.gather(r, self._place(top + r)), "serial")
         whole, rest = divmod(self.columns, self.width)
         body += counted("panel", whole, lambda n: self._tile(top, height, n * self.width, self.width), "serial")
-        return body + counted("panel", min(rest, 1), lambda _: self._tile(top, height, whole * self.width, rest), "serial")
+        return body + counted(
+            "panel", min(rest, 1), lambda _: self._tile(top, height, whole * self.width, rest), "serial"
+        )
 
     def _tile(self, top: Expr, height: int, left: Dim, width: int) -> list[Statement]:
         dot, lanes, length = self.dot, self.dot.lanes, self.patch.length
@@ -164,7 +166,10 @@ class _Tiling:
             return _store("sums", r * count + c, value if _STARTS in self.constants else scalar.zero(sum_type))
 
         def step(k: Expr, r: Expr, c: Expr) -> Statement:
-            x, panel = self.patch.element(r, k * dot.depth, self._place(top + r)), (self.group * self.padded + left) * length
+            x, panel = (
+                self.patch.element(r, k * dot.depth, self._place(top + r)),
+                (self.group * self.padded + left) * length,
+            )
             if dot.depth == 1:
                 w = scalar.load(_WEIGHTS, [panel + c * length + k], dot.weights)
                 return _store("sums", r * count + c, held(r, c) + scalar.cast(x, I32) * scalar.cast(w, I32))

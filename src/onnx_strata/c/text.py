@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnx_strata.dialects.core import Node
-from onnx_strata.dialects.dtypes import BOOL, C64, C128, F32, F64, INDEX, STRING, DType
+from onnx_strata.dialects.dtypes import C64, C128, F32, F64, INDEX, STRING, DType
 from onnx_strata.dialects.expr_printer import number
 from onnx_strata.dialects.strings import encoded
 

@@ -255,7 +255,10 @@ def _parse_declaration(exprs: ExprParser) -> tuple[str, TensorType]:
 
 @irdl_op_definition
 class BufferOp(Statement):
-    """Declares a buffer in the arena. `plan-buffers` gives it its offset in bytes."""
+    """Declares a buffer in the arena. `plan-buffers` gives it its offset in bytes.
+
+    With `io_in_arena`, `plan-buffers` declares the program's inputs and outputs in this way too.
+    """
 
     name = "loop.buffer"
 
@@ -567,6 +570,11 @@ def port_buffers(side: str, ports: Sequence[Port]) -> dict[str, TensorType]:
         for position, port in enumerate(ports)
         for suffix, part in port.type.parts().items()
     }
+
+
+def port_data(side: str, ports: Sequence[Port]) -> dict[str, TensorType]:
+    """Those of `port_buffers` that hold the elements."""
+    return {f"{side}_{position}": port.type.parts()[""] for position, port in enumerate(ports)}
 
 
 def kernels_of(module: ModuleOp) -> list[KernelOp]:

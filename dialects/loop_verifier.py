@@ -13,6 +13,7 @@ from xdsl.utils.exceptions import VerifyException
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.dtypes import BOOL, INDEX
 from onnx_strata.dialects.expr import ACCESSES, WRITES, Expr, walk
+from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType, dims_of
 
 _PROGRAM_ONLY = (loop.BufferOp, loop.WeightOp, loop.CallOp, loop.BindOp, loop.CheckOp)
@@ -41,12 +42,25 @@ def verify_program(program: loop.ProgramOp) -> None:
     buffers = {name: _Buffer(each, False) for name, each in loop.port_buffers("input", program.inputs).items()}
     written = loop.port_buffers("output", program.outputs) | loop.port_buffers("state", program.states)
     buffers |= {name: _Buffer(each, True) for name, each in written.items()}
-    _verify_block(program.statements(), ChainMap(buffers), frozenset(), kernels)
+    statements = program.statements()
+    if isinstance(module, ModuleOp) and Settings.of(module).io_in_arena:
+        ports = loop.port_data("input", program.inputs) | loop.port_data("output", program.outputs)
+        statements = [op for op in statements if not _places_port(op, ports)]
+    _verify_block(statements, ChainMap(buffers), frozenset(), kernels)
     bound = {dim for dim in dims_of(port.type for port in program.inputs) if isinstance(dim, Expr)}
     bound |= {s for op in loop.descend(program.statements()) if isinstance(op, loop.BindOp) for s in op.values}
     bodies = [program.statements(), *(kernel.statements() for kernel in kernels.values())]
     if unbound := [s for s in index.symbols(e for body in bodies for e in loop.expressions_in(body)) if s not in bound]:
         raise VerifyException(f"symbol {unbound[0]} is bound by no input and no loop.bind")
+
+
+def _places_port(op: loop.Statement, ports: dict[str, TensorType]) -> bool:
+    """Takes the port out of `ports`, since each has one place."""
+    if not isinstance(op, loop.BufferOp) or (own := ports.pop(op.buffer, None)) is None:
+        return False
+    if op.type != own:
+        raise VerifyException(f"'{op.buffer}' is {own}, not {op.type}")
+    return True
 
 
 def _declare(buffers: ChainMap[str, _Buffer], name: str, buffer: _Buffer) -> None:

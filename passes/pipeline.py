@@ -8,14 +8,13 @@ from xdsl.transforms.common_subexpression_elimination import CommonSubexpression
 from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.loop import BufferOp
 from onnx_strata.dialects.targets import Target
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.passes.fold_constants import FoldConstants
 from onnx_strata.passes.loop.dots.use_dot_products import UseDotProducts
 from onnx_strata.passes.loop.merge_loops import MergeLoops
 from onnx_strata.passes.loop.peel_borders import PeelBorders
-from onnx_strata.passes.loop.plan_buffers import PlanBuffers
+from onnx_strata.passes.loop.plan_buffers import PlanBuffers, is_planned
 from onnx_strata.passes.loop.share_kernels import ShareKernels
 from onnx_strata.passes.loop.tile import Tile
 from onnx_strata.passes.loop.unroll_and_jam import UnrollAndJam
@@ -72,7 +71,7 @@ def missing_lowerings(module: ModuleOp) -> tuple[str, ...]:
     """Those of `LOWERINGS` that have yet to run."""
     if "loop" not in (levels := levels_of(module)):
         return LOWERINGS if "onnx" in levels else LOWERINGS[1:]
-    return LOWERINGS[2:] if any(isinstance(op, BufferOp) and op.offset is None for op in module.walk()) else ()
+    return LOWERINGS[2:] if not is_planned(module) else ()
 
 
 def require_lowered(module: ModuleOp) -> None:

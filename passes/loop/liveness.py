@@ -34,14 +34,31 @@ class Lifetime:
 
 
 class Liveness:
-    """Numbers the program's statements in order, and finds the lifetime of each buffer that is used."""
+    """Numbers the program's statements in order, and finds the lifetime of each buffer that is used.
+
+    With `io_in_arena`, the program itself is the first step and the last: there the caller writes every input and
+    reads every output.
+    """
 
     def __init__(self, module: ModuleOp) -> None:
         self.lifetimes: dict[str, Lifetime] = {}
-        self.steps: list[loop.Statement] = []
+        self.steps: list[loop.Statement | loop.ProgramOp] = []
         self._settings = Settings.of(module)
         self._declared: dict[str, loop.BufferOp] = {}
-        self._visit(loop.program_of(module).statements())
+        program = loop.program_of(module)
+        if not self._settings.io_in_arena:
+            self._visit(program.statements())
+            return
+        inputs, outputs = loop.port_data("input", program.inputs), loop.port_data("output", program.outputs)
+        declared = {op.buffer: op for op in program.statements() if isinstance(op, loop.BufferOp)}
+        self._declared = {
+            name: declared.get(name) or loop.BufferOp.of(name, own) for name, own in (inputs | outputs).items()
+        }
+        self.steps.append(program)
+        self._use(inputs, 0)
+        self._visit(program.statements())
+        self.steps.append(program)
+        self._use(outputs, len(self.steps) - 1)
 
     def _visit(self, statements: Iterable[loop.Statement]) -> set[str]:
         """Returns the buffers that the statements use and do not declare."""

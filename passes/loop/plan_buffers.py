@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import heapq
+from bisect import insort
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.core import PyAttr
+from onnx_strata.dialects.core import Node, PyAttr
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.base import Pass, erase
-from onnx_strata.passes.loop.liveness import Liveness, arena_alignment
+from onnx_strata.passes.loop.liveness import Liveness, arena_alignment, arena_size
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,56 @@ class PlanBuffers(Pass):
         slots = find_slots(module, liveness, self.in_place)
         distinct = list(dict.fromkeys(slots.values()))
         offsets = _best_offsets(distinct, arena_alignment(Settings.of(module)))
-        for op in list(loop.descend(loop.program_of(module).statements())):
+        program = loop.program_of(module)
+        if ports := [life.op for life in liveness.lifetimes.values() if life.op.parent is None]:
+            loop.replace_body(program.body.block, [*ports, *program.statements()])
+        for op in list(loop.descend(program.statements())):
             if isinstance(op, loop.BufferOp) and op.buffer in slots:
                 op.properties["fields"] = PyAttr((op.buffer, op.type, offsets[slots[op.buffer]]))
             elif isinstance(op, loop.BufferOp):
                 erase(op)
         _mark_restrict(module, liveness, slots)
+
+
+def is_planned(module: ModuleOp) -> bool:
+    if any(isinstance(op, loop.BufferOp) and op.offset is None for op in module.walk()):
+        return False
+    return not Settings.of(module).io_in_arena or all(life.op.parent for life in Liveness(module).lifetimes.values())
+
+
+class Peak(NamedTuple):
+    arena_bytes: int
+    live_bytes: int
+    """The most bytes that buffers cover at one step."""
+    nodes: tuple[Node, ...]
+    """The ONNX nodes of the steps that cover that many."""
+
+
+def peak_of(module: ModuleOp) -> Peak:
+    """Where a module that has been through `plan-buffers` needs the most memory."""
+    liveness = Liveness(module)
+    covered = _covered_bytes(liveness)
+    most = max(covered, default=0)
+    nodes = [node for step, size in zip(liveness.steps, covered) if size == most for node in step.nodes]
+    return Peak(arena_size(module), most, tuple(dict.fromkeys(nodes)))
+
+
+def _covered_bytes(liveness: Liveness) -> list[int]:
+    """At each step, the bytes of the arena that belong to a live buffer, or to several."""
+    waiting = sorted(liveness.lifetimes.values(), key=lambda life: -life.first)
+    alive: list[tuple[int, int, int]] = []
+    covered = []
+    for step in range(len(liveness.steps)):
+        alive = [span for span in alive if span[2] >= step]
+        while waiting and waiting[-1].first == step:
+            life = waiting.pop()
+            insort(alive, (life.op.offset or 0, (life.op.offset or 0) + life.size, life.last))
+        total = reach = 0
+        for start, end, _ in alive:
+            if end > reach:
+                total, reach = total + end - max(start, reach), end
+        covered.append(total)
+    return covered
 
 
 @dataclass(eq=False)

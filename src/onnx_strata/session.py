@@ -92,13 +92,23 @@ class Session:
                 setattr(dims, name, value)
         buffers = [np.empty(byte_size(argument.data, self._settings), np.uint8) for argument in outputs]
         held = [to_memory(x, argument.data.dtype, self._settings.max_string) for argument, x in zip(inputs, arrays)]
-        pointers = [ffi.from_buffer(data) for data in held + buffers]
-        with self._lock:
-            status = self._library.net_run(self._arena(), *[dims] * self._has_dims, *self._states, *pointers)
-        if status:
-            raise self._error(Status(status))
+        self._call(dims, held, buffers)
         results = [self._output(argument, buffer, dims) for argument, buffer in zip(outputs, buffers)]
         return [results[places[name]] for name in output_names] if output_names else results
+
+    def _call(self, dims: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Runs the C on the bytes of the inputs, and fills those of the outputs."""
+        interface, (arena, address) = self._interface, self._arena()
+        offsets = [interface.offsets[argument.name] for argument in interface.arguments] if interface.offsets else []
+        for offset, data in zip(offsets, inputs):
+            arena[offset : offset + data.size] = data
+        pointers = [] if offsets else [self._ffi.from_buffer(data) for data in (*inputs, *outputs)]
+        with self._lock:
+            status = self._library.net_run(address, *[dims] * self._has_dims, *self._states, *pointers)
+        if status:
+            raise self._error(Status(status))
+        for offset, data in zip(offsets[len(inputs) :], outputs):
+            data[:] = arena[offset : offset + data.size]
 
     def _output(self, argument: Argument, buffer: Any, dims: Any) -> Any:
         shape: Any = argument.data.shape
@@ -113,11 +123,13 @@ class Session:
         data = from_memory(buffer, argument.data.dtype, shape, self._settings.max_string)
         return from_parts(argument.port.type, iter([data, *others]))
 
-    def _arena(self) -> Any:
+    def _arena(self) -> tuple[Any, Any]:
+        """This thread's, as bytes and as a pointer."""
         if not hasattr(self._threads, "arena"):
             alignment = self._interface.arena_alignment
             memory = np.full(self._interface.arena_size + alignment, 0xFF, np.uint8)  # as NaN, a stale read shows
-            self._threads.arena = self._ffi.from_buffer(memory[-memory.ctypes.data % alignment :])
+            aligned = memory[-memory.ctypes.data % alignment :]
+            self._threads.arena = aligned, self._ffi.from_buffer(aligned)
         return self._threads.arena
 
     def _error(self, status: Status) -> RunError:

@@ -17,11 +17,13 @@ from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import Node, Port, PyAttr, StrataOp, graph_of
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.interpreter import Interpreter
+from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.dialects.types import OptionalType, SequenceType
 from onnx_strata.input_shapes import set_input_shapes
 from onnx_strata.passes.base import insert_before
-from onnx_strata.passes.loop.plan_buffers import PlanBuffers
+from onnx_strata.passes.loop.liveness import arena_alignment, arena_size, byte_size
+from onnx_strata.passes.loop.plan_buffers import PlanBuffers, is_planned
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.tensor.kernel_bodies import copy_body
 from onnx_strata.session import Session
@@ -95,10 +97,13 @@ def _bound_sequences(module: ModuleOp) -> None:
 
 def _built(module: ModuleOp) -> Runnable:
     program = loop.program_of(module)
-    if any(isinstance(op, loop.BufferOp) and op.offset is None for op in program.walk()):
+    if not is_planned(module):
         PlanBuffers().run(module)
     output_names = [port.name for port in program.outputs]
+    end = arena_size(module)
     exposed = _expose(module)
+    if Settings.of(module).io_in_arena:
+        _place_outputs(module, len(output_names), end)
     session = Session(module)
 
     def run(feeds: Mapping[str, Any]) -> Snapshot:
@@ -160,3 +165,13 @@ def _expose(module: ModuleOp) -> list[tuple[str, tuple[Node, ...]]]:
                 exposed.append((name, call.nodes))
     program.properties["ports"] = PyAttr((program.inputs, tuple(outputs), program.states))
     return exposed
+
+
+def _place_outputs(module: ModuleOp, first: int, offset: int) -> None:
+    """Puts the outputs from number `first` on in the arena, one after another from `offset`."""
+    program, settings, places = loop.program_of(module), Settings.of(module), []
+    for name, own in list(loop.port_data("output", program.outputs).items())[first:]:
+        offset += -offset % arena_alignment(settings)
+        places.append(loop.BufferOp.of(name, own, offset))
+        offset += byte_size(own, settings)
+    loop.replace_body(program.body.block, [*places, *program.statements()])

@@ -29,7 +29,7 @@ class EntryWriter(StatementWriter):
             symbols, {name: text if text.isidentifier() else f"({text})" for name, text in weights.items()}
         )
         self.prefix, self.interface, self.passed, self.weights = prefix, interface, passed, weights
-        self.buffers |= {a.name: pointer_to(a.name, a.data.dtype, a.written) for a in interface.arguments}
+        self.buffers |= {a.name: pointer_to(a.name, a.data.dtype, a.written) for a in interface.pointers}
         self.buffers |= {a.name: pointer_to(f"state->{a.name}", a.data.dtype, True) for a in interface.states}
         for name, own in (each for argument in interface.arguments for each in argument.described.items()):
             self.buffers[name] = f"((int64_t *)dims->{name})" if own.shape else f"(&dims->{name})"
@@ -48,18 +48,19 @@ class EntryWriter(StatementWriter):
         used |= {"arena" for op in everything if isinstance(op, loop.BufferOp)}
         unused = [name for name in ("arena", *(a.name for a in self.interface.arguments)) if name not in used]
         unused += ["state"] * (bool(self.interface.states) and used.isdisjoint(a.name for a in self.interface.states))
-        body = [f"(void){name};" for name in unused] + self._read_shapes()
-        body += (
-            self.block(program.statements())
-            + self._write_shapes()
-            + [f"return {status_macro(self.prefix, Status.OK)};"]
-        )
+        ports = [op for op in program.statements() if self._is_port(op)]
+        body = self.block(ports) + [f"(void){name};" for name in unused] + self._read_shapes()
+        body += self.block([op for op in program.statements() if not self._is_port(op)])
+        body += [*self._write_shapes(), f"return {status_macro(self.prefix, Status.OK)};"]
         return [
             *wrapped_call(f"int {self.prefix}_run", self.interface.parameters(self.prefix), " {"),
             *indented(body),
             "}",
             *self._reset(),
         ]
+
+    def _is_port(self, op: loop.Statement) -> bool:
+        return isinstance(op, loop.BufferOp) and op.buffer in self.interface.offsets
 
     def _reset(self) -> list[str]:
         if not self.interface.states:

@@ -21,6 +21,10 @@ _SEQUENCES = (
     "A sequence is its tensors end to end, with their count and shapes in dims; -1 there stands for an axis that a "
     "tensor does not have. An optional tensor is a sequence of at most one; an optional sequence has a flag."
 )
+_IN_ARENA = (
+    "The rest of the arena may hold anything on entry. A call overwrites the inputs, so write all of them before each "
+    "call. Read the outputs before that, since they may lie where the inputs do."
+)
 
 
 def banner(module: ModuleOp, file: str) -> str:
@@ -72,7 +76,8 @@ def _contract(interface: Interface, macro: str) -> list[str]:
         if interface.states
         else "It allocates nothing and keeps nothing, so calls with separate arenas may run concurrently.",
         "",
-        f"  arena          {macro}_ARENA_SIZE bytes at a multiple of {macro}_ARENA_ALIGN; may hold anything on entry",
+        f"  arena          {macro}_ARENA_SIZE bytes at a multiple of {macro}_ARENA_ALIGN; "
+        + ("holds the inputs on entry" if interface.offsets else "may hold anything on entry"),
         *["  dims           fill in the inputs' shapes before the call; it fills in the outputs'"] * interface.has_dims,
         *["  state          what the last call left, or the reset function"] * bool(interface.states),
         *map(_row, interface.arguments),
@@ -82,9 +87,10 @@ def _contract(interface: Interface, macro: str) -> list[str]:
     return [
         *lines,
         "",
-        "Tensors are dense and row-major at their actual shapes, and need only their element type's alignment.",
+        "Tensors are dense and row-major at their actual shapes, and "
+        + ("lie in the arena at their offsets." if interface.offsets else "need only their element type's alignment."),
         *[_SEQUENCES] * any(argument.is_sequence for argument in interface.arguments),
-        "No output may overlap the arena, an input or another output.",
+        _IN_ARENA if interface.offsets else "No output may overlap the arena, an input or another output.",
     ]
 
 
@@ -102,6 +108,9 @@ def spell_header(module: ModuleOp, interface: Interface, prefix: str, file: str,
         )
     lines += ["", "/* The most elements that each tensor has. */"]
     lines += [f"#define {macro}_{a.name.upper()}_MAX_COUNT {a.data.capacity}" for a in interface.arguments]
+    if interface.offsets:
+        lines += ["", f"/* Where each tensor starts in the arena, in bytes: a multiple of {macro}_ARENA_ALIGN. */"]
+        lines += [f"#define {macro}_{name.upper()}_OFFSET {offset}" for name, offset in interface.offsets.items()]
     lines += ["", f"/* What {prefix}_run returns. */"]
     lines += [f"#define {status_macro(prefix, status)} {status.value} /* {status.meaning} */" for status in Status]
     if interface.has_dims:

@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from onnx_strata.c.text import stored_type
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import Port
+from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.loop.liveness import arena_alignment, arena_size, byte_size
@@ -53,6 +54,8 @@ class Interface:
     states: list[Argument]
     arena_size: int
     arena_alignment: int
+    offsets: dict[str, int]
+    """Where in the arena the inputs and outputs lie, by their arguments' names. Empty without `io_in_arena`."""
 
     @staticmethod
     def of(module: ModuleOp) -> Interface:
@@ -63,11 +66,17 @@ class Interface:
             [Argument(f"state_{n}", port, True) for n, port in enumerate(program.states)],
             max(arena_size(module), 1),  # so that `char arena[NET_ARENA_SIZE]` is always valid
             arena_alignment(Settings.of(module)),
+            _offsets(program) if Settings.of(module).io_in_arena else {},
         )
 
     @property
     def arguments(self) -> list[Argument]:
         return self.inputs + self.outputs
+
+    @property
+    def pointers(self) -> list[Argument]:
+        """The arguments that the caller passes."""
+        return [argument for argument in self.arguments if argument.name not in self.offsets]
 
     @property
     def has_dims(self) -> bool:
@@ -79,7 +88,7 @@ class Interface:
             *[f"{prefix}_dims *dims"] * self.has_dims,
             *[f"{prefix}_state *state"] * bool(self.states),
         ]
-        return leading + [argument.declaration for argument in self.arguments]
+        return leading + [argument.declaration for argument in self.pointers]
 
     def state_members(self, settings: Settings) -> list[str]:
         members = []
@@ -92,3 +101,13 @@ class Interface:
     def dims_members(self) -> list[str]:
         fields = {name: sizes for argument in self.arguments for name, sizes in argument.fields().items()}
         return [f"int64_t {name}{''.join(f'[{size}]' for size in sizes)};" for name, sizes in fields.items()]
+
+
+def _offsets(program: loop.ProgramOp) -> dict[str, int]:
+    placed = {op.buffer: op.offset for op in program.statements() if isinstance(op, loop.BufferOp)}
+    offsets = {}
+    for name in loop.port_data("input", program.inputs) | loop.port_data("output", program.outputs):
+        if (offset := placed.get(name)) is None:
+            raise CompileError(f"'{name}' has no place in the arena", help="run plan-buffers first")
+        offsets[name] = offset
+    return offsets

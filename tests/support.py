@@ -1,8 +1,12 @@
 """Writes small models, and compares their compiled C with ONNX Runtime."""
 
+import os
+import shutil
+
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 
 import onnx_strata
 from onnx_strata.dialects.targets import TARGETS, runs_here
@@ -10,6 +14,17 @@ from onnx_strata.dialects.targets import TARGETS, runs_here
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 ISO_C99 = ["-std=c99", "-pedantic-errors", *WARNINGS]
 HOST_TARGETS = [name for name, target in TARGETS.items() if runs_here(target)]
+BOARD_TARGETS = [name for name, target in TARGETS.items() if target.board]
+
+
+def require(*programs):
+    """Skips the test if one is not installed, except in CI, where that fails it."""
+    if missing := [program for program in programs if not shutil.which(program)]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing[0]} is not installed")
+
+
+def require_board():
+    require("arm-none-eabi-gcc", "qemu-system-arm")
 
 
 def parse(graph, opset=17, domains=None, **weights):
@@ -47,6 +62,8 @@ def run_onnx_runtime(model, feeds):
 
 def load(model, target="generic", **options):
     """The loaded program. Its C must build without a warning, and for generic as ISO C99."""
+    if target in BOARD_TARGETS:
+        require_board()
     return onnx_strata.compile(model, target=target, **options).load(ISO_C99 if target == "generic" else WARNINGS)
 
 

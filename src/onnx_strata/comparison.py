@@ -43,6 +43,8 @@ def compare_pipelines(
     module: ModuleOp, passes_a: Sequence[ModulePass], passes_b: Sequence[ModulePass], seconds: float = 3
 ) -> str:
     """A table of what the baseline `passes_a` and the candidate `passes_b` cost, at the largest input shapes."""
+    if (target := Settings.of(module).machine).board:
+        raise CompileError(f"this machine cannot time code for {target.name}", help="use --target=native")
     programs = [_compiled(module, passes) for passes in (passes_a, passes_b)]
     baseline, candidate = sessions = [program.load() for program in programs]
     entry = loop.program_of(programs[0].module)

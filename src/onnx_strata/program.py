@@ -80,7 +80,7 @@ class Program:
         return write_files(target.parent, print_c(self.module, target.stem))
 
     def load(self, cflags: Sequence[str] = ()) -> Session:
-        """Builds the C with the compiler in `CC`, or `cc`, and loads it. `cflags` come last on its command line."""
+        """Builds the C and loads it: here, or for a Cortex-M on its board in QEMU. `cflags` go to the C compiler."""
         return Session(self.module, cflags)
 
 

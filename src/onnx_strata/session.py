@@ -1,19 +1,18 @@
-"""Builds a program's C, loads it through cffi, and calls it on NumPy arrays."""
+"""Builds a program's C, loads it here or on a board in QEMU, and calls it on NumPy arrays."""
 
 from __future__ import annotations
 
 import math
-import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import cffi
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from onnx_strata.board import Board, Measurement
 from onnx_strata.c.interface import Argument, Interface
 from onnx_strata.c.printer import print_c
 from onnx_strata.c.storage import from_memory, to_memory
@@ -22,11 +21,9 @@ from onnx_strata.dialects.diagnostics import CompileError, RunError, Status, sug
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.parts import from_parts, to_parts
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.targets import runs_here
 from onnx_strata.dialects.types import OptionalType
-from onnx_strata.files import write_files
 from onnx_strata.passes.loop.liveness import byte_size
-from onnx_strata.toolchain import build_library
+from onnx_strata.toolchain import Library
 
 
 class PortInfo(NamedTuple):
@@ -45,23 +42,15 @@ class Session:
 
     def __init__(self, module: ModuleOp, cflags: Sequence[str] = ()) -> None:
         self._settings, self._interface = Settings.of(module), Interface.of(module)
-        target = self._settings.machine
-        if not runs_here(target):
-            raise CompileError(f"this machine cannot run code for {target.name}", help="use --target=native")
+        target, parameters = self._settings.machine, self._interface.parameters()
         self._checks = [op for op in loop.program_of(module).walk() if isinstance(op, loop.CheckOp)]
         self._threads = threading.local()
         self._has_dims = self._interface.has_dims
         self._ffi: Any = cffi.FFI()
-        pointers = ", ".join(["void *"] * len(self._interface.parameters("net")))
         members = " ".join(self._interface.dims_members()) if self._has_dims else "int unused;"
-        self._ffi.cdef(f"typedef struct {{ {members} }} net_dims; int net_run({pointers});")
-        members = " ".join(self._interface.state_members(self._settings)) or "int unused;"
-        self._ffi.cdef(f"typedef struct {{ {members} }} net_state; void net_reset(net_state *, uint64_t);")
-        with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
-            files, library = write_files(Path(folder), print_c(module)), Path(folder, "net.so")
-            build_library([file for file in files if file.suffix == ".c"], library, target, cflags)
-            self._library: Any = self._ffi.dlopen(str(library))
-        self._states = [self._ffi.new("net_state *")] if self._interface.states else []
+        self._ffi.cdef(f"typedef struct {{ {members} }} net_dims;")
+        self._machine = (Board if target.board else Library)(print_c(module), parameters, target, cflags)
+        self._states = [np.zeros(parameter.size, np.uint8) for parameter in parameters if parameter.name == "state"]
         self._lock: Any = threading.Lock() if self._states else nullcontext()
         self.reset()
 
@@ -69,7 +58,14 @@ class Session:
         """Starts the model's state anew, if it has one. `seed` is that of its random operators."""
         with self._lock:
             for state in self._states:
-                self._library.net_reset(state, seed)
+                self._machine.reset(state, seed)
+
+    def measure(self, input_feed: Mapping[str, Any]) -> Measurement:
+        """Runs the model on its board in QEMU, and returns the instructions and the stack that the call took."""
+        if not isinstance(self._machine, Board):
+            raise CompileError(f"only a Cortex-M target can be measured, and this is {self._settings.target}")
+        self.run(None, input_feed)
+        return self._threads.measurement
 
     def get_inputs(self) -> list[PortInfo]:
         return [_describe(argument) for argument in self._interface.inputs]
@@ -98,13 +94,15 @@ class Session:
 
     def _call(self, dims: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Runs the C on the bytes of the inputs, and fills those of the outputs."""
-        interface, (arena, address) = self._interface, self._arena()
+        interface, arena = self._interface, self._arena()
         offsets = [interface.offsets[argument.name] for argument in interface.arguments] if interface.offsets else []
         for offset, data in zip(offsets, inputs):
             arena[offset : offset + data.size] = data
-        pointers = [] if offsets else [self._ffi.from_buffer(data) for data in (*inputs, *outputs)]
+        arguments = [arena, *[self._ffi.buffer(dims)] * self._has_dims, *self._states]
         with self._lock:
-            status = self._library.net_run(address, *[dims] * self._has_dims, *self._states, *pointers)
+            status, self._threads.measurement = self._machine.run(
+                arguments if offsets else [*arguments, *inputs, *outputs]
+            )
         if status:
             raise self._error(Status(status))
         for offset, data in zip(offsets[len(inputs) :], outputs):
@@ -123,13 +121,12 @@ class Session:
         data = from_memory(buffer, argument.data.dtype, shape, self._settings.max_string)
         return from_parts(argument.port.type, iter([data, *others]))
 
-    def _arena(self) -> tuple[Any, Any]:
-        """This thread's, as bytes and as a pointer."""
+    def _arena(self) -> Any:
+        """This thread's."""
         if not hasattr(self._threads, "arena"):
             alignment = self._interface.arena_alignment
             memory = np.full(self._interface.arena_size + alignment, 0xFF, np.uint8)  # as NaN, a stale read shows
-            aligned = memory[-memory.ctypes.data % alignment :]
-            self._threads.arena = aligned, self._ffi.from_buffer(aligned)
+            self._threads.arena = memory[-memory.ctypes.data % alignment :][: self._interface.arena_size]
         return self._threads.arena
 
     def _error(self, status: Status) -> RunError:

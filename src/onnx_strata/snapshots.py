@@ -126,6 +126,8 @@ def _run_apart(session: Session, feeds: Mapping[str, Any]) -> list[Any]:
             sender.send((None, session.run(None, feeds)))
         except RunError as error:
             sender.send((error.status, str(error)))
+        except CompileError as error:  # it crashed on a board
+            sender.send((None, error))
 
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
@@ -140,6 +142,8 @@ def _run_apart(session: Session, feeds: Mapping[str, Any]) -> list[Any]:
     child.join()
     if status is not None:
         raise RunError(status, result)
+    if isinstance(result, CompileError):
+        raise result
     return result
 
 

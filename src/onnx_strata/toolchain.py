@@ -1,15 +1,21 @@
-"""Runs the C compiler."""
+"""Builds C for this machine, and loads it."""
 
 from __future__ import annotations
 
 import os
 import shlex
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import cffi
+
+from onnx_strata.c.interface import Parameter
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.targets import Target, c_compiler
+from onnx_strata.dialects.targets import Target, c_compiler, runs_here
+from onnx_strata.files import write_files
 
 
 def build_library(sources: Sequence[Path], library: Path, target: Target, cflags: Sequence[str] = ()) -> None:
@@ -33,3 +39,30 @@ def build_library(sources: Sequence[Path], library: Path, target: Target, cflags
         raise CompileError(
             f"the C compiler failed: {shlex.join(command)}", note="\n".join(built.stderr.splitlines()[:20])
         )
+
+
+class Library:
+    """A model's functions in this process. `files` are those of a model named `net`."""
+
+    def __init__(
+        self,
+        files: Mapping[str, bytes | bytearray],
+        parameters: Sequence[Parameter],
+        target: Target,
+        cflags: Sequence[str] = (),
+    ) -> None:
+        if not runs_here(target):
+            raise CompileError(f"this machine cannot run code for {target.name}", help="use --target=native")
+        self._ffi: Any = cffi.FFI()
+        self._ffi.cdef(f"int net_run({', '.join(['void *'] * len(parameters))}); void net_reset(void *, uint64_t);")
+        with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
+            written, library = write_files(Path(folder), files), Path(folder, "net.so")
+            build_library([file for file in written if file.suffix == ".c"], library, target, cflags)
+            self._library: Any = self._ffi.dlopen(str(library))
+
+    def run(self, arguments: Sequence[Any]) -> tuple[int, None]:
+        """What `net_run` returns for these buffers. Only a board has a measurement to go with it."""
+        return self._library.net_run(*map(self._ffi.from_buffer, arguments)), None
+
+    def reset(self, state: Any, seed: int) -> None:
+        self._library.net_reset(self._ffi.from_buffer(state), seed)

@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 from xdsl.dialects.builtin import ModuleOp
 
+from onnx_strata.board import TooLargeError
 from onnx_strata.declared_types import declared_dims
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import Port
@@ -201,7 +202,11 @@ class _Intermediates:
         if not any(node.op_type == "Softmax" for node in self._model.proto.graph.node[-_FINAL_NODES:]):
             return []
         peer = None if self._draws.values(feeds) else self._peer(feeds)
-        actual, expected = self._built.run(feeds), peer or self._formula_values(self._model, feeds)
+        try:
+            actual = self._built.run(feeds)
+        except TooLargeError:
+            return [Difference(True, "logits: not compared, since the board cannot hold every value at once")]
+        expected = peer or self._formula_values(self._model, feeds)
         strict = list(logit_differences(actual, expected))
         if all(found.agrees for found in strict):
             return strict
@@ -220,6 +225,9 @@ class _Intermediates:
             yield f"  {wrong_formula}"
         try:
             wrong_pass = first_divergence(self._built.run(feeds), formulas, self.drifts(feeds))
+        except TooLargeError:
+            yield "the board cannot hold every value at once, so the first wrong one is not known"
+            return
         except RunError:
             yield "the formulas accept these inputs and the C does not; onnx-opt --check-each finds the pass"
             return

@@ -53,7 +53,7 @@ class EntryWriter(StatementWriter):
         body += self.block([op for op in program.statements() if not self._is_port(op)])
         body += [*self._write_shapes(), f"return {status_macro(self.prefix, Status.OK)};"]
         return [
-            *wrapped_call(f"int {self.prefix}_run", self.interface.parameters(self.prefix), " {"),
+            *wrapped_call(f"int {self.prefix}_run", self.interface.declarations(self.prefix), " {"),
             *indented(body),
             "}",
             *self._reset(),

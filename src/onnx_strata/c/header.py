@@ -122,12 +122,12 @@ def spell_header(module: ModuleOp, interface: Interface, prefix: str, file: str,
         lines += [*indented(interface.dims_members()), f"}} {prefix}_dims;"]
     lines += [line for argument in interface.arguments for line in _keys(argument, macro)]
     if interface.states:
-        members = zip(interface.state_members(Settings.of(module)), interface.states)
+        members = zip(interface.state_members(), interface.states)
         lines += ["", "/* What the model keeps from call to call. */", "typedef struct {"]
         lines += indented([line for member, state in members for line in (*comment([_purpose(state)]), member)])
         lines.append(f"}} {prefix}_state;")
     lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", "", *comment(_contract(interface, macro))]
-    lines += wrapped_call(f"int {prefix}_run", interface.parameters(prefix), ";")
+    lines += wrapped_call(f"int {prefix}_run", interface.declarations(prefix), ";")
     if interface.states:
         lines += ["", "/* Starts a state: all zeros, with the seed of the random operators if there are any. */"]
         lines.append(f"void {prefix}_reset({prefix}_state *state, uint64_t seed);")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,8 +29,9 @@ class Argument(NamedTuple):
         return self.port.type.parts()[""]
 
     @property
-    def declaration(self) -> str:
-        return f"{'' if self.written else 'const '}{stored_type(self.data.dtype)} *{self.name}"
+    def width(self) -> int:
+        """The bytes of what it points to."""
+        return max(self.data.dtype.bits // (16 if self.data.dtype.kind == "complex" else 8), 1)
 
     def fields(self) -> dict[str, tuple[int, ...]]:
         """Its members of the dims struct, which are all int64_t, with their array sizes."""
@@ -47,8 +49,23 @@ class Argument(NamedTuple):
         return bool(self.described)
 
 
+class Parameter(NamedTuple):
+    """One pointer that the entry function takes, to at most `size` bytes."""
+
+    name: str
+    pointee: str
+    size: int
+    alignment: int
+    written: bool
+
+    @property
+    def declaration(self) -> str:
+        return f"{'' if self.written else 'const '}{self.pointee} *{self.name}"
+
+
 @dataclass(frozen=True)
 class Interface:
+    settings: Settings
     inputs: list[Argument]
     outputs: list[Argument]
     states: list[Argument]
@@ -61,6 +78,7 @@ class Interface:
     def of(module: ModuleOp) -> Interface:
         program = loop.program_of(module)
         return Interface(
+            Settings.of(module),
             [Argument(f"input_{n}", port, False) for n, port in enumerate(program.inputs)],
             [Argument(f"output_{n}", port, True) for n, port in enumerate(program.outputs)],
             [Argument(f"state_{n}", port, True) for n, port in enumerate(program.states)],
@@ -82,21 +100,26 @@ class Interface:
     def has_dims(self) -> bool:
         return not all(argument.data.is_static and not argument.is_sequence for argument in self.arguments)
 
-    def parameters(self, prefix: str) -> list[str]:
-        leading = [
-            "void *arena",
-            *[f"{prefix}_dims *dims"] * self.has_dims,
-            *[f"{prefix}_state *state"] * bool(self.states),
+    def parameters(self, prefix: str = "net") -> list[Parameter]:
+        found = [Parameter("arena", "void", self.arena_size, self.arena_alignment, True)]
+        if self.has_dims:
+            count = sum(math.prod(sizes) for argument in self.arguments for sizes in argument.fields().values())
+            found.append(Parameter("dims", f"{prefix}_dims", 8 * count, 8, True))
+        if self.states:
+            size = sum(self.size_of(state) + 8 for state in self.states) + 8  # with room for any padding
+            found.append(Parameter("state", f"{prefix}_state", size, 8, True))
+        return found + [
+            Parameter(a.name, stored_type(a.data.dtype), self.size_of(a), a.width, a.written) for a in self.pointers
         ]
-        return leading + [argument.declaration for argument in self.pointers]
 
-    def state_members(self, settings: Settings) -> list[str]:
-        members = []
-        for state in self.states:
-            dtype = state.data.dtype
-            width = max(dtype.bits // (16 if dtype.kind == "complex" else 8), 1)
-            members.append(f"{stored_type(dtype)} {state.name}[{max(byte_size(state.data, settings) // width, 1)}];")
-        return members
+    def declarations(self, prefix: str) -> list[str]:
+        return [parameter.declaration for parameter in self.parameters(prefix)]
+
+    def size_of(self, argument: Argument) -> int:
+        return byte_size(argument.data, self.settings)
+
+    def state_members(self) -> list[str]:
+        return [f"{stored_type(a.data.dtype)} {a.name}[{max(self.size_of(a) // a.width, 1)}];" for a in self.states]
 
     def dims_members(self) -> list[str]:
         fields = {name: sizes for argument in self.arguments for name, sizes in argument.fields().items()}

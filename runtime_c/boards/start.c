@@ -1,0 +1,72 @@
+/* Start-up for QEMU's MPS boards. It calls main, whose files, output and exit status go through semihosting. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "board.h"
+
+int main(void);
+void initialise_monitor_handles(void);
+void board_reset(void);
+
+/* From the linker script. */
+extern char board_data[], board_data_end[], board_data_image[], board_bss[], board_bss_end[];
+extern uint32_t board_stack_limit[], board_stack_top[];
+
+enum { NANOSECONDS_PER_INSTRUCTION = 128, EXIT_FAULT = 70 };
+
+#define CPACR (*(volatile uint32_t *)0xE000ED88)
+#define CFSR (*(volatile uint32_t *)0xE000ED28)
+
+/* The counter's rate is whole megahertz, and differs between boards. A loop of known length finds it. */
+static uint32_t counter_hertz(void) {
+    uint32_t turns = 5000;
+    const uint32_t microseconds = 2 * turns * NANOSECONDS_PER_INSTRUCTION / 1000, start = board_now().ticks;
+    __asm__ volatile("1: subs %0, #1\n bne 1b" : "+r"(turns) : : "cc");
+    return (board_now().ticks - start + microseconds / 2) / microseconds * 1000000;
+}
+
+uint64_t board_instructions(board_time start, board_time stop) {
+    const uint32_t ticks = stop.ticks - start.ticks, hertz = counter_hertz();
+    const uint64_t roughly = (uint64_t)(stop.centiseconds - start.centiseconds) * (hertz / 100);
+    const uint64_t exactly = roughly + (uint64_t)(int64_t)(int32_t)(ticks - (uint32_t)roughly);
+    return exactly * 1000 / (hertz / 1000000 * NANOSECONDS_PER_INSTRUCTION);
+}
+
+/* Both have no frame, so that they see the caller's stack pointer and write nothing below it. */
+__attribute__((naked)) void board_mark_stack(void) {
+    __asm__("ldr r0, =board_stack_limit\n ldr r1, =0xA5C3965A\n mov r2, sp\n"
+            "1: str r1, [r0], #4\n cmp r0, r2\n blo 1b\n bx lr\n .ltorg");
+}
+
+__attribute__((naked)) uint32_t board_stack_used(void) {
+    __asm__("ldr r0, =board_stack_limit\n ldr r1, =0xA5C3965A\n mov r2, sp\n"
+            "1: ldr r3, [r0]\n cmp r3, r1\n bne 2f\n adds r0, #4\n cmp r0, r2\n blo 1b\n"
+            "2: subs r0, r2, r0\n bx lr\n .ltorg");
+}
+
+__attribute__((noinline)) static void start(void) {
+    memcpy(board_data, board_data_image, (size_t)(board_data_end - board_data));
+    memset(board_bss, 0, (size_t)(board_bss_end - board_bss));
+    initialise_monitor_handles();
+    const int status = main();
+    fflush(NULL);
+    _Exit(status);
+}
+
+void board_reset(void) {
+    CPACR |= 0xFu << 20; /* turns on the FPU and Helium, before any function can save their registers */
+    __asm__ volatile("dsb\n isb" ::: "memory");
+    start();
+}
+
+static void fault(void) {
+    printf("the processor faulted, with CFSR 0x%08lx\n", (unsigned long)CFSR);
+    fflush(NULL);
+    _Exit(EXIT_FAULT);
+}
+
+__attribute__((section(".vectors"), used)) static const struct {
+    uint32_t *stack;
+    void (*handlers[6])(void);
+} vectors = {board_stack_top, {board_reset, fault, fault, fault, fault, fault}};

@@ -23,8 +23,8 @@ class Settings:
     weights: str = "auto"
     optimize: str = "speed"
     io_in_arena: bool = False
-    ram_limit: int = 0
-    """The most bytes that the arena may have; 0 for no limit."""
+    ram_limit: int | None = None
+    """The most bytes that the arena may have."""
     profile: bool = False
     max_extent: int = 0
     """The bound of a data-dependent extent that has none of its own; 0 for none."""
@@ -42,7 +42,8 @@ class Settings:
             raise CompileError(f"unknown weights mode '{self.weights}'", help=suggest(self.weights, WEIGHT_MODES))
         if self.optimize not in GOALS:
             raise CompileError(f"cannot optimise for '{self.optimize}'", help=suggest(self.optimize, GOALS))
-        for bound in (self.max_extent, self.max_string, self.max_sequence, self.ram_limit, *self.max_extents.values()):
+        limits = [] if self.ram_limit is None else [self.ram_limit]
+        for bound in (self.max_extent, self.max_string, self.max_sequence, *limits, *self.max_extents.values()):
             if not isinstance(bound, int) or bound < 0:
                 raise CompileError(f"a bound must be a whole number that is not negative, and {bound!r} is not")
 

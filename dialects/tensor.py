@@ -151,10 +151,17 @@ class ComputeOp(TensorOp):
     @property
     def macs(self) -> Any:
         """The multiply-adds of its sums of products, at the largest shapes and with padding counted."""
+        if self.fields.data is not None:
+            return self.fields.data
         products = [
             total for total in self.reductions if total.attr == "add" and scalar.guarded_term(total)[1].op == "mul"
         ]
         return sum(index.largest(index.size(map(index.extent, [*self.axes, *total.args[1:]]))) for total in products)
+
+    def counting(self, macs: int) -> Self:
+        """States `macs`, for an op that does a part of them in each step of a loop."""
+        self.properties["fields"] = PyAttr(macs or None)
+        return self
 
     def destination(self, position: int) -> SSAValue | None:
         """The tensor that a result starts from."""
@@ -193,6 +200,7 @@ class ComputeOp(TensorOp):
         for word, axes in ((" ", self.axes), (" reduce", reduced)):
             spelt = ", ".join(f"{axis.attr} < {spell(index.extent(axis))}" for axis in axes)
             printer.print_string(f"{word}({spelt})" if axes or word == " " else "")
+        printer.print_string("" if self.fields.data is None else f" macs {self.fields.data}")
         self._print_types(printer)
         speller = Speller(self.expressions(), lambda at: "" if at is None else _ssa_name(printer, self.operands[at]))
         yields = [f"yield {speller(write)}" for write in self.expressions()[-len(self.results) :]]
@@ -208,6 +216,7 @@ class ComputeOp(TensorOp):
             axes = exprs.list_of(exprs.axis)
             if exprs.accept("reduce"):
                 exprs.list_of(exprs.axis)
+            macs = parser.parse_integer() if exprs.accept("macs") else 0
             result_types, tags = cls._parse_types(exprs)
             with parser.in_braces():
                 exprs.lets()
@@ -217,7 +226,7 @@ class ComputeOp(TensorOp):
                     writes.append(exprs.write(exprs.optional_operand(), len(result_type.shape)))
         if not writes:
             parser.raise_error("tensor.compute needs a result")
-        return cls.of(axes, writes, result_types).tag(*tags)
+        return cls.of(axes, writes, result_types).counting(macs).tag(*tags)
 
 
 def _verify_bound(exprs: Iterable[Expr], axes: Sequence[Expr]) -> None:

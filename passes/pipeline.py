@@ -8,10 +8,12 @@ from xdsl.transforms.common_subexpression_elimination import CommonSubexpression
 from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 
 from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Target
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.passes.fold_constants import FoldConstants
 from onnx_strata.passes.loop.dots.use_dot_products import UseDotProducts
+from onnx_strata.passes.loop.liveness import arena_size
 from onnx_strata.passes.loop.merge_loops import MergeLoops
 from onnx_strata.passes.loop.peel_borders import PeelBorders
 from onnx_strata.passes.loop.plan_buffers import PlanBuffers, is_planned
@@ -32,6 +34,7 @@ from onnx_strata.passes.tensor.assign_layouts import AssignLayouts
 from onnx_strata.passes.tensor.fuse_elementwise import FuseElementwise
 from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
 from onnx_strata.passes.tensor.quantized.lower_quantized import LowerQuantized
+from onnx_strata.passes.tensor.streaming.fit_ram_limit import FitRamLimit
 
 PASSES: dict[str, type[ModulePass]] = {
     each.name: each
@@ -49,6 +52,7 @@ PASSES: dict[str, type[ModulePass]] = {
         MergeDuplicates,
         FuseElementwise,
         AssignLayouts,
+        FitRamLimit,
         LowerToLoops,
         MergeLoops,
         UseDotProducts,
@@ -77,6 +81,11 @@ def missing_lowerings(module: ModuleOp) -> tuple[str, ...]:
 def require_lowered(module: ModuleOp) -> None:
     if missing := missing_lowerings(module):
         raise CompileError("the pipeline does not lower the model fully", help=f"end it with {','.join(missing)}")
+    if (limit := Settings.of(module).ram_limit) is not None and (size := arena_size(module)) > limit:
+        raise CompileError(
+            f"the pipeline leaves an arena of {size} bytes, which is over the limit of {limit}",
+            help=f"run {FitRamLimit.name} before {LowerToLoops.name}, and after it the passes of the default pipeline",
+        )
 
 
 def default_pipeline(target: Target) -> list[ModulePass]:
@@ -96,6 +105,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         FuseElementwise(),
         AssignLayouts(),
         MergeDuplicates(),
+        FitRamLimit(),
         LowerToLoops(),
         MergeLoops(),
         UseDotProducts(),

@@ -128,6 +128,23 @@ class _BlockLowering:
                 if start is None or not self._is_expendable(start, op):
                     break
                 value = start
+        if isinstance(block.parent_op(), tensor.LoopOp):
+            order = {op: position for position, op in enumerate(block.ops)}
+            for value, argument in zip(returned(block), carried):
+                if value.type == argument.type and self._is_over_before(argument, value.owner, order):
+                    self.wanted.setdefault(value, self.buffers[argument])
+
+    @staticmethod
+    def _is_over_before(argument: SSAValue, op: Operation | Block, order: Mapping[Operation, int]) -> bool:
+        """Whether the argument's buffer is free for `op` to write: ops before it have read it, and none took it over."""
+        if not isinstance(op, tensor.ComputeOp) or op not in order or any(w.attr is not None for w in op.writes):
+            return False
+        return all(
+            isinstance(user := use.operation, tensor.ComputeOp)
+            and order.get(user, math.inf) < order[op]
+            and all(write.attr is not argument for write in user.writes)
+            for use in argument.uses
+        )
 
     @staticmethod
     def _start(op: Operation, position: int) -> SSAValue | None:

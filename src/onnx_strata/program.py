@@ -148,7 +148,7 @@ def compile(
         weights=weights,
         optimize=optimize,
         io_in_arena=io_in_arena,
-        ram_limit=ram_limit or 0,
+        ram_limit=ram_limit,
         profile=profile,
         max_string=max_string,
         max_sequence=max_sequence,

@@ -136,7 +136,7 @@ class _BlockLowering:
 
     @staticmethod
     def _is_over_before(argument: SSAValue, op: Operation | Block, order: Mapping[Operation, int]) -> bool:
-        """Whether the argument's buffer is free for `op` to write: ops before it have read it, and none took it over."""
+        """Whether `op` may write the argument's buffer: only ops before it read that, and none took it over."""
         if not isinstance(op, tensor.ComputeOp) or op not in order or any(w.attr is not None for w in op.writes):
             return False
         return all(

@@ -83,12 +83,11 @@ def _scratch(lowered: ModuleOp) -> dict[tuple[Node, ...], int]:
 
 
 def _refusal(limit: int, least: int, nodes: Sequence[Node], settings: Settings) -> CompileError:
-    labels = [node.label() for node in nodes[:_MOST_NODES_NAMED]]
-    labels += [f"and {len(nodes) - len(labels)} more"] * (len(nodes) > len(labels))
-    note = f"the peak is at {', '.join(labels)}" if nodes else "the peak is where the inputs or the outputs are held"
+    lines = [f"at the peak: {node.label()}" for node in nodes[:_MOST_NODES_NAMED]]
+    lines += [f"and {len(nodes) - len(lines)} more nodes"] * (len(nodes) > len(lines))
     return CompileError(
         f"the arena cannot be brought within {limit} bytes; the smallest that can be reached is {least} bytes",
-        note=note,
+        note="\n".join(lines) or "the inputs and the outputs make the peak" * settings.io_in_arena,
         help=f"pass --ram-limit={least} or more"
         + ", or leave out --io-in-arena, with which the inputs and outputs count too" * settings.io_in_arena,
     )

@@ -82,7 +82,7 @@ class Layers:
         states = graph.block.args[len(graph.block.args) - graph.grouping.states :]
         outside = set(states if settings.io_in_arena else ports)
         self.bytes = {value: 0 if value in outside else self._size(value) for value in self.positions}
-        born = {result: position + 1 for position, op in enumerate(self.ops) for result in op.results}
+        born: dict[SSAValue, int] = {result: n + 1 for n, op in enumerate(self.ops) for result in op.results}
         changes = [0] * (len(self.ops) + 2)
         for value, users in self.users.items():
             if users:
@@ -183,9 +183,8 @@ class Layers:
         """The bytes that a track holds from step to step."""
         stage = track.stage
         if stage.dim is None:
-            return 2 * byte_size(
-                TensorType.of(stage.op.reductions[0].dtype, [int(steps(stage.op.axes))]), self.settings
-            )
+            totals = TensorType.of(stage.op.reductions[0].dtype, map(index.extent, stage.op.axes))
+            return 2 * byte_size(totals, self.settings)
         return self.bytes[stage.result] if track.whole else track.kept * self._row_bytes(stage)
 
     def _cost(self, position: int, track: Track) -> float:

@@ -47,6 +47,7 @@ class Status(IntEnum):
     BOUND = 4
     DIVISION = 5
     VALUE = 6
+    WEIGHTS = 7
 
     @property
     def meaning(self) -> str:
@@ -61,6 +62,7 @@ _MEANINGS = {
     Status.BOUND: "an extent, string or sequence is past its compiled bound",
     Status.DIVISION: "an integer is divided by zero",
     Status.VALUE: "an operator does not accept one of its operands' values",
+    Status.WEIGHTS: "the external weights are not this model's file, whole and aligned",
 }
 
 

@@ -12,7 +12,7 @@ from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.targets import Target, find_target
 
 KEY = "strata.settings"
-WEIGHT_MODES = ("auto", "inline", "source", "incbin")
+WEIGHT_MODES = ("auto", "inline", "source", "incbin", "external")
 GOALS = ("speed", "size")
 
 

@@ -65,9 +65,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="bound the data-dependent extents that have no bound of their own, or those of one value")  # fmt: skip
     add("--max-string", type=_count, metavar="N", help="the most bytes in a string (default 63)")
     add("--max-sequence", type=_count, metavar="N", help="the most tensors in a sequence (default 16)")
-    add(
-        "--weights", metavar="MODE", help="auto (the default: inline up to 2 MB, then incbin), inline, source or incbin"
-    )
+    add("--weights", metavar="MODE",
+        help="auto (the default: inline up to 2 MB, then incbin), inline, source, incbin or external")  # fmt: skip
     add("--strict-float", action="store_true", default=None, help="no reassociation and no approximate math")
     add("--optimize", metavar="GOAL", help="speed (the default), or size for shorter code")
     add("--io-in-arena", action="store_true", default=None, help="keep the inputs and outputs in the arena")

@@ -19,6 +19,9 @@ static inline board_time board_now(void) {
 /* The instructions run between two times, if QEMU was started with -icount shift=7. It models no timing. */
 uint64_t board_instructions(board_time start, board_time stop);
 
+/* The same as a clock for --profile: it wraps at 32 bits, and must be read at least every 500 million instructions. */
+uint32_t board_clock(void);
+
 /* Marks the stack below the caller's frame. */
 void board_mark_stack(void);
 

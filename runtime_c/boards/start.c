@@ -15,11 +15,13 @@ extern uint32_t board_stack_limit[], board_stack_top[];
 
 enum { NANOSECONDS_PER_INSTRUCTION = 128, EXIT_FAULT = 70 };
 
+static uint32_t hertz, instructions_per_tick; /* the second as a fraction of 2^32 */
+
 #define CPACR (*(volatile uint32_t *)0xE000ED88)
 #define CFSR (*(volatile uint32_t *)0xE000ED28)
 
 /* The counter's rate is whole megahertz, and differs between boards. A loop of known length finds it. */
-static uint32_t counter_hertz(void) {
+static uint32_t find_hertz(void) {
     uint32_t turns = 5000;
     const uint32_t microseconds = 2 * turns * NANOSECONDS_PER_INSTRUCTION / 1000, start = board_now().ticks;
     __asm__ volatile("1: subs %0, #1\n bne 1b" : "+r"(turns) : : "cc");
@@ -27,10 +29,19 @@ static uint32_t counter_hertz(void) {
 }
 
 uint64_t board_instructions(board_time start, board_time stop) {
-    const uint32_t ticks = stop.ticks - start.ticks, hertz = counter_hertz();
+    const uint32_t ticks = stop.ticks - start.ticks;
     const uint64_t roughly = (uint64_t)(stop.centiseconds - start.centiseconds) * (hertz / 100);
     const uint64_t exactly = roughly + (uint64_t)(int64_t)(int32_t)(ticks - (uint32_t)roughly);
     return exactly * 1000 / (hertz / 1000000 * NANOSECONDS_PER_INSTRUCTION);
+}
+
+uint32_t board_clock(void) {
+    static uint32_t last;
+    static uint64_t total;
+    const uint32_t now = board_now().ticks;
+    total += (uint64_t)(now - last) * instructions_per_tick;
+    last = now;
+    return (uint32_t)(total >> 32);
 }
 
 /* Both have no frame, so that they see the caller's stack pointer and write nothing below it. */
@@ -49,6 +60,8 @@ __attribute__((noinline)) static void start(void) {
     memcpy(board_data, board_data_image, (size_t)(board_data_end - board_data));
     memset(board_bss, 0, (size_t)(board_bss_end - board_bss));
     initialise_monitor_handles();
+    hertz = find_hertz();
+    instructions_per_tick = (uint32_t)((UINT64_C(1000000000) << 32) / hertz / NANOSECONDS_PER_INSTRUCTION);
     const int status = main();
     fflush(NULL);
     _Exit(status);

@@ -119,6 +119,7 @@ class Board:
         parameters: Sequence[Parameter],
         target: Target,
         cflags: Sequence[str] = (),
+        function: str = "net_run",
     ) -> None:
         self._target, self._parameters, count = target, parameters, len(parameters)
         self._state = [parameter for parameter in parameters if parameter.name == "state"]
@@ -130,17 +131,18 @@ class Board:
         macros = {
             "MEMORY_SIZE": size,
             "ARGUMENT_COUNT": count,
-            "RUN": f"net_run({', '.join(f'pointers[{n}]' for n in range(count))})",
+            "RUN": f"{function}({', '.join(f'pointers[{n}]' for n in range(count))})",
             "RESET": "net_reset(pointers[0], memory.request.seed)" if self._state else "(void)0",
         }
-        header = '#include "net.h"\n' + "".join(f"#define {name} {value}\n" for name, value in macros.items())
+        header = f'#include "net.h"\nint {function}({", ".join(each.declaration for each in parameters)});\n'
+        header += "".join(f"#define {name} {value}\n" for name, value in macros.items())
         caller = {"call.h": header.encode(), "call.c": (BOARD_FILES / "call.c").read_bytes()}
         with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
             written = write_files(Path(folder), {**files, **caller})
             self._image = build_image([file for file in written if file.suffix == ".c"], target, cflags)
 
     def run(self, arguments: Sequence[Any]) -> tuple[int, Measurement | None]:
-        """What `net_run` returns for these buffers, and what it took."""
+        """What the function returns for these buffers, and what it took."""
         reply = self._call(self._parameters, arguments)
         return int(reply["status"]), Measurement(int(reply["instructions"]), int(reply["stack"]))
 

@@ -6,16 +6,20 @@ import math
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import cffi
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from onnx_strata import profiling
 from onnx_strata.board import Board, Measurement
-from onnx_strata.c.interface import Argument, Interface
+from onnx_strata.c.interface import Argument, Interface, Parameter
 from onnx_strata.c.printer import print_c
+from onnx_strata.c.profile import timed_calls
 from onnx_strata.c.storage import from_memory, to_memory
+from onnx_strata.c.text import spell_nodes
 from onnx_strata.dialects import dtypes, loop
 from onnx_strata.dialects.diagnostics import CompileError, RunError, Status, suggest
 from onnx_strata.dialects.expr import Expr
@@ -42,14 +46,25 @@ class Session:
 
     def __init__(self, module: ModuleOp, cflags: Sequence[str] = ()) -> None:
         self._settings, self._interface = Settings.of(module), Interface.of(module)
-        target, parameters = self._settings.machine, self._interface.parameters()
+        target, files = self._settings.machine, print_c(module)
+        self._weights = []
+        if self._interface.has_weights:
+            self._weights = [_aligned(len(file := files.pop("net_weights.bin")), self._interface.arena_alignment)]
+            self._weights[0][:] = np.frombuffer(file, np.uint8)
+        parameters = self._interface.parameters(weights_size=sum(each.size for each in self._weights))
         self._checks = [op for op in loop.program_of(module).walk() if isinstance(op, loop.CheckOp)]
         self._threads = threading.local()
         self._has_dims = self._interface.has_dims
         self._ffi: Any = cffi.FFI()
         members = " ".join(self._interface.dims_members()) if self._has_dims else "int unused;"
         self._ffi.cdef(f"typedef struct {{ {members} }} net_dims;")
-        self._machine = (Board if target.board else Library)(print_c(module), parameters, target, cflags)
+        load = Board if target.board else Library
+        self._machine = load(files, parameters, target, cflags)
+        if self._settings.profile:
+            self._timed_calls = timed_calls(loop.program_of(module))
+            totals = Parameter("totals", "uint64_t", 16 * len(self._timed_calls), 8, True)
+            files["timed.c"] = profiling.timed_caller(self._interface)
+            self._timed = cache(lambda: load(files, [totals, *parameters], target, cflags, profiling.FUNCTION))
         self._states = [np.zeros(parameter.size, np.uint8) for parameter in parameters if parameter.name == "state"]
         self._lock: Any = threading.Lock() if self._states else nullcontext()
         self.reset()
@@ -64,8 +79,20 @@ class Session:
         """Runs the model on its board in QEMU, and returns the instructions and the stack that the call took."""
         if not isinstance(self._machine, Board):
             raise CompileError(f"only a Cortex-M target can be measured, and this is {self._settings.target}")
-        self.run(None, input_feed)
-        return self._threads.measurement
+        measurement = self._run(input_feed, self._machine)[1]
+        assert measurement
+        return measurement
+
+    def profile(self, input_feed: Mapping[str, Any]) -> list[profiling.Timing]:
+        """Runs the model, and returns the time at each place where it calls a kernel."""
+        if not self._settings.profile:
+            raise CompileError("the model was compiled without a profile", help="compile it with profile=True")
+        totals = np.zeros((len(self._timed_calls), 2), np.uint64)
+        self._run(input_feed, self._timed(), totals.reshape(-1))
+        return [
+            profiling.Timing(f"net_{call.callee}", spell_nodes(call.nodes), *row)
+            for call, row in zip(self._timed_calls, totals.tolist())
+        ]
 
     def get_inputs(self) -> list[PortInfo]:
         return [_describe(argument) for argument in self._interface.inputs]
@@ -75,9 +102,15 @@ class Session:
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them for None. Raises `RunError` where the C returns an error."""
-        inputs, outputs, ffi = self._interface.inputs, self._interface.outputs, self._ffi
-        places = {argument.port.name: n for n, argument in enumerate(outputs)}
+        places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
         _require_known("output", output_names or (), places)
+        results = self._run(input_feed, self._machine)[0]
+        return [results[places[name]] for name in output_names] if output_names else results
+
+    def _run(
+        self, input_feed: Mapping[str, Any], machine: Board | Library, *leading: Any
+    ) -> tuple[list[Any], Measurement | None]:
+        inputs, outputs, ffi = self._interface.inputs, self._interface.outputs, self._ffi
         _require_known("input", input_feed, {argument.port.name: 0 for argument in inputs})
         parts = [_input_parts(argument, input_feed) for argument in inputs]
         arrays = [each[0] for each in parts]
@@ -88,25 +121,17 @@ class Session:
                 setattr(dims, name, value)
         buffers = [np.empty(byte_size(argument.data, self._settings), np.uint8) for argument in outputs]
         held = [to_memory(x, argument.data.dtype, self._settings.max_string) for argument, x in zip(inputs, arrays)]
-        self._call(dims, held, buffers)
-        results = [self._output(argument, buffer, dims) for argument, buffer in zip(outputs, buffers)]
-        return [results[places[name]] for name in output_names] if output_names else results
-
-    def _call(self, dims: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Runs the C on the bytes of the inputs, and fills those of the outputs."""
-        interface, arena = self._interface, self._arena()
-        offsets = [interface.offsets[argument.name] for argument in interface.arguments] if interface.offsets else []
-        for offset, data in zip(offsets, inputs):
-            arena[offset : offset + data.size] = data
-        arguments = [arena, *[self._ffi.buffer(dims)] * self._has_dims, *self._states]
+        arena, offsets = self._arena(), self._interface.offsets
+        arguments = [*leading, arena, *[ffi.buffer(dims)] * self._has_dims, *self._weights, *self._states]
+        for argument, data in zip(inputs, held) if offsets else ():
+            arena[offsets[argument.name] :][: data.size] = data
         with self._lock:
-            status, self._threads.measurement = self._machine.run(
-                arguments if offsets else [*arguments, *inputs, *outputs]
-            )
+            status, measurement = machine.run(arguments if offsets else [*arguments, *held, *buffers])
         if status:
             raise self._error(Status(status))
-        for offset, data in zip(offsets[len(inputs) :], outputs):
-            data[:] = arena[offset : offset + data.size]
+        for argument, data in zip(outputs, buffers) if offsets else ():
+            data[:] = arena[offsets[argument.name] :][: data.size]
+        return [self._output(argument, buffer, dims) for argument, buffer in zip(outputs, buffers)], measurement
 
     def _output(self, argument: Argument, buffer: Any, dims: Any) -> Any:
         shape: Any = argument.data.shape
@@ -124,9 +149,7 @@ class Session:
     def _arena(self) -> Any:
         """This thread's."""
         if not hasattr(self._threads, "arena"):
-            alignment = self._interface.arena_alignment
-            memory = np.full(self._interface.arena_size + alignment, 0xFF, np.uint8)  # as NaN, a stale read shows
-            self._threads.arena = memory[-memory.ctypes.data % alignment :][: self._interface.arena_size]
+            self._threads.arena = _aligned(self._interface.arena_size, self._interface.arena_alignment)
         return self._threads.arena
 
     def _error(self, status: Status) -> RunError:
@@ -136,6 +159,11 @@ class Session:
             dict.fromkeys(f"{nodes[0].label()}: {message}" if nodes else message for nodes, message in failures)
         )
         return RunError(status, f"{status.meaning}: {'; or '.join(causes[:4])}{'; or another' * (len(causes) > 4)}")
+
+
+def _aligned(size: int, alignment: int) -> Any:
+    memory = np.full(size + alignment, 0xFF, np.uint8)  # as NaN, a stale read shows
+    return memory[-memory.ctypes.data % alignment :][:size]
 
 
 def _describe(argument: Argument) -> PortInfo:

@@ -50,19 +50,21 @@ class Library:
         parameters: Sequence[Parameter],
         target: Target,
         cflags: Sequence[str] = (),
+        function: str = "net_run",
     ) -> None:
         if not runs_here(target):
             raise CompileError(f"this machine cannot run code for {target.name}", help="use --target=native")
         self._ffi: Any = cffi.FFI()
-        self._ffi.cdef(f"int net_run({', '.join(['void *'] * len(parameters))}); void net_reset(void *, uint64_t);")
+        self._ffi.cdef(f"int {function}({', '.join(['void *'] * len(parameters))}); void net_reset(void *, uint64_t);")
         with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
             written, library = write_files(Path(folder), files), Path(folder, "net.so")
             build_library([file for file in written if file.suffix == ".c"], library, target, cflags)
             self._library: Any = self._ffi.dlopen(str(library))
+        self._function = getattr(self._library, function)
 
     def run(self, arguments: Sequence[Any]) -> tuple[int, None]:
-        """What `net_run` returns for these buffers. Only a board has a measurement to go with it."""
-        return self._library.net_run(*map(self._ffi.from_buffer, arguments)), None
+        """What the function returns for these buffers. Only a board has a measurement to go with it."""
+        return self._function(*map(self._ffi.from_buffer, arguments)), None
 
     def reset(self, state: Any, seed: int) -> None:
         self._library.net_reset(self._ffi.from_buffer(state), seed)

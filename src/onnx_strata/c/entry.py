@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from onnx_strata.c import profile
 from onnx_strata.c.header import status_macro
 from onnx_strata.c.interface import Argument, Interface
 from onnx_strata.c.statements import StatementWriter, indented
@@ -33,6 +34,7 @@ class EntryWriter(StatementWriter):
         self.buffers |= {a.name: pointer_to(f"state->{a.name}", a.data.dtype, True) for a in interface.states}
         for name, own in (each for argument in interface.arguments for each in argument.described.items()):
             self.buffers[name] = f"((int64_t *)dims->{name})" if own.shape else f"(&dims->{name})"
+        self._timed: dict[loop.CallOp, int] = {}
         self.rules |= {
             loop.WeightOp: lambda _: [],
             loop.BufferOp: self._buffer,
@@ -49,15 +51,23 @@ class EntryWriter(StatementWriter):
         unused = [name for name in ("arena", *(a.name for a in self.interface.arguments)) if name not in used]
         unused += ["state"] * (bool(self.interface.states) and used.isdisjoint(a.name for a in self.interface.states))
         ports = [op for op in program.statements() if self._is_port(op)]
-        body = self.block(ports) + [f"(void){name};" for name in unused] + self._read_shapes()
+        body = self.block(ports) + [f"(void){name};" for name in unused]
+        if self.interface.has_weights:
+            body.append(f"if (!{self.prefix}_has_weights(weights)) return {status_macro(self.prefix, Status.WEIGHTS)};")
+        if self.interface.settings.profile:
+            self._timed = {call: entry for entry, call in enumerate(profile.timed_calls(program))}
+            body.append("uint32_t start;" if self._timed else "(void)profile;")
+        body += self._read_shapes()
         body += self.block([op for op in program.statements() if not self._is_port(op)])
         body += [*self._write_shapes(), f"return {status_macro(self.prefix, Status.OK)};"]
-        return [
-            *wrapped_call(f"int {self.prefix}_run", self.interface.declarations(self.prefix), " {"),
-            *indented(body),
-            "}",
-            *self._reset(),
-        ]
+        return [*self._around([*indented(body), "}"]), *self._reset()]
+
+    def _around(self, body: list[str]) -> list[str]:
+        prefix, interface = self.prefix, self.interface
+        if not interface.settings.profile:
+            return wrapped_call(f"STRATA_CODE int {prefix}_run", interface.declarations(prefix), " {") + body
+        head = profile.spell_helpers(prefix) * bool(self._timed) + profile.spell_head(prefix, interface)
+        return head + body + profile.spell_rest(prefix, interface, list(self._timed))
 
     def _is_port(self, op: loop.Statement) -> bool:
         return isinstance(op, loop.BufferOp) and op.buffer in self.interface.offsets
@@ -67,7 +77,8 @@ class EntryWriter(StatementWriter):
             return []
         seeded = [f"state->{a.name}[0] = seed;" for a in self.interface.states if a.port.name == RANDOM]
         body = ["memset(state, 0, sizeof *state);", *(seeded or ["(void)seed;"])]
-        return ["", f"void {self.prefix}_reset({self.prefix}_state *state, uint64_t seed) {{", *indented(body), "}"]
+        head = f"STRATA_CODE void {self.prefix}_reset({self.prefix}_state *state, uint64_t seed) {{"
+        return ["", head, *indented(body), "}"]
 
     def _shaped(self, arguments: Sequence[Argument]) -> list[Argument]:
         """Those with a shape in the dims struct."""
@@ -115,7 +126,8 @@ class EntryWriter(StatementWriter):
             self.symbols[s] for s in self.passed[op.callee]
         ]
         described = comment([spell_nodes(op.nodes)], "    ") if op.nodes else []
-        return [line[4:] for line in described + wrapped_call(f"{self.prefix}_{op.callee}", arguments, ";", "    ")]
+        call = [line[4:] for line in wrapped_call(f"{self.prefix}_{op.callee}", arguments, ";", "    ")]
+        return [line[4:] for line in described] + (profile.spell_timing(call, self._timed[op]) if self._timed else call)
 
     def _bind(self, op: loop.BindOp) -> list[str]:
         spelt = self.spell(list(op.values.values()))

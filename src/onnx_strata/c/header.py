@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.dialects.builtin import ModuleOp
 
+from onnx_strata.c import profile
 from onnx_strata.c.interface import Argument, Interface
 from onnx_strata.c.statements import indented
 from onnx_strata.c.text import comment, literal, quoted, string_literal, wrapped_call
-from onnx_strata.dialects import index
+from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import MODEL, RANDOM, module_entry
 from onnx_strata.dialects.diagnostics import Status
 from onnx_strata.dialects.dtypes import I64, STRING
@@ -79,6 +82,8 @@ def _contract(interface: Interface, macro: str) -> list[str]:
         f"  arena          {macro}_ARENA_SIZE bytes at a multiple of {macro}_ARENA_ALIGN; "
         + ("holds the inputs on entry" if interface.offsets else "may hold anything on entry"),
         *["  dims           fill in the inputs' shapes before the call; it fills in the outputs'"] * interface.has_dims,
+        *[f"  weights        the file's {macro}_WEIGHTS_SIZE bytes, at a multiple of {macro}_WEIGHTS_ALIGN"]
+        * interface.has_weights,
         *["  state          what the last call left, or the reset function"] * bool(interface.states),
         *map(_row, interface.arguments),
     ]
@@ -94,7 +99,9 @@ def _contract(interface: Interface, macro: str) -> list[str]:
     ]
 
 
-def spell_header(module: ModuleOp, interface: Interface, prefix: str, file: str, weights: str) -> list[str]:
+def spell_header(
+    module: ModuleOp, interface: Interface, prefix: str, file: str, weights: str, weight_macros: Sequence[str]
+) -> list[str]:
     macro = prefix.upper()
     lines = [*comment([banner(module, file), "", *_provenance(module, weights)])]
     lines += [f"#ifndef {macro}_STRATA_H", f"#define {macro}_STRATA_H", "", "#include <stdint.h>", ""]
@@ -106,6 +113,7 @@ def spell_header(module: ModuleOp, interface: Interface, prefix: str, file: str,
         lines.append(
             f"#define {macro}_STRING_SIZE {Settings.of(module).max_string + 1} /* a string's row, with its NUL */"
         )
+    lines += [""] * bool(weight_macros) + list(weight_macros)
     lines += ["", "/* The most elements that each tensor has. */"]
     lines += [f"#define {macro}_{a.name.upper()}_MAX_COUNT {a.data.capacity}" for a in interface.arguments]
     if interface.offsets:
@@ -131,6 +139,8 @@ def spell_header(module: ModuleOp, interface: Interface, prefix: str, file: str,
     if interface.states:
         lines += ["", "/* Starts a state: all zeros, with the seed of the random operators if there are any. */"]
         lines.append(f"void {prefix}_reset({prefix}_state *state, uint64_t seed);")
+    if interface.settings.profile:
+        lines += ["", *profile.spell_declarations(prefix, interface, len(profile.timed_calls(loop.program_of(module))))]
     return [*lines, "", "#ifdef __cplusplus", "}", "#endif", "", "#endif"]
 
 

@@ -100,11 +100,17 @@ class Interface:
     def has_dims(self) -> bool:
         return not all(argument.data.is_static and not argument.is_sequence for argument in self.arguments)
 
-    def parameters(self, prefix: str = "net") -> list[Parameter]:
+    @property
+    def has_weights(self) -> bool:
+        return self.settings.weights == "external"
+
+    def parameters(self, prefix: str = "net", weights_size: int = 0) -> list[Parameter]:
         found = [Parameter("arena", "void", self.arena_size, self.arena_alignment, True)]
         if self.has_dims:
             count = sum(math.prod(sizes) for argument in self.arguments for sizes in argument.fields().values())
             found.append(Parameter("dims", f"{prefix}_dims", 8 * count, 8, True))
+        if self.has_weights:
+            found.append(Parameter("weights", "void", weights_size, self.arena_alignment, False))
         if self.states:
             size = sum(self.size_of(state) + 8 for state in self.states) + 8  # with room for any padding
             found.append(Parameter("state", f"{prefix}_state", size, 8, True))

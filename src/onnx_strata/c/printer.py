@@ -15,7 +15,7 @@ from onnx_strata.c.runtime import support_for
 from onnx_strata.c.statements import StatementWriter, indented
 from onnx_strata.c.storage import to_memory
 from onnx_strata.c.text import c_type, comment, identifier, spell_nodes, wrapped_call
-from onnx_strata.c.weights import spell_weights, weights_mode
+from onnx_strata.c.weights import placement, spell_weights, weights_mode
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import STRING
@@ -62,15 +62,14 @@ def print_c(module: ModuleOp, stem: str = "net") -> dict[str, bytes | bytearray]
         [f"#define STRATA_STRING_SIZE {settings.max_string + 1}"]
         * any("STRATA_STRING_SIZE" in text for text in support),
         *([text] for text in support),
+        placement("CODE", prefix),
         weights.declarations,
         code,
     ]
-    files = {
-        f"{stem}.c": _text(sections),
-        f"{stem}.h": _text([spell_header(module, interface, prefix, f"{stem}.h", weights_mode(constants, settings))]),
-    }
+    header = spell_header(module, interface, prefix, f"{stem}.h", weights_mode(constants, settings), weights.macros)
+    files = {f"{stem}.c": file_text(sections), f"{stem}.h": file_text([header])}
     if settings.weights == "source":
-        files[f"{stem}_weights.c"] = _text(
+        files[f"{stem}_weights.c"] = file_text(
             [comment([banner(module, f"{stem}_weights.c")]), includes, weights.definitions]
         )
     return {**files, **({} if weights.binary is None else {f"{stem}_weights.bin": weights.binary})}
@@ -91,7 +90,7 @@ def _refuse_long_literals(statements: Sequence[loop.Statement], settings: Settin
         raise CompileError(f"a constant cannot be stored: {error}") from error
 
 
-def _text(sections: Sequence[Sequence[str]]) -> bytes:
+def file_text(sections: Sequence[Sequence[str]]) -> bytes:
     return ("\n\n".join("\n".join(section) for section in sections if section) + "\n").encode()
 
 
@@ -121,5 +120,5 @@ def _kernel(
     body = StatementWriter(symbols).block(kernel.statements())
     words = set(re.findall(r"\w+", "\n".join(body)))
     unused = [name for name in (*(p.name for p in kernel.parameters), *map(symbols.get, passed)) if name not in words]
-    head = wrapped_call(f"STRATA_KERNEL void {prefix}_{kernel.symbol}", parameters or ["void"], " {")
+    head = wrapped_call(f"STRATA_CODE STRATA_KERNEL void {prefix}_{kernel.symbol}", parameters or ["void"], " {")
     return [*comment(described), *head, *indented([f"(void){name};" for name in unused] + body), "}"]

@@ -1,4 +1,4 @@
-"""Spells the constants: as literals in either C file, or as a binary file for the assembler."""
+"""Spells the constants: as literals in either C file, or as a binary file for the assembler or the caller."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from onnx_strata.c import weights_file
 from onnx_strata.c.storage import to_memory
-from onnx_strata.c.text import WIDTH, c_type, comment, literal, pointer_to, stored_type, string_literal
+from onnx_strata.c.text import WIDTH, c_type, comment, literal, pointer_to, quoted, stored_type, string_literal
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.constants import Constant
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.dtypes import C64, C128, F32, F64, STRING, U8, U16
+from onnx_strata.dialects.dtypes import C64, C128, F32, F64, STRING, U8, U16, DType
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.loop.liveness import arena_alignment, byte_size
 
@@ -21,9 +21,16 @@ INLINE_LIMIT = 2_000_000
 
 _INCBIN = """\
 #ifdef __APPLE__
-__asm__(".const_data\\n.balign 64\\n.private_extern _{symbol}\\n_{symbol}:\\n" {directive} "\\n.text");
+#ifndef {section}
+#define {section} "__DATA,__const"
+#endif
+__asm__(".section " {section} "\\n.balign 64\\n.private_extern _{symbol}\\n_{symbol}:\\n"
+        {directive} "\\n.text");
 #else
-__asm__(".pushsection .rodata\\n.balign 64\\n.globl {symbol}\\n.hidden {symbol}\\n{symbol}:\\n"
+#ifndef {section}
+#define {section} ".rodata"
+#endif
+__asm__(".pushsection " {section} ",\\"a\\"\\n.balign 64\\n.globl {symbol}\\n.hidden {symbol}\\n{symbol}:\\n"
         {directive} "\\n.popsection");
 #endif
 extern const unsigned char {symbol}[] __attribute__((visibility("hidden")));"""
@@ -48,19 +55,31 @@ class Weights:
     definitions: list[str] = field(default_factory=list)
     """What stands in a C file of its own."""
     binary: bytearray | None = None
+    macros: list[str] = field(default_factory=list)
+    """What stands in the header."""
+
+
+def placement(kind: str, prefix: str) -> list[str]:
+    """Defines STRATA_CODE or STRATA_WEIGHTS, which puts a definition in the section that the user names."""
+    section, macro = f"{prefix.upper()}_{kind}_SECTION", f"STRATA_{kind}"
+    chosen = f"#define {macro} __attribute__((section({section})))"
+    return [f"#ifdef {section}", chosen, "#else", f"#define {macro}", "#endif"]
 
 
 def spell_weights(weights: Sequence[loop.WeightOp], prefix: str, stem: str, settings: Settings) -> Weights:
     mode, spelt = weights_mode(weights, settings), Weights()
     if mode == "incbin":
-        return _as_binary(weights, f"{prefix}_weights", f"{stem}_weights.bin", settings)
+        return _included(weights, prefix, f"{stem}_weights.bin", settings)
+    if mode == "external":
+        return _external(weights, prefix, f"{stem}_weights.bin", settings)
+    if weights:
+        (spelt.declarations if mode == "inline" else spelt.definitions).extend([*placement("WEIGHTS", prefix), ""])
     aligned = f" __attribute__((aligned({arena_alignment(settings)})))" * (settings.machine.lanes > 1)
     for weight in weights:
-        name, items = f"{prefix}_{weight.buffer}", _items(weight.constant, settings) or ["0"]
+        name, items = f"{prefix}_{weight.buffer}", items_of(weight.constant.array, weight.type.dtype, settings) or ["0"]
         spelt.names[weight.buffer] = pointer_to(name, weight.type.dtype)
-        element = "uint8_t" if weight.type.dtype is STRING else stored_type(weight.type.dtype)
-        head = f"const {element} {name}[{len(items)}]"
-        body = [f"{head}{aligned} = {{ /* {weight.type} */", *_rows(items), "};"]
+        head = f"const {item_type(weight.type.dtype)} {name}[{len(items)}]"
+        body = [f"{head}{aligned} STRATA_WEIGHTS = {{ /* {weight.type} */", *rows(items), "};"]
         if mode == "inline":
             spelt.declarations += ["static " + body[0], *body[1:]]
         else:
@@ -69,39 +88,59 @@ def spell_weights(weights: Sequence[loop.WeightOp], prefix: str, stem: str, sett
     return spelt
 
 
-def _memory(constant: Constant, settings: Settings) -> Any:
+def _memory(array: Any, dtype: DType, settings: Settings) -> Any:
     try:
-        return to_memory(constant.array, constant.dtype, settings.max_string)
+        return to_memory(array, dtype, settings.max_string)
     except ValueError as error:
         raise CompileError(f"a constant cannot be stored: {error}") from error
 
 
-def _items(constant: Constant, settings: Settings) -> list[str]:
-    """The literals of its array, which for the types that C lacks are bits, bytes or parts."""
-    dtype = constant.dtype
+def item_type(dtype: DType) -> str:
+    return "uint8_t" if dtype is STRING else stored_type(dtype)
+
+
+def items_of(array: Any, dtype: DType, settings: Settings) -> list[str]:
+    """The literals of an array, which for the types that C lacks are bits, bytes or parts."""
+    memory = _memory(array, dtype, settings)
     if dtype.is_storage_only or dtype is STRING:
         dtype = U16 if dtype.bits == 16 else U8
     dtype = {C64: F32, C128: F64}.get(dtype, dtype)
-    return [literal(value, dtype) for value in _memory(constant, settings).view(dtype.numpy).tolist()]
+    return [literal(value, dtype) for value in memory.view(dtype.numpy).tolist()]
 
 
-def _rows(items: Sequence[str]) -> Iterator[str]:
+def rows(items: Sequence[str]) -> Iterator[str]:
     count = max((WIDTH - 4) // (max(map(len, items)) + 2), 1)
     for start in range(0, len(items), count):
         yield f"    {', '.join(items[start : start + count])},"
 
 
-def _as_binary(weights: Sequence[loop.WeightOp], symbol: str, file: str, settings: Settings) -> Weights:
-    spelt, binary = Weights(), bytearray()
+def _append(weights: Sequence[loop.WeightOp], binary: bytearray, base: str, settings: Settings) -> Weights:
+    """Adds the weights to a file whose bytes the C finds at `base`."""
+    spelt = Weights(binary=binary)
     for weight in weights:
         binary += bytes(-len(binary) % arena_alignment(settings))
-        spelt.names[weight.buffer] = f"(const {c_type(weight.type.dtype)} *)(const void *)({symbol} + {len(binary)})"
-        binary += _memory(weight.constant, settings).data
-    spelt.binary = binary
+        spelt.names[weight.buffer] = f"(const {c_type(weight.type.dtype)} *)(const void *)({base} + {len(binary)})"
+        binary += _memory(weight.constant.array, weight.type.dtype, settings).data
+    return spelt
+
+
+def _included(weights: Sequence[loop.WeightOp], prefix: str, file: str, settings: Settings) -> Weights:
+    binary, symbol = bytearray(), f"{prefix}_weights"
+    spelt = _append(weights, binary, symbol, settings)
     # The checksum changes this file whenever the weights change, so that a build sees it.
     spelt.declarations = comment(
         [f"{len(binary)} bytes of weights, little-endian, sha256 {hashlib.sha256(binary).hexdigest()}"]
     )
     directive = string_literal(b".incbin " + string_literal(file.encode()).encode())
-    spelt.declarations += _INCBIN.format(symbol=symbol, directive=directive).splitlines()
+    section = f"{prefix.upper()}_WEIGHTS_SECTION"
+    spelt.declarations += _INCBIN.format(symbol=symbol, directive=directive, section=section).splitlines()
+    return spelt
+
+
+def _external(weights: Sequence[loop.WeightOp], prefix: str, file: str, settings: Settings) -> Weights:
+    binary = bytearray(weights_file.HEAD_SIZE)
+    spelt = _append(weights, binary, "(const char *)weights", settings)
+    weights_file.seal(binary)
+    spelt.declarations = weights_file.spell_test(binary, f"{prefix}_has_weights", prefix.upper())
+    spelt.macros = weights_file.spell_macros(binary, quoted(file), prefix.upper(), arena_alignment(settings))
     return spelt

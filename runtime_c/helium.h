@@ -51,7 +51,10 @@ STRATA_INLINE void strata_move(void *to, const void *from, size_t size) {
     }
 }
 
-STRATA_INLINE int32_t strata_dot_i8_i8(int32_t sum, const int8_t *x, const int8_t *w) { return vmladavaq_s8(sum, vldrbq_s8(x), vldrbq_s8(w)); }
+/* w is at a multiple of 4: a load of words reaches four times as far from its register as a load of bytes. */
+STRATA_INLINE int32_t strata_dot_i8_i8(int32_t sum, const int8_t *x, const int8_t *w) {
+    return vmladavaq_s8(sum, vldrbq_s8(x), (int8x16_t)vldrwq_s32((const int32_t *)(const void *)w));
+}
 
 STRATA_INLINE int32_t strata_dot_i16_i8(int32_t sum, const int16_t *x, const int8_t *w) { return vmladavaq_s16(sum, vldrhq_s16(x), vldrbq_s16(w)); }
 

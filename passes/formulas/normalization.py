@@ -38,7 +38,9 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     wide = x.dtype.widened
     powers = elementwise(exp, x - reduce_axes("max", x.astype(wide), axes).astype(x.dtype)).astype(wide)
     total = reduce_axes("add", powers, axes)
-    return powers / elementwise(lambda v: where(is_infinite(own := cast(v, x.dtype)), v, cast(own, wide)), total)
+    if wide is not x.dtype:
+        total = elementwise(lambda v: where(is_infinite(own := cast(v, x.dtype)), v, cast(own, wide)), total)
+    return powers / total
 
 
 def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -48,7 +48,7 @@ def look_up(values: Any, position: Expr, tolerance: Any, dtype: DType, space: Wo
             wide, knot = I32 if dtype.bits <= 16 else I64, scalar.cast(position >> bits, INDEX)
             left = space.table(knots, [knot], dtype)
             right = scalar.load(left.attr, [knot + 1], dtype) if left.op == "load" else left
-            return _between(*(scalar.cast(each, wide) for each in (left, right, position)), bits)
+            return _between(scalar.cast(left, wide), scalar.cast(right, wide), scalar.cast(position, wide), bits)
     return space.table(values, [scalar.cast(position, INDEX)], dtype)
 
 

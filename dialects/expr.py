@@ -81,7 +81,7 @@ class Expr:
     def __mul__(self, other: Operand) -> Expr:
         return _binary("mul", self, other)
 
-    def __rmul__(self, other: Operand) -> Expr:
+    def __rmul__(self, other: Operand) -> Expr:  # type: ignore[misc]
         return _binary("mul", other, self)
 
     def __truediv__(self, other: Operand) -> Expr:

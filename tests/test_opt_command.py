@@ -115,7 +115,7 @@ def test_a_run_per_pass_gives_the_same_c(model, tmp_path, target, repeat_flags):
 
 
 def test_flags_on_ir_must_agree(model):
-    opt(model, "--lower-to-tensor").refused("dimension 'seq'", "--dim seq=1..N")
+    opt(model, "--lower-to-tensor", "--lower-to-loops").refused("dimension 'seq'", "--dim seq=1..N")
     bounded = opt(model, SEQ).ok().out
     assert "f32[@batch,3,20]" in opt("--dim=seq=3", stdin=bounded).ok().out
     opt("--dim=seq=1..9", stdin=bounded).refused("dimension 'seq' is 1..5 already, and cannot become 1..9")

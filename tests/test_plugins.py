@@ -155,7 +155,7 @@ def test_an_installed_package(model, tmp_path, monkeypatch):
 def test_edits_of_the_pipeline(model):
     flags = ["--insert-pass-after=fold-constants:2=dce,cse", "--insert-pass-before=fold-constants=dce"]
     passes = opt("--print-pipeline", *flags, "--disable-pass=merge-duplicates,tile").ok().out
-    assert "dce\nfold-constants\n" in passes and "lower-to-tensor\nfold-constants\ndce\ncse\n" in passes
+    assert "dce\nfold-constants\n" in passes and "lower-quantized\nfold-constants\ndce\ncse\n" in passes
     assert not {"merge-duplicates", "tile"} & set(passes.split())
     compile_command(model, "--disable-pass=plan-buffers").refused("pass 'plan-buffers' cannot be disabled")
     compile_command(model, "--disable-pass=tiles").refused("did you mean 'tile'?")

@@ -1,12 +1,16 @@
-"""Matrix products and convolutions of quantised tensors. They sum int32 products of operands less their zero points."""
+"""Matrix products and convolutions of quantised tensors. They sum the products of operands less their zero points."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from onnx_strata.dialects.dtypes import F32, I32
+import numpy as np
+
+from onnx_strata.dialects import index
+from onnx_strata.dialects.dtypes import F32, I32, I64, DType
+from onnx_strata.dialects.expr import Dim
 from onnx_strata.passes.formulas.convolution import conv
-from onnx_strata.passes.formulas.language import Tensor, elementwise, require, require_shape
+from onnx_strata.passes.formulas.language import Tensor, elementwise, require, require_shape, size
 from onnx_strata.passes.formulas.linear import matmul
 from onnx_strata.passes.formulas.quantization import centre, dequantize_element, dynamic_quantize
 from onnx_strata.passes.formulas.quantized_layers import channels_first, channels_restored, per_tensor, requantize
@@ -51,12 +55,26 @@ def _per_filter(p: Any, w: Tensor, rank: int) -> Any:
     return p.along(0, rank)
 
 
+def _sum_type(depth: Dim, bias: Tensor | None = None) -> DType:
+    """What holds `depth` products of bytes and a bias. One that is not a constant counts as any int32."""
+    known = 0 if bias is None else bias.known()
+    start = I32.limits[1] if known is None else np.abs(np.asarray(known, np.int64)).max(initial=0)
+    return I32 if index.largest(depth) * 255 * 255 + int(start) <= I32.limits[1] else I64
+
+
 @lowers("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    """The result is the sum itself, which the specification lets wrap at 32 bits."""
+    return _matmul_sum(a, b, a_zero, b_zero, I32)
+
+
+def _matmul_sum(
+    a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None, dtype: DType | None = None
+) -> Tensor:
     """With a float8 operand, which only QLinearMatMul allows, the sum is float32."""
     left = _centred(a, _per_row(a_zero))
     right = _centred(b, _per_column(b_zero) if b.rank > 1 else per_tensor(b_zero))
-    wide = I32 if left.dtype is right.dtype is I32 else F32
+    wide = (dtype or _sum_type(size(a.shape[-1:]))) if left.dtype is right.dtype is I32 else F32
     return matmul(left.astype(wide), right.astype(wide))
 
 
@@ -73,7 +91,7 @@ def matmul_integer_to_float(
     """Both scales broadcast against the product, so a vector is one per column even as `a_scale`."""
     require(a_zero is None or a_zero.size == 1, f"the left operand's zero point {a_zero} must have one element")
     left, right = (per_tensor(scale) if scale.size == 1 else scale for scale in (a_scale, b_scale))
-    product = _rescaled(matmul_integer(a, b, a_zero, b_zero), left.astype(F32) * right.astype(F32))
+    product = _rescaled(_matmul_sum(a, b, a_zero, b_zero), left.astype(F32) * right.astype(F32))
     return (product if bias is None else product + bias.astype(F32).expand(product.shape)).astype(a_scale.dtype)
 
 
@@ -98,7 +116,7 @@ def qlinear_matmul(
 ) -> Tensor:
     rows = _per_row(a_scale) if min(a.rank, b.rank) > 1 else per_tensor(a_scale)
     columns = _per_column(b_scale) if b.rank > 1 and (a.rank > 1 or b_scale.rank == 1) else per_tensor(b_scale)
-    y = _rescaled(matmul_integer(a, b, a_zero, b_zero), rows.astype(F32) * columns.astype(F32))
+    y = _rescaled(_matmul_sum(a, b, a_zero, b_zero), rows.astype(F32) * columns.astype(F32))
     return requantize(y, y_scale, y_zero, y_zero.dtype)
 
 
@@ -121,22 +139,30 @@ def qgemm(
     """C has the scale of the sum. Without a scale of its own the result is float32."""
     require(a.rank == b.rank == 2, f"{a} and {b} must be matrices")
     require((y_scale is None) == (y_zero is None), "the output needs both a scale and a zero point, or neither")
-    total = matmul_integer(a.T if transA else a, b.T if transB else b, per_tensor(a_zero), b_zero)
-    total = total if c is None else total + c.expand(total.shape)
+    wide = _sum_type(a.shape[not transA], c)
+    total = _matmul_sum(a.T if transA else a, b.T if transB else b, per_tensor(a_zero), b_zero, wide)
+    total = total if c is None else total + c.astype(wide).expand(total.shape)
     y = _rescaled(total, alpha * per_tensor(a_scale) * _per_column(b_scale))
     return y if y_scale is None or y_zero is None else requantize(y, y_scale, y_zero, y_zero.dtype)
 
 
 def _conv_sum(
-    x: Tensor, w: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, bias: Tensor | None, **geometry: Any
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor | None,
+    w_zero: Tensor | None,
+    bias: Tensor | None,
+    wide: DType,
+    **geometry: Any,
 ) -> Tensor:
     """The input is centred before it is padded, so the padding stands for a real zero."""
-    return conv(_centred(x, per_tensor(x_zero)), _centred(w, _per_filter(w_zero, w, w.rank)), bias, **geometry)
+    x, w = _centred(x, per_tensor(x_zero)), _centred(w, _per_filter(w_zero, w, w.rank))
+    return conv(x.astype(wide), w.astype(wide), None if bias is None else bias.astype(wide), **geometry)
 
 
 @lowers("ConvInteger")
 def conv_integer(x: Tensor, w: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, **geometry: Any) -> Tensor:
-    return _conv_sum(x, w, x_zero, w_zero, None, **geometry)
+    return _conv_sum(x, w, x_zero, w_zero, None, I32, **geometry)
 
 
 @lowers("QLinearConv")
@@ -156,6 +182,7 @@ def qlinear_conv(
     **geometry: Any,
 ) -> Tensor:
     """The bias has the scale of the sum. `channels_last` applies to the input and the result, not to the weight."""
-    total = _conv_sum(channels_first(x, channels_last), w, x_zero, w_zero, bias, **geometry)
+    wide = _sum_type(size(w.shape[1:]), bias)
+    total = _conv_sum(channels_first(x, channels_last), w, x_zero, w_zero, bias, wide, **geometry)
     y = _rescaled(total, per_tensor(x_scale) * _per_filter(w_scale, w, w.rank - 1))
     return channels_restored(requantize(y, y_scale, y_zero, y_zero.dtype), channels_last)

@@ -27,6 +27,7 @@ from onnx_strata.pass_manager import Instrument, PassManager, Step
 from onnx_strata.passes.formulas.tracer import refuse_unsupported
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.pipeline import default_pipeline, require_lowered
+from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
 from onnx_strata.pipeline_text import Insertions, PipelineLike, edit_pipeline, parse_pipeline
 from onnx_strata.plugins import PathLike, load_installed_formulas, load_plugins
 from onnx_strata.session import Session
@@ -44,12 +45,14 @@ class Summary:
     multiply_adds: int
     kernels: int
     calls: int
+    float_nodes: tuple[str, ...] = ()
+    """Of a quantised model, the nodes that compute in floats."""
 
     def __str__(self) -> str:
         return (
             f"arena {self.arena_bytes} bytes, weights {self.weight_bytes} bytes, {self.multiply_adds} multiply-adds, "
             f"{self.kernels} kernel{'s' * (self.kernels != 1)} in {self.calls} call{'s' * (self.calls != 1)}"
-        )
+        ) + f"\nin floating point: {', '.join(self.float_nodes)}" * bool(self.float_nodes)
 
 
 class Program:
@@ -70,7 +73,8 @@ class Program:
     @property
     def summary(self) -> Summary:
         costs, arena = costs_of(self.module), Interface.of(self.module).arena_size
-        return Summary(arena, costs.peak_bytes, costs.weight_bytes, costs.multiply_adds, costs.kernels, costs.calls)
+        counts = costs.peak_bytes, costs.weight_bytes, costs.multiply_adds, costs.kernels, costs.calls
+        return Summary(arena, *counts, float_nodes=float_nodes(self.module))
 
     def write(self, path: str | os.PathLike[str]) -> list[Path]:
         """Writes the C file, and beside it the header and any file of weights. Returns their paths."""

@@ -22,6 +22,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import Pass, erase_dead, insert_before, replace_results
+from onnx_strata.passes.tensor.quantized.float_nodes import quantizes, record_float_nodes
 from onnx_strata.passes.tensor.quantized.linear import is_constant, is_narrow
 from onnx_strata.passes.tensor.quantized.rounded import Quantizer
 from onnx_strata.passes.tensor.quantized.softmax import integer_softmax
@@ -37,7 +38,7 @@ class LowerQuantized(Pass):
 
     Each result is within one step of the float formula's. Sums are exact, in 64 bits where 32 could overflow. With
     `fixed_point` scales become integers too, and other functions tables; without it a scale is one float multiply.
-    `--strict-float` turns the pass off.
+    `--strict-float` turns that off. The nodes that are left with floats are listed in `strata.float_nodes`.
     """
 
     name = "lower-quantized"
@@ -47,12 +48,15 @@ class LowerQuantized(Pass):
 
     def run(self, module: ModuleOp) -> None:
         ops = [op for op in module.walk() if isinstance(op, ComputeOp)]
-        quantized = any(is_narrow(tensor_type(value).dtype) for op in ops for value in op.operands)
-        if quantized and not Settings.of(module).strict_float:
+        quantized = quantizes(module)
+        narrow = any(is_narrow(tensor_type(value).dtype) for op in ops for value in op.operands)
+        if narrow and not Settings.of(module).strict_float:
             lowering = _Lowering(self.fixed_point)
             for op in ops:
                 lowering.visit(op)
             erase_dead(module)
+        if quantized:
+            record_float_nodes(module)
 
 
 class _Formula(NamedTuple):

@@ -22,10 +22,10 @@ def integer_reduction(total: Expr, space: Workspace) -> Expr | None:
     """What to use in place of the reduction: a load of its integer result, scaled if it was a float."""
     guard, term = scalar.guarded_term(total)
     axes = total.args[1:]
-    if total.dtype is I32:
-        narrow = term.op == "mul" and all(max(-a.lo, a.hi) <= _WIDEST_FACTOR for a in term.args)
-        found = _sum(axes, guard, term, space) if narrow and total.attr == "add" else None
-        return None if found is None else scalar.cast(found, I32)
+    if total.dtype in (I32, I64):
+        small = (_narrowed(a).dtype is I32 and max(-a.lo, a.hi) <= _WIDEST_FACTOR for a in term.args)
+        found = _sum(axes, guard, term, space) if term.op == "mul" and all(small) and total.attr == "add" else None
+        return None if found is None else scalar.cast(found, total.dtype)
     form = linear(term)
     if form is None or form.single is None or not form.single[1].vars.isdisjoint(axes) or is_constant(term):
         return None

@@ -32,8 +32,9 @@ def _is_quick(op: Operation) -> bool:
     return isinstance(op, ConstantOp | tensor.ComputeOp | tensor.CheckOp)
 
 
-def _is_weight(value: SSAValue) -> bool:
-    return isinstance(value.type, TensorType) and value.type.dtype.is_integer and value.type.dtype.bits in (8, 16)
+def dequantizes_weight(op: Operation) -> bool:
+    own = op.operands[0].type if isinstance(op, OnnxOp) and op.op_type == "DequantizeLinear" else None
+    return isinstance(own, TensorType) and own.dtype.is_integer and own.dtype.bits <= 16
 
 
 def _is_closed(op: Operation) -> bool:
@@ -62,7 +63,7 @@ class FoldConstants(Pass):
                 continue
             if any(constant_of(operand) is None for operand in op.operands) or not _is_closed(op):
                 continue
-            if isinstance(op, OnnxOp) and op.op_type == "DequantizeLinear" and _is_weight(op.operands[0]):
+            if dequantizes_weight(op):
                 continue
             grows = _bytes(op.result_types) - _bytes(operand.type for operand in set(op.operands))
             if grows > self.growth and not (isinstance(op, OnnxOp) and op.op_type == "Constant"):

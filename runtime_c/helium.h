@@ -68,12 +68,37 @@ STRATA_INLINE strata_f32v strata_fma_f32v(strata_f32v a, strata_f32v b, strata_f
     return (strata_f32v)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 
+/* Defines a comparison. GCC 12 does C's own lane by lane, and can then lose all lanes but the first. The operands change
+ * places because Helium's "less than" is true for NaN. */
+#define STRATA_HELIUM_COMPARE(name, test, vector, own) \
+    STRATA_INLINE strata_i32v name(vector a, vector b) { \
+        return (strata_i32v)vpselq_s32(vdupq_n_s32(-1), vdupq_n_s32(0), test((own)b, (own)a)); \
+    }
+
+STRATA_HELIUM_COMPARE(strata_lt_f32v, vcmpgtq_f32, strata_f32v, float32x4_t)
+
+STRATA_HELIUM_COMPARE(strata_le_f32v, vcmpgeq_f32, strata_f32v, float32x4_t)
+
+STRATA_HELIUM_COMPARE(strata_eq_f32v, vcmpeqq_f32, strata_f32v, float32x4_t)
+
+STRATA_HELIUM_COMPARE(strata_lt_i32v, vcmpgtq_s32, strata_i32v, int32x4_t)
+
+STRATA_HELIUM_COMPARE(strata_le_i32v, vcmpgeq_s32, strata_i32v, int32x4_t)
+
+STRATA_HELIUM_COMPARE(strata_eq_i32v, vcmpeqq_s32, strata_i32v, int32x4_t)
+
+STRATA_INLINE strata_i32v strata_nan_f32v(strata_f32v x) { return (INT32_C(0x7f800000) - ((strata_i32v)x & INT32_MAX)) >> 31; }
+
+STRATA_INLINE strata_f32v strata_f32v_from_i32v(strata_i32v x) { return (strata_f32v)vcvtq_f32_s32((int32x4_t)x); }
+
+/* Towards zero, saturating, and NaN as 0. */
+STRATA_INLINE strata_i32v strata_i32v_from_f32v(strata_f32v x) { return (strata_i32v)vcvtq_s32_f32((float32x4_t)x); }
+
 /* a > b ? a : b, so b where either is NaN. */
 STRATA_INLINE strata_f32v strata_greater_f32v(strata_f32v a, strata_f32v b) {
     return (strata_f32v)vpselq_f32((float32x4_t)a, (float32x4_t)b, vcmpgtq_f32((float32x4_t)a, (float32x4_t)b));
 }
 
-/* Helium's own "less than" is true for NaN. */
 STRATA_INLINE strata_f32v strata_lesser_f32v(strata_f32v a, strata_f32v b) {
     return (strata_f32v)vpselq_f32((float32x4_t)a, (float32x4_t)b, vcmpgtq_f32((float32x4_t)b, (float32x4_t)a));
 }

@@ -42,6 +42,23 @@ STRATA_INLINE void strata_store_i32v(int32_t *p, strata_i32v v, ptrdiff_t n) {
     strata_store_f32v((float *)(void *)p, (strata_f32v)v, n);
 }
 
+/* Defines a comparison. */
+#define STRATA_COMPARE(name, sign, vector) STRATA_INLINE strata_i32v name(vector a, vector b) { return a sign b; }
+
+STRATA_COMPARE(strata_lt_f32v, <, strata_f32v)
+
+STRATA_COMPARE(strata_le_f32v, <=, strata_f32v)
+
+STRATA_COMPARE(strata_eq_f32v, ==, strata_f32v)
+
+STRATA_COMPARE(strata_lt_i32v, <, strata_i32v)
+
+STRATA_COMPARE(strata_le_i32v, <=, strata_i32v)
+
+STRATA_COMPARE(strata_eq_i32v, ==, strata_i32v)
+
+STRATA_INLINE strata_i32v strata_nan_f32v(strata_f32v x) { return x != x; }
+
 STRATA_INLINE strata_i32v strata_select_i32v(strata_i32v mask, strata_i32v a, strata_i32v b) { return (mask & a) | (~mask & b); }
 
 STRATA_INLINE strata_f32v strata_select_f32v(strata_i32v mask, strata_f32v a, strata_f32v b) {
@@ -50,11 +67,11 @@ STRATA_INLINE strata_f32v strata_select_f32v(strata_i32v mask, strata_f32v a, st
 
 /* These pass NaN on. Where a is a literal, the test for it folds away. */
 STRATA_INLINE strata_f32v strata_max_f32v(strata_f32v a, strata_f32v b) {
-    return (strata_f32v)((strata_i32v)strata_greater_f32v(a, b) | (a != a));
+    return (strata_f32v)((strata_i32v)strata_greater_f32v(a, b) | strata_nan_f32v(a));
 }
 
 STRATA_INLINE strata_f32v strata_min_f32v(strata_f32v a, strata_f32v b) {
-    return (strata_f32v)((strata_i32v)strata_lesser_f32v(a, b) | (a != a));
+    return (strata_f32v)((strata_i32v)strata_lesser_f32v(a, b) | strata_nan_f32v(a));
 }
 
 STRATA_INLINE strata_i32v strata_max_i32v(strata_i32v a, strata_i32v b) { return strata_select_i32v(a > b, a, b); }
@@ -85,10 +102,10 @@ STRATA_INLINE strata_i32v strata_mul_high_i32v(strata_i32v a, strata_i32v b) {
 
 /* A shift by the width or more, or by less than nothing, shifts all bits out. */
 STRATA_INLINE strata_i32v strata_shl_i32v(strata_i32v a, strata_i32v n) {
-    return (strata_i32v)((strata_u32v)a << (strata_u32v)(n & 31)) & ((strata_u32v)n < 32);
+    return (strata_i32v)((strata_u32v)a << (strata_u32v)(n & 31)) & strata_eq_i32v(n & 31, n);
 }
 
-STRATA_INLINE strata_i32v strata_shr_i32v(strata_i32v a, strata_i32v n) { return a >> ((n | ((strata_u32v)n > 31)) & 31); }
+STRATA_INLINE strata_i32v strata_shr_i32v(strata_i32v a, strata_i32v n) { return a >> ((n | ~strata_eq_i32v(n & 31, n)) & 31); }
 
 /* A vector of narrower integers is held in 32-bit lanes, of which only the low bits count. */
 STRATA_INLINE strata_i32v strata_i32v_from_i8v(strata_i32v x) { return ((x & 0xff) ^ 0x80) - 0x80; }

@@ -11,7 +11,7 @@ STRATA_INLINE strata_f32v strata_polynomial_f32v(strata_f32v x, const float *coe
 STRATA_INLINE strata_f32v strata_exp_f32v(strata_f32v x) {
     const float series[] = {0.0013814602f, 0.008368716f, 0.04166839f, 0.16666521f, 0.49999994f, 1.0f, 1.0f};
     const strata_f32v magic = strata_splat_f32v(12582912.0f); /* adding it leaves a rounded integer in the low bits */
-    const strata_i32v vanishes = x < -104.0f;                 /* taken apart, since underflow is slow on some cores */
+    const strata_i32v vanishes = strata_lt_f32v(x, strata_splat_f32v(-104.0f)); /* underflow is slow on some cores */
     x = strata_lesser_f32v(strata_splat_f32v(89.0f), (strata_f32v)((strata_i32v)x & ~vanishes));
     const strata_f32v shifted = strata_fma_f32v(x, strata_splat_f32v(1.44269504f), magic), n = shifted - magic;
     const strata_f32v coarse = strata_fma_f32v(n, strata_splat_f32v(-0.693147182f), x);
@@ -33,7 +33,8 @@ STRATA_INLINE strata_f32v strata_erf_f32v(strata_f32v x) {
     const float outer[] = {0.00018413161f, -0.0029261184f, 0.021753797f, -0.10293443f, -0.6383393f, -1.1269743f, -0.00036927048f};
     const strata_f32v a = strata_lesser_f32v(strata_splat_f32v(4.0f), strata_abs_f32v(x));
     const strata_f32v tail = 1.0f - strata_exp_f32v(strata_polynomial_f32v(a, outer, 7));
-    return strata_signed_f32v(strata_select_f32v(a < 1.0f, a * strata_polynomial_f32v(a * a, inner, 7), tail), x);
+    const strata_i32v near = strata_lt_f32v(a, strata_splat_f32v(1.0f));
+    return strata_signed_f32v(strata_select_f32v(near, a * strata_polynomial_f32v(a * a, inner, 7), tail), x);
 }
 
 /* tanh(x) = x + x^3 P(x^2) up to 0.625, and 1 - 2 / (exp(2x) + 1) from there. */
@@ -41,5 +42,6 @@ STRATA_INLINE strata_f32v strata_tanh_f32v(strata_f32v x) {
     const float inner[] = {-0.0057170456f, 0.020650588f, -0.053743497f, 0.13331491f, -0.33333284f};
     const strata_f32v a = strata_abs_f32v(x), square = a * a;
     const strata_f32v small = strata_fma_f32v(a * square, strata_polynomial_f32v(square, inner, 5), a);
-    return strata_signed_f32v(strata_select_f32v(a < 0.625f, small, 1.0f - 2.0f / (strata_exp_f32v(a + a) + 1.0f)), x);
+    const strata_i32v near = strata_lt_f32v(a, strata_splat_f32v(0.625f));
+    return strata_signed_f32v(strata_select_f32v(near, small, 1.0f - 2.0f / (strata_exp_f32v(a + a) + 1.0f)), x);
 }

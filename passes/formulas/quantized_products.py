@@ -10,9 +10,9 @@ from onnx_strata.dialects import index
 from onnx_strata.dialects.dtypes import F32, I32, I64, DType
 from onnx_strata.dialects.expr import Dim
 from onnx_strata.passes.formulas.convolution import conv
-from onnx_strata.passes.formulas.language import Tensor, elementwise, require, require_shape, size
+from onnx_strata.passes.formulas.language import Tensor, cast, elementwise, require, require_shape, size
 from onnx_strata.passes.formulas.linear import matmul
-from onnx_strata.passes.formulas.quantization import centre, dequantize_element, dynamic_quantize
+from onnx_strata.passes.formulas.quantization import centre, dynamic_quantize
 from onnx_strata.passes.formulas.quantized_layers import channels_first, channels_restored, per_tensor, requantize
 from onnx_strata.passes.formulas.registry import lowers
 
@@ -28,7 +28,7 @@ def _centred(q: Tensor, zero_point: Tensor | None) -> Tensor:
 def _rescaled(total: Tensor, scale: Tensor) -> Tensor:
     """A sum of products as float32. `scale` is the product of its operands' scales."""
     scale.require_broadcasts_to(total.shape)
-    return elementwise(lambda v, step: dequantize_element(v, step, None), total, scale)
+    return elementwise(lambda v, step: cast(v, F32) * cast(step, F32), total, scale)
 
 
 def _per_row(p: Any) -> Any:

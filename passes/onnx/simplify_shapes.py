@@ -15,6 +15,7 @@ from onnx_strata.dialects.onnx import OnnxOp, is_op, opsets_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType, dims_of
 from onnx_strata.passes.base import Pass, erase_dead, replace
+from onnx_strata.passes.fold_constants import dequantizes_weight
 from onnx_strata.passes.formulas.builder import SMALL
 from onnx_strata.passes.isolated import trace_alone
 
@@ -44,7 +45,7 @@ class SimplifyShapes(Pass):
             known = all(isinstance(operand.owner, ConstantOp | ShapeOp) for operand in op.operands)
             if not own.is_static or own.capacity > SMALL or not (known or is_op(op, "Shape", "Size")):
                 continue
-            if not (traced := trace_alone(op, settings, opsets)):
+            if dequantizes_weight(op) or not (traced := trace_alone(op, settings, opsets)):
                 continue
             builder, (result,) = traced
             checks = [step.bound()[0] for step in builder.block.ops if isinstance(step, tensor.CheckOp)]

@@ -8,9 +8,8 @@ import pytest
 
 import onnx_strata
 from node_lists import integers, model_of, normal
-from support import HOST_TARGETS, load, run_onnx_runtime
+from support import BOARD_TARGETS, HOST_TARGETS, load, require_board, run_onnx_runtime
 
-BOARDS = ["cortex-m4", "cortex-m55"]
 TYPES = [np.int8, np.uint8, np.int16]
 
 
@@ -44,9 +43,8 @@ class Layers:
         count, limits = shape[axis], np.iinfo(dtype)
         codes = self.constant(integers(int(limits.min), int(limits.max) + 1, *shape, dtype=dtype))
         scales = self.constant(np.float32(np.exp(normal(count) / 4) / 100 / np.sqrt(np.prod(shape) / count)))
-        return self.node(
-            f"DequantizeLinear<axis={axis}>({codes}, {scales}, {self.constant(np.full(count, zero, dtype))})"
-        )
+        zeros = self.constant(np.full(count, zero, dtype))
+        return self.node(f"DequantizeLinear<axis={axis}>({codes}, {scales}, {zeros})")
 
     def bias(self, count):
         codes = self.constant(integers(-9000, 9000, count, dtype=np.int32))
@@ -126,10 +124,9 @@ def test_each_layer_is_within_a_step(family, dtype):
 @FAMILIES
 @pytest.mark.parametrize("dtype", TYPES)
 def test_boards_give_the_same_bits_as_generic(family, dtype):
-    require_board_tools()
     model, feeds = built(family, dtype)
     expected = load(model).run(None, feeds)
-    for target, goal in [*((board, "speed") for board in BOARDS), (BOARDS[dtype is np.int8], "size")]:
+    for target, goal in [*((board, "speed") for board in BOARD_TARGETS), (BOARD_TARGETS[dtype is np.int8], "size")]:
         for ours, theirs in zip(load(model, target, optimize=goal).run(None, feeds), expected, strict=True):
             np.testing.assert_array_equal(ours, theirs, target)
 
@@ -137,7 +134,7 @@ def test_boards_give_the_same_bits_as_generic(family, dtype):
 @FAMILIES
 @pytest.mark.parametrize("dtype", TYPES)
 def test_a_cortex_m0_needs_no_floating_point(family, dtype, tmp_path):
-    require_board_tools()
+    require_board()
     program = onnx_strata.compile(built(family, dtype)[0])
     assert program.summary.float_nodes == ()
     program.write(tmp_path / "net.c")

@@ -16,7 +16,7 @@ from xdsl.ir import SSAValue
 
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import Node, constant_of
-from onnx_strata.dialects.dtypes import F32, I32
+from onnx_strata.dialects.dtypes import F32, I32, I64
 from onnx_strata.dialects.expr import Expr, find, rewrite, substitute, walk
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.tensor import ComputeOp
@@ -123,7 +123,12 @@ class _Lowering:
         if sum(1 for _ in walk([value])) > _LARGEST_FORMULA:
             return False
         data = [load for load in find([value], "load") if constant_of(load.attr) is None]
-        return not data or (value.dtype in (F32, I32) and all(load.dtype.is_integer for load in data))
+        return not data or (value.dtype in (F32, I32, I64) and all(self._is_quantized(load, value) for load in data))
+
+    def _is_quantized(self, load: Expr, value: Expr) -> bool:
+        """Other arithmetic in 64 bits is left alone."""
+        small = is_narrow(load.dtype) or load.attr in self.magnitudes
+        return load.dtype.is_integer and (small or value.dtype is not I64)
 
     def _quantize(self, op: ComputeOp, write: Expr, value: Expr, space: Workspace) -> None:
         if value.op != "cast" or value.args[0].dtype is not F32 or find([value], "reduce"):

@@ -41,6 +41,8 @@ def integer_reduction(total: Expr, space: Workspace) -> Expr | None:
 
 def _extreme(op: str, axes: Sequence[Expr], guard: Expr, integer: Expr, space: Workspace) -> Expr | None:
     """The result keeps its operand's narrow type. Where there is nothing to compare, it is that type's limit."""
+    if integer.op == "select" and integer.args[0] is guard:  # the mask of its load
+        integer = integer.args[1]
     core, offset = split_offset(integer, lambda expr: expr.vars.isdisjoint(axes))
     if core.op != "cast" or not is_narrow(dtype := core.args[0].dtype) or dtype.is_packed:
         return None

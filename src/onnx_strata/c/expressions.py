@@ -154,7 +154,7 @@ def _primitive(expr: Expr, args: Sequence[Spelling]) -> Spelling:
         return _call(f"strata_{op}", args)
     if op in ("real", "imag"):
         return f"{bound(args[0], ATOM)}.{op}", ATOM
-    if op in _COMPARISONS:
+    if op in _COMPARISONS and dtype.lanes == 1:
         args = [_call("strata_compare", args), ("0", ATOM)] if dtype.kind == "string" else args
         return f"{bound(args[0], 4)} {_COMPARISONS[op]} {bound(args[1], 4)}", 3
     if dtype is BOOL:

@@ -17,9 +17,14 @@
 #endif
 #endif
 
-STRATA_INLINE strata_f32v strata_load_first_f32v(const float *p, ptrdiff_t n) { return (strata_f32v)vldrwq_z_f32(p, vctp32q((uint32_t)n)); }
+/* These move bytes, since they serve int32 too and the compiler takes an intrinsic's element type for the memory's. */
+STRATA_INLINE strata_f32v strata_load_first_f32v(const float *p, ptrdiff_t n) {
+    return (strata_f32v)vldrbq_z_u8((const uint8_t *)p, vctp32q((uint32_t)n));
+}
 
-STRATA_INLINE void strata_store_first_f32v(float *p, strata_f32v v, ptrdiff_t n) { vstrwq_p_f32(p, (float32x4_t)v, vctp32q((uint32_t)n)); }
+STRATA_INLINE void strata_store_first_f32v(float *p, strata_f32v v, ptrdiff_t n) {
+    vstrbq_p_u8((uint8_t *)p, (uint8x16_t)v, vctp32q((uint32_t)n));
+}
 
 /* Defines the widening load and the narrowing store of an element type. */
 #define STRATA_NARROW(load, store, element, width, kind, vector) \

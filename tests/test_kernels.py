@@ -1,11 +1,22 @@
-"""The tuned kernels on shapes that leave tails and borders, against ONNX Runtime, on every target that runs here."""
+"""The tuned kernels on shapes that leave tails and borders, against ONNX Runtime, on every target."""
 
 import random
 
 import numpy as np
 import pytest
 
-from support import HOST_TARGETS, assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
+from support import (
+    BOARD_TARGETS,
+    HOST_TARGETS,
+    assert_matches,
+    assert_same,
+    load,
+    parse,
+    random_inputs,
+    run_onnx_runtime,
+)
+
+TARGETS = HOST_TARGETS + BOARD_TARGETS
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -28,7 +39,7 @@ def test_convolutions(seed):
         b=(filters * group,),
         last=(rng.choice([2, 20]), filters * group, *[1] * rank),
     )
-    assert_matches(model, targets=HOST_TARGETS)
+    assert_matches(model, targets=TARGETS)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +59,7 @@ def test_matrix_products(a, b, constant):
     shapes = {"a": a, "b": b}
     inputs = ", ".join(f"float{list(shape)} {name}" for name, shape in shapes.items() if name != constant)
     weights = {constant: shapes[constant]} if constant else {}
-    assert_matches(parse(f"({inputs}) => (float y) {{ y = MatMul(a, b) }}", **weights), targets=HOST_TARGETS)
+    assert_matches(parse(f"({inputs}) => (float y) {{ y = MatMul(a, b) }}", **weights), targets=TARGETS)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +88,7 @@ def test_rows_and_elementwise(body):
         "pads": [0, 0, 2, 0, 0, 3],
         "mask": np.arange(37) % 3 > 0,
     }
-    assert_matches(parse(f"(float[3,21,37] x) => (float y) {{ {body} }}", **constants), targets=HOST_TARGETS)
+    assert_matches(parse(f"(float[3,21,37] x) => (float y) {{ {body} }}", **constants), targets=TARGETS)
 
 
 def test_channel_shuffle_concat_and_residual():
@@ -99,7 +110,7 @@ def test_channel_shuffle_concat_and_residual():
         groups=[1, 3, 10, 9, 9],
         plain=[1, 30, 9, 9],
     )
-    assert_matches(model, targets=HOST_TARGETS)
+    assert_matches(model, targets=TARGETS)
 
 
 ATTENTION = """(int64[batch,seq] ids) => (float y) {
@@ -122,7 +133,7 @@ ATTENTION = """(int64[batch,seq] ids) => (float y) {
 }"""
 
 
-@pytest.mark.parametrize("target", HOST_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_attention_at_every_size_within_its_bounds(target):
     w = np.random.default_rng(2).standard_normal((40, 40), np.float32) / 8
     model = parse(ATTENTION, table=(5, 40), w=w, scale=(40,), zero=[0], two=[2], heads=[2, 20])
@@ -132,7 +143,7 @@ def test_attention_at_every_size_within_its_bounds(target):
         assert_same(session.run(None, feeds), run_onnx_runtime(model, feeds))
 
 
-@pytest.mark.parametrize("target", HOST_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_convolutions_at_every_size_within_their_bounds(target):
     model = parse(
         """(float[1,3,h,w] x) => (float y) {
@@ -149,7 +160,7 @@ def test_convolutions_at_every_size_within_their_bounds(target):
         assert_same(session.run(None, feeds), run_onnx_runtime(model, feeds))
 
 
-@pytest.mark.parametrize("target", HOST_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_nan_and_infinity_pass_through(target):
     model = parse(
         "(float[19] x) => (float r, float c, float e, float t) { r = Relu(x) c = Min(x, k) e = Exp(x) t = Tanh(x) }",

@@ -148,6 +148,8 @@ class _BlockLowering:
 
     @staticmethod
     def _start(op: Operation, position: int) -> SSAValue | None:
+        if isinstance(op, tensor.LoopOp) and op.initial[position].type == op.result_types[position]:
+            return op.initial[position]
         return op.destination(position) if isinstance(op, tensor.ComputeOp | tensor.RoutineOp) else None
 
     def _is_expendable(self, value: SSAValue, op: Operation) -> bool:

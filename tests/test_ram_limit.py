@@ -1,4 +1,4 @@
-"""`--ram-limit`: any run of ops gives the same values in strips, and the limit is met or refused with one that can be."""
+"""`--ram-limit`: any run of ops gives the same values in strips, and a refusal gives a limit that can be met."""
 
 import random
 import re

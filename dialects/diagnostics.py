@@ -37,6 +37,14 @@ class NeedsValueError(CompileError):
     inputs: tuple[str, ...] = ()
 
 
+class MismatchError(CompileError):
+    """The C does not give the expected results. `lines` are the program's summary and the comparison."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self.lines = list(lines)
+        super().__init__("the C does not give the expected results", note="\n".join(self.lines))
+
+
 class Status(IntEnum):
     """What the generated entry function returns. The numbers are part of the C interface."""
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnx_strata.dialects.diagnostics import MismatchError
 from onnx_strata.tools.arguments import (
     Exit,
     add_model_flags,
@@ -42,6 +43,10 @@ def _parser() -> argparse.ArgumentParser:
     checks.add_argument(
         "--test-data", type=Path, metavar="DIR", help="build the C, and compare it with ONNX-layout test data"
     )
+    checks.add_argument(
+        "--testbench", action="store_true", help="also write a main with test vectors, for the host or a board"
+    )
+    checks.add_argument("--report", type=Path, metavar="FILE.json", help="write the costs, kernels and memory plan")
     return parser
 
 
@@ -68,38 +73,34 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _compile(args: argparse.Namespace) -> int:
-    from onnx_strata.dialects.settings import Settings
-    from onnx_strata.model_file import read_model
-    from onnx_strata.plugins import load_plugins
-    from onnx_strata.program import compile, prepare
-    from onnx_strata.verification import verify
+    from onnx_strata.program import compile
+    from onnx_strata.report import require_report_suffix
 
-    options = model_options(args)
-    with Progress() as progress:
-        model = read_model(args.model)
-        program = compile(model, progress=progress, **options, **pipeline_options(args))
-        lines, agrees = list[str](), True
-        if args.verify or args.test_data:
-            progress("build and verify")
-            shapes = options.get("dims"), options.get("input_shapes")
-            unoptimised = lambda: prepare(model, Settings.of(program.module), *shapes)[0]  # noqa: E731
-            with load_plugins(args.load_plugin):
-                lines, agrees = verify(program, model, unoptimised, args.verify, args.test_data)
-        progress("write")
-        files = program.write(args.output or f"{args.model.stem}.c") if agrees else []
+    if args.report:
+        require_report_suffix(args.report)
+    options = model_options(args) | pipeline_options(args)
+    options |= {key: getattr(args, key) for key in ("verify", "test_data", "testbench")}
+    try:
+        with Progress() as progress:
+            program = compile(args.model, progress=progress, **options)
+            progress("write")
+            files = program.write(args.output or f"{args.model.stem}.c")
+            files += [program.write_report(args.report)] if args.report else []
+    except MismatchError as error:
+        print(*error.lines, sep="\n")
+        print(f"error: {args.model}: {error.message}, so nothing was written", file=sys.stderr)
+        return Exit.MISMATCH
     for note in program.notes:
         print(f"note: {note}", file=sys.stderr)
-    print(*[f"wrote {', '.join(map(str, files))}"] * agrees, program.summary, *lines, sep="\n")
-    if not agrees:
-        print(f"error: {args.model}: the C does not give the expected results, so nothing was written", file=sys.stderr)
-    return Exit.OK if agrees else Exit.MISMATCH
+    print(f"wrote {', '.join(map(str, files))}", program.summary, *program.verification, sep="\n")
+    return Exit.OK
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    if args.check and (args.verify or args.test_data):
-        parser.error("--check builds nothing, so it cannot go with --verify or --test-data")
+    if args.check and (args.verify or args.test_data or args.testbench or args.report):
+        parser.error("--check builds nothing, so it cannot go with --verify, --test-data, --testbench or --report")
     return int(run_command(lambda: _check(args) if args.check else _compile(args)))
 
 

@@ -12,4 +12,5 @@ SECTIONS
     .bss (NOLOAD) : { board_bss = .; *(.bss .bss.* COMMON) board_bss_end = .; } > RAM
     .noinit (NOLOAD) : { *(.noinit) } > RAM
     end = ALIGN(8); /* where the C library's heap starts */
+    board_heap_limit = ORIGIN(RAM) + LENGTH(RAM);
 }

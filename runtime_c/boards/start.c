@@ -1,4 +1,5 @@
 /* Start-up for QEMU's MPS boards. It calls main, whose files, output and exit status go through semihosting. */
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,9 +9,11 @@
 int main(void);
 void initialise_monitor_handles(void);
 void board_reset(void);
+void *_sbrk(ptrdiff_t bytes);
 
 /* From the linker script. */
 extern char board_data[], board_data_end[], board_data_image[], board_bss[], board_bss_end[];
+extern char end[], board_heap_limit[];
 extern uint32_t board_stack_limit[], board_stack_top[];
 
 enum { NANOSECONDS_PER_INSTRUCTION = 128, EXIT_FAULT = 70 };
@@ -54,6 +57,14 @@ __attribute__((naked)) uint32_t board_stack_used(void) {
     __asm__("ldr r0, =board_stack_limit\n ldr r1, =0xA5C3965A\n mov r2, sp\n"
             "1: ldr r3, [r0]\n cmp r3, r1\n bne 2f\n adds r0, #4\n cmp r0, r2\n blo 1b\n"
             "2: subs r0, r2, r0\n bx lr\n .ltorg");
+}
+
+/* fopen needs a heap, and the C library's own takes the stack to lie above it. */
+void *_sbrk(ptrdiff_t bytes) {
+    static char *top = end;
+    if (bytes > board_heap_limit - top) return (void *)-1;
+    top += bytes;
+    return top - bytes;
 }
 
 __attribute__((noinline)) static void start(void) {

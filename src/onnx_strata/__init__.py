@@ -9,16 +9,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
+    from onnx_strata.dialects.diagnostics import CompileError, MismatchError, RunError, Status
     from onnx_strata.evaluator import Evaluator
     from onnx_strata.graph_builder import GraphBuilder
     from onnx_strata.program import Program, compile
     from onnx_strata.session import Session
 
-__all__ = ["CompileError", "Evaluator", "GraphBuilder", "Program", "RunError", "Session", "Status", "compile"]
+__all__ = [
+    "CompileError",
+    "Evaluator",
+    "GraphBuilder",
+    "MismatchError",
+    "Program",
+    "RunError",
+    "Session",
+    "Status",
+    "compile",
+]
 
 _HOMES = {
     "CompileError": "dialects.diagnostics",
+    "MismatchError": "dialects.diagnostics",
     "RunError": "dialects.diagnostics",
     "Status": "dialects.diagnostics",
     "Evaluator": "evaluator",

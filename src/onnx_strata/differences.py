@@ -33,6 +33,9 @@ class Drift(NamedTuple):
     largest: float
     mean: float
 
+    def allowed(self) -> tuple[float, float]:
+        return _DRIFT_MARGIN * self.largest, _DRIFT_MARGIN * self.mean
+
 
 NO_DRIFTS: Mapping[str, Drift] = MappingProxyType({})
 
@@ -66,7 +69,7 @@ def compare(actual: Any, expected: Any, drift: Drift | None = None) -> Differenc
     if strict.agrees or drift is None:
         return strict
     errors = errors_of(actual, expected)
-    largest, mean = (_DRIFT_MARGIN * figure for figure in drift)
+    largest, mean = drift.allowed()
     return Difference(
         bool(errors.max() <= largest and errors.mean() <= mean),
         f"largest error {errors.max():.3g}, mean {errors.mean():.3g} (rounding ties allow {largest:.3g}, {mean:.3g})",

@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.c.interface import Interface
 from onnx_strata.c.printer import print_c, used_weights
+from onnx_strata.c.testbench import Testbench, print_testbench
 from onnx_strata.c.weights import INLINE_LIMIT, weights_mode
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import graph_of
-from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.dialects.diagnostics import CompileError, MismatchError, suggest
 from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.files import write_files
@@ -30,6 +32,7 @@ from onnx_strata.passes.pipeline import default_pipeline, require_lowered
 from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
 from onnx_strata.pipeline_text import Insertions, PipelineLike, edit_pipeline, parse_pipeline
 from onnx_strata.plugins import PathLike, load_installed_formulas, load_plugins
+from onnx_strata.report import make_report, require_report_suffix, write_report
 from onnx_strata.session import Session
 from onnx_strata.statistics import costs_of
 
@@ -50,7 +53,8 @@ class Summary:
 
     def __str__(self) -> str:
         return (
-            f"arena {self.arena_bytes} bytes, weights {self.weight_bytes} bytes, {self.multiply_adds} multiply-adds, "
+            f"arena {self.arena_bytes} bytes, weights {self.weight_bytes} bytes, "
+            f"{self.multiply_adds} multiply-adds, "
             f"{self.kernels} kernel{'s' * (self.kernels != 1)} in {self.calls} call{'s' * (self.calls != 1)}"
         ) + f"\nin floating point: {', '.join(self.float_nodes)}" * bool(self.float_nodes)
 
@@ -61,6 +65,8 @@ class Program:
     def __init__(self, module: ModuleOp, notes: Sequence[str] = ()) -> None:
         self.module = module
         self.notes = list(notes)
+        self.verification: list[str] = []
+        self._testbench: Testbench | None = None
         settings = Settings.of(module)
         if settings.weights == "auto":
             mode = weights_mode(used_weights(loop.program_of(module)), settings)
@@ -77,11 +83,22 @@ class Program:
         return Summary(arena, *counts, float_nodes=float_nodes(self.module))
 
     def write(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Writes the C file, and beside it the header and any file of weights. Returns their paths."""
+        """Writes the C file, and beside it the header, any file of weights and any testbench. Returns their paths."""
         target = Path(path)
         if target.suffix != ".c":
             raise CompileError(f"the output file must end in .c, and '{target}' does not")
-        return write_files(target.parent, print_c(self.module, target.stem))
+        files = print_c(self.module, target.stem)
+        if self._testbench:
+            files |= print_testbench(self.module, self._testbench, target.stem)
+        return write_files(target.parent, files)
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What `--report` writes."""
+        return make_report(self.module, self.notes)
+
+    def write_report(self, path: PathLike) -> Path:
+        return write_report(self.report, Path(path))
 
     def load(self, cflags: Sequence[str] = ()) -> Session:
         """Builds the C and loads it: here, or for a Cortex-M on its board in QEMU. `cflags` go to the C compiler."""
@@ -134,6 +151,10 @@ def compile(
     io_in_arena: bool = False,
     ram_limit: int | None = None,
     profile: bool = False,
+    verify: bool = False,
+    test_data: PathLike | None = None,
+    testbench: bool = False,
+    report: PathLike | None = None,
     plugins: PathLike | Sequence[PathLike] = (),
     pass_pipeline: PipelineLike | None = None,
     insert_pass_before: Insertions = (),
@@ -158,20 +179,36 @@ def compile(
         max_sequence=max_sequence,
     )
     settings = with_bounds(settings, max_extent)
-    report = progress or (lambda _: None)
+    if report is not None:
+        require_report_suffix(Path(report))
+    announce, data = progress or (lambda _: None), None if test_data is None else Path(test_data)
     with load_plugins(plugins) as registry:
         passes = (
             default_pipeline(settings.machine) if pass_pipeline is None else parse_pipeline(pass_pipeline, registry)
         )
         passes = edit_pipeline(passes, registry, insert_pass_before, insert_pass_after, disable_pass)
-        report("import")
+        announce("import")
         source = model if isinstance(model, ModelFile) else read_model(model)
         module, notes = prepare(source, settings, dims, input_shapes)
+        unoptimised = lambda: prepare(source, settings, dims, input_shapes)[0]  # noqa: E731
         with reported_in(source.path):
-            manager = PassManager(passes, [_Progress(report)], registry.files)
-            manager.run(module, lambda: prepare(source, settings, dims, input_shapes)[0])
-    require_lowered(module)
-    return Program(module, notes)
+            manager = PassManager(passes, [_Progress(announce)], registry.files)
+            manager.run(module, unoptimised)
+        require_lowered(module)
+        program = Program(module, notes)
+        if verify or data or testbench:
+            from onnx_strata import verification  # it builds on this module
+        if verify or data:
+            announce("build and verify")
+            program.verification, agrees = verification.verify(program, source, unoptimised, verify, data)
+            if not agrees:
+                raise MismatchError([str(program.summary), *program.verification])
+        if testbench:
+            announce("testbench")
+            program._testbench = verification.make_testbench(program, source, unoptimised, data)
+    if report is not None:
+        program.write_report(report)
+    return program
 
 
 @dataclass

@@ -12,13 +12,14 @@ import onnx
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.board import TooLargeError
+from onnx_strata.c.testbench import Limits, Testbench, Vector
 from onnx_strata.declared_types import declared_dims
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import Port
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import OptionalType
-from onnx_strata.differences import Difference, Drift, compare, first_divergence, logit_differences
+from onnx_strata.differences import Difference, Drift, compare, first_divergence, logit_differences, tolerance_of
 from onnx_strata.draws import drawn_values
 from onnx_strata.model_file import ModelFile
 from onnx_strata.program import Program
@@ -239,10 +240,10 @@ class _Intermediates:
             yield f"no node's C differs from its formula{' or from ONNX Runtime' * bool(peer)}; check the expected data"
 
 
-def verify(
+def _batches(
     program: Program, model: ModelFile, unoptimised: Callable[[], ModuleOp], random: bool, test_data: Path | None
-) -> tuple[list[str], bool]:
-    """Runs the program on random inputs, test data, or both. Returns a report's lines, and whether all agree."""
+) -> list[tuple[str, list[Sample]]]:
+    """Samples, each list with the name of what gave its expected outputs."""
     entry, batches = loop.program_of(program.module), []
     if test_data is not None:
         stored = list(map(_stored_as, entry.outputs, model.proto.graph.output))
@@ -254,6 +255,31 @@ def verify(
         ]
         words = words_of(model.proto, Settings.of(program.module).max_string)
         batches.append(choose_reference(entry.inputs, candidates, words))
+    return batches
+
+
+def make_testbench(
+    program: Program, model: ModelFile, unoptimised: Callable[[], ModuleOp], test_data: Path | None
+) -> Testbench:
+    """The test data or else random samples, with the limits of `verify`. The compiled C has no part in it."""
+    ((source, samples),) = _batches(program, model, unoptimised, test_data is None, test_data)
+    draws, vectors = _Draws(program, unoptimised), []
+    intermediates, outputs = _Intermediates(program, model, draws), loop.program_of(program.module).outputs
+    for sample in map(draws.redrawn, samples):
+        drifts, limits = intermediates.drifts(sample.feeds), []
+        for name, own in outputs:
+            dtype = own.parts()[""].dtype
+            share = tolerance_of(dtype) if dtype.kind in ("float", "complex") else 0
+            limits.append(Limits(share, *drifts.get(name, Drift(0, 0)).allowed()))
+        vectors.append(Vector(*sample, limits))
+    return Testbench(source + ", and the interpreter for random draws" * bool(draws.notes(samples)), vectors)
+
+
+def verify(
+    program: Program, model: ModelFile, unoptimised: Callable[[], ModuleOp], random: bool, test_data: Path | None
+) -> tuple[list[str], bool]:
+    """Runs the program on random inputs, test data, or both. Returns a report's lines, and whether all agree."""
+    batches = _batches(program, model, unoptimised, random, test_data)
     draws = _Draws(program, unoptimised)
     session, intermediates = program.load(), _Intermediates(program, model, draws)
     lines, failed = [], list[Sample]()

@@ -30,8 +30,12 @@ def _definitions(headers: tuple[str, ...]) -> dict[str, str]:
 
 
 def support_for(code: str, target: Target) -> list[str]:
+    return definitions_for(code, target.headers + _COMMON)
+
+
+def definitions_for(code: str, headers: tuple[str, ...]) -> list[str]:
     """The definitions that `code` needs, each after those that it needs itself."""
-    definitions = _definitions(target.headers + _COMMON)
+    definitions = _definitions(headers)
     seen: set[str] = set()
     ordered: list[str] = []
 

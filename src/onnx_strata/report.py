@@ -1,0 +1,89 @@
+"""What `--report` writes: a program's costs, kernels and memory plan, as plain data."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.c.interface import Argument, Interface
+from onnx_strata.c.printer import used_weights
+from onnx_strata.c.weights import weights_mode
+from onnx_strata.dialects import loop
+from onnx_strata.dialects.core import MODEL, module_entry
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.files import write_files
+from onnx_strata.passes.loop.liveness import Liveness, byte_size
+from onnx_strata.statistics import costs_of
+
+VERSION = 1
+"""It rises when a key is removed or changes its meaning, and not when one is added."""
+
+
+def require_report_suffix(path: Path) -> None:
+    if path.suffix != ".json":
+        raise CompileError(f"a report is written as JSON, and '{path}' does not end in .json")
+
+
+def write_report(report: Mapping[str, Any], path: Path) -> Path:
+    require_report_suffix(path)
+    return write_files(path.parent, {path.name: (json.dumps(report, indent=1) + "\n").encode()})[0]
+
+
+def make_report(module: ModuleOp, notes: Sequence[str]) -> dict[str, Any]:
+    interface, costs, liveness = Interface.of(module), costs_of(module), Liveness(module)
+    settings, model, weights = interface.settings, module_entry(module, MODEL), used_weights(loop.program_of(module))
+    sizes = {weight.buffer: byte_size(weight.type, settings) for weight in weights}
+    kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
+    calls = {step: op for step, op in enumerate(liveness.steps) if isinstance(op, loop.CallOp)}
+    return {
+        "format": "onnx-strata report",
+        "version": VERSION,
+        "model": {key: model.get(key) or None for key in ("file", "sha256")},
+        "options": asdict(settings) | {"weights": weights_mode(weights, settings)},
+        "notes": list(notes),
+        "arena_bytes": interface.arena_size,
+        "arena_alignment": interface.arena_alignment,
+        "live_bytes": costs.peak_bytes,
+        "weight_bytes": costs.weight_bytes,
+        "multiply_adds": costs.multiply_adds,
+        "inputs": [_port(argument, interface) for argument in interface.inputs],
+        "outputs": [_port(argument, interface) for argument in interface.outputs],
+        "kernels": [{"name": name} for name in dict.fromkeys(op.callee for op in calls.values())],
+        "calls": [_call(step, op, kernels[op.callee], sizes) for step, op in calls.items()],
+        "weights": [{"name": op.buffer, "type": str(op.type), "bytes": sizes[op.buffer]} for op in weights],
+        "steps": len(liveness.steps),
+        "buffers": [
+            {"name": name, "type": str(life.op.type), "offset": life.op.offset, "bytes": life.size}
+            | {"first_step": life.first, "last_step": life.last}
+            for name, life in liveness.lifetimes.items()
+        ],
+    }
+
+
+def _port(argument: Argument, interface: Interface) -> dict[str, Any]:
+    return {
+        "name": argument.port.name,
+        "buffer": argument.name,
+        "type": str(argument.port.type),
+        "bytes": interface.size_of(argument),
+        "offset": interface.offsets.get(argument.name),
+    }
+
+
+def _call(step: int, call: loop.CallOp, kernel: loop.KernelOp, weights: Mapping[str, int]) -> dict[str, Any]:
+    written = [buffer for parameter, buffer in zip(kernel.parameters, call.buffers) if parameter.written]
+    read = dict.fromkeys(buffer for parameter, buffer in zip(kernel.parameters, call.buffers) if not parameter.written)
+    return {
+        "step": step,
+        "kernel": call.callee,
+        "nodes": [node._asdict() for node in call.nodes],
+        "multiply_adds": kernel.macs,
+        "weight_bytes": sum(weights.get(name, 0) for name in read),
+        "reads": list(read),
+        "writes": written,
+    }

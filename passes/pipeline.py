@@ -15,6 +15,7 @@ from onnx_strata.passes.fold_constants import FoldConstants
 from onnx_strata.passes.loop.dots.use_dot_products import UseDotProducts
 from onnx_strata.passes.loop.liveness import arena_size
 from onnx_strata.passes.loop.merge_loops import MergeLoops
+from onnx_strata.passes.loop.order_kernels import OrderKernels
 from onnx_strata.passes.loop.peel_borders import PeelBorders
 from onnx_strata.passes.loop.plan_buffers import PlanBuffers, is_planned
 from onnx_strata.passes.loop.share_kernels import ShareKernels
@@ -61,6 +62,7 @@ PASSES: dict[str, type[ModulePass]] = {
         PeelBorders,
         Vectorize,
         UnrollAndJam,
+        OrderKernels,
         PlanBuffers,
     )
 }
@@ -114,5 +116,6 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         PeelBorders(),
         *([Vectorize()] if target.lanes > 1 else []),
         UnrollAndJam(),
-        PlanBuffers(),
+        OrderKernels(overlap=not target.cache),
+        PlanBuffers(overlap=not target.cache),
     ]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.expr import find
+from onnx_strata.dialects.expr import ACCESSES, walk
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 
@@ -71,7 +71,8 @@ class Liveness:
             elif not isinstance(op, loop.WeightOp):
                 start = len(self.steps)
                 self.steps.append(op)
-                names = op.buffers if isinstance(op, loop.CallOp) else [e.attr for e in find(op.expressions(), "load")]
+                names = [e.attr for e in walk(op.expressions()) if e.op in ACCESSES]
+                names += op.buffers if isinstance(op, loop.CallOp) else ()
                 self._use(names, start)
                 inner = set(names).union(*(self._visit(op.statements(n)) for n in range(len(op.regions))))
                 if isinstance(op, loop.WhileOp):  # what a loop uses from outside must last through all its runs

@@ -13,7 +13,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.pass_manager import PassManager
 from onnx_strata.passes.loop.liveness import Liveness, byte_size
-from onnx_strata.passes.loop.plan_buffers import find_slots, live_bytes
+from onnx_strata.passes.loop.plan_buffers import peak_of
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
 
@@ -43,6 +43,6 @@ def costs_of(module: ModuleOp) -> Costs:
         len(calls),
         sum(kernel.macs for kernel in calls),
         sum(byte_size(parameter.type, settings) for kernel in calls for parameter in kernel.parameters),
-        max(live_bytes(list(dict.fromkeys(find_slots(module, liveness).values())))),
+        peak_of(module).live_bytes,
         weight_bytes(used_weights(loop.program_of(module)), settings),
     )

@@ -1,0 +1,1 @@
+"""What `order-kernels` and `plan-buffers` work with."""

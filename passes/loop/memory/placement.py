@@ -1,0 +1,126 @@
+"""Finds the offsets of slots in a small arena."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from onnx_strata.passes.loop.memory.slots import Slot, Slots
+
+Plan = dict[Slot, int]
+
+_CLOSE_ENOUGH = 2000
+"""The search stops within this part of the smallest arena that it has not ruled out."""
+
+
+def span(plan: Plan) -> int:
+    return max((offset + slot.size for slot, offset in plan.items()), default=0)
+
+
+def place(slots: Slots, alignment: int) -> Plan:
+    """First fit in several orders; then, unless that reaches the lower bound, a search for a smaller arena."""
+    placer, (floor, _) = _Placer(slots, alignment), slots.peak()
+    best = placer.best_fit(max(slots.live, default=0))
+    if floor < max(slots.live, default=0):
+        best = min(best, placer.best_fit(floor), key=span)
+    low, capacity = floor, floor + alignment - 1
+    while span(best) - low >= max(alignment, floor // _CLOSE_ENOUGH):
+        if (plan := placer.search(capacity)) is None:
+            low = capacity + 1
+        else:
+            best = plan
+        capacity = (low + span(best)) // 2
+    return best
+
+
+class _Placer:
+    def __init__(self, slots: Slots, alignment: int) -> None:
+        self.slots, self.alignment = slots, alignment
+        self.neighbours: dict[Slot, list[Slot]] = {slot: [] for slot in slots.all}
+        """The slots that are in use at the same time."""
+        alive: list[tuple[int, int, Slot]] = []
+        for number, slot in enumerate(sorted(slots.all, key=lambda slot: slot.first)):
+            while alive and alive[0][0] < slot.first:
+                heapq.heappop(alive)
+            for *_, other in alive:
+                self.neighbours[slot].append(other)
+                self.neighbours[other].append(slot)
+            heapq.heappush(alive, (slot.last, number, slot))
+
+    def best_fit(self, room: int) -> Plan:
+        """Slots overlap only at the steps where they add up to more than `room`."""
+        live, plans = self.slots.live, []
+        orders: list[Callable[[Slot], tuple[int, ...]]] = [
+            lambda slot: (-slot.size, slot.first),  # small buffers fill the gaps that large ones leave
+            lambda slot: (-max(live[slot.first], live[slot.last]), -slot.size),
+            lambda slot: (-slot.size * (slot.last - slot.first + 1), slot.first),
+            lambda slot: (slot.first, -slot.size),
+            lambda slot: (-slot.last, -slot.size),
+        ]
+        for order in orders:
+            plan: Plan = {}
+            for slot in sorted(self.slots.all, key=order):
+                plan[slot] = next(self._gaps(slot, plan, 1 << 62, room))[0]
+            plans.append(plan)
+        return min(plans, key=span)
+
+    def search(self, capacity: int) -> Plan | None:
+        """A plan within `capacity`, if a bounded search forwards or backwards in time finds one."""
+        forwards = sorted(self.slots.all, key=lambda slot: (slot.first, -slot.last, -slot.size))
+        backwards = sorted(self.slots.all, key=lambda slot: (-slot.last, slot.first, -slot.size))
+        return self._backtrack(forwards, capacity) or self._backtrack(backwards, capacity)
+
+    def _backtrack(self, order: Sequence[Slot], capacity: int) -> Plan | None:
+        """Since the order is by time, all that matters of the slots before one is where its neighbours are."""
+        plan: Plan = {}
+        choices: list[Iterator[int]] = []
+        tried: set[tuple[int, ...]] = set()
+        for _ in range(min(20 * len(order), 2 * len(order) + 2000)):
+            slot = order[len(plan)]
+            state = (len(plan), *(plan[other] for other in self.neighbours[slot] if other in plan))
+            choices.append(iter(()) if state in tried else self._choices(slot, plan, capacity))
+            tried.add(state)
+            while (offset := next(choices[-1], None)) is None:
+                choices.pop()
+                if not choices:
+                    return None
+                plan.popitem()
+            plan[order[len(plan)]] = offset
+            if len(plan) == len(order):
+                return plan
+        return None
+
+    def _choices(self, slot: Slot, plan: Plan, capacity: int) -> Iterator[int]:
+        """The ends of each gap. Those without overlap come first, since a kernel then keeps its `restrict`.
+
+        A chain of overlaps drifts towards one end of the arena, and starts again from the other when there is room.
+        """
+        apart = _ends(self._gaps(slot, plan, capacity, None))
+        yield from apart
+        if any(other in plan and self.slots.may_overlap(other, slot) for other in self.neighbours[slot]):
+            yield from (offset for offset in _ends(self._gaps(slot, plan, capacity, 0)) if offset not in apart)
+
+    def _gaps(self, slot: Slot, plan: Plan, capacity: int, room: int | None) -> Iterator[tuple[int, int]]:
+        """The lowest and the highest offset of each run of offsets that the slot may have, from the bottom up."""
+        forbidden = []
+        for other in self.neighbours[slot]:
+            if (base := plan.get(other)) is not None:
+                low, high = -slot.size, other.size
+                crowded = room is not None and self.slots.live[max(slot.first, other.first)] > room
+                if crowded and self.slots.may_overlap(other, slot):
+                    low, high = self.slots.clash(other, slot)
+                if low < high:
+                    forbidden.append((base + low, base + high))
+        offset, top = 0, capacity - slot.size
+        for low, high in sorted(forbidden):
+            if offset <= min(low, top):
+                yield offset, min(low, top) // self.alignment * self.alignment
+            offset = max(offset, -(-high // self.alignment) * self.alignment)
+        if offset <= top:
+            yield offset, top // self.alignment * self.alignment
+
+
+def _ends(gaps: Iterable[tuple[int, int]]) -> list[int]:
+    """The outermost first, since they leave the most room in one piece."""
+    ends = list(dict.fromkeys(end for gap in gaps for end in gap))
+    return ends[-1:] + ends[:-1]

@@ -103,7 +103,7 @@ def test_ir_runs_at_every_level(step):
 
 
 def report(program, test_data=None):
-    lines, agrees = verify(program, read_model(NETWORK), lambda: imported(NETWORK), test_data is None, test_data)
+    lines, agrees, _ = verify(program, read_model(NETWORK), lambda: imported(NETWORK), test_data is None, test_data)
     return "\n".join(lines), agrees
 
 

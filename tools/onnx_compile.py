@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     checks.add_argument(
         "--testbench", action="store_true", help="also write a main with test vectors, for the host or a board"
     )
-    checks.add_argument("--report", type=Path, metavar="FILE.json", help="write the costs, kernels and memory plan")
+    checks.add_argument("--report", type=Path, metavar="FILE.json", help="write costs, kernels, memory plan and passes")
     return parser
 
 
@@ -74,7 +74,7 @@ def _check(args: argparse.Namespace) -> int:
 
 def _compile(args: argparse.Namespace) -> int:
     from onnx_strata.program import compile
-    from onnx_strata.report import require_report_suffix
+    from onnx_strata.report import require_report_suffix, write_report
 
     if args.report:
         require_report_suffix(args.report)
@@ -82,10 +82,10 @@ def _compile(args: argparse.Namespace) -> int:
     options |= {key: getattr(args, key) for key in ("verify", "test_data", "testbench")}
     try:
         with Progress() as progress:
-            program = compile(args.model, progress=progress, **options)
+            program = compile(args.model, progress=progress, report=bool(args.report), **options)
             progress("write")
             files = program.write(args.output or f"{args.model.stem}.c")
-            files += [program.write_report(args.report)] if args.report else []
+            files += [write_report(program.report, args.report)] if program.report else []
     except MismatchError as error:
         print(*error.lines, sep="\n")
         print(f"error: {args.model}: {error.message}, so nothing was written", file=sys.stderr)

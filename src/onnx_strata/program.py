@@ -32,7 +32,7 @@ from onnx_strata.passes.pipeline import default_pipeline, require_lowered
 from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
 from onnx_strata.pipeline_text import Insertions, PipelineLike, edit_pipeline, parse_pipeline
 from onnx_strata.plugins import PathLike, load_installed_formulas, load_plugins
-from onnx_strata.report import make_report, require_report_suffix, write_report
+from onnx_strata.report import PassRecord, make_report, require_report_suffix, write_report
 from onnx_strata.session import Session
 from onnx_strata.statistics import costs_of
 
@@ -66,6 +66,7 @@ class Program:
         self.module = module
         self.notes = list(notes)
         self.verification: list[str] = []
+        self.report: dict[str, Any] | None = None
         self._testbench: Testbench | None = None
         settings = Settings.of(module)
         if settings.weights == "auto":
@@ -91,14 +92,6 @@ class Program:
         if self._testbench:
             files |= print_testbench(self.module, self._testbench, target.stem)
         return write_files(target.parent, files)
-
-    @property
-    def report(self) -> dict[str, Any]:
-        """What `--report` writes."""
-        return make_report(self.module, self.notes)
-
-    def write_report(self, path: PathLike) -> Path:
-        return write_report(self.report, Path(path))
 
     def load(self, cflags: Sequence[str] = ()) -> Session:
         """Builds the C and loads it: here, or for a Cortex-M on its board in QEMU. `cflags` go to the C compiler."""
@@ -154,7 +147,7 @@ def compile(
     verify: bool = False,
     test_data: PathLike | None = None,
     testbench: bool = False,
-    report: PathLike | None = None,
+    report: PathLike | bool = False,
     plugins: PathLike | Sequence[PathLike] = (),
     pass_pipeline: PipelineLike | None = None,
     insert_pass_before: Insertions = (),
@@ -165,7 +158,7 @@ def compile(
     """Compiles a model, given as a path or a ModelProto. The keywords are the flags of `onnx-compile`.
 
     `max_extent` is one bound for all, or bounds by value name with None as the key for the rest. `progress` is called
-    with the name of each step as it starts.
+    with the name of each step as it starts. `report` is a file to write, or True to fill in `Program.report` only.
     """
     settings = Settings(
         target=target,
@@ -179,8 +172,9 @@ def compile(
         max_sequence=max_sequence,
     )
     settings = with_bounds(settings, max_extent)
-    if report is not None:
+    if report and report is not True:
         require_report_suffix(Path(report))
+    record, measured = PassRecord(), None
     announce, data = progress or (lambda _: None), None if test_data is None else Path(test_data)
     with load_plugins(plugins) as registry:
         passes = (
@@ -192,7 +186,7 @@ def compile(
         module, notes = prepare(source, settings, dims, input_shapes)
         unoptimised = lambda: prepare(source, settings, dims, input_shapes)[0]  # noqa: E731
         with reported_in(source.path):
-            manager = PassManager(passes, [_Progress(announce)], registry.files)
+            manager = PassManager(passes, [_Progress(announce), *[record] * bool(report)], registry.files)
             manager.run(module, unoptimised)
         require_lowered(module)
         program = Program(module, notes)
@@ -200,14 +194,16 @@ def compile(
             from onnx_strata import verification  # it builds on this module
         if verify or data:
             announce("build and verify")
-            program.verification, agrees = verification.verify(program, source, unoptimised, verify, data)
+            program.verification, agrees, measured = verification.verify(program, source, unoptimised, verify, data)
             if not agrees:
                 raise MismatchError([str(program.summary), *program.verification])
         if testbench:
             announce("testbench")
             program._testbench = verification.make_testbench(program, source, unoptimised, data)
-    if report is not None:
-        program.write_report(report)
+    if report:
+        program.report = make_report(module, program.notes, record, measured)
+        if report is not True:
+            write_report(program.report, Path(report))
     return program
 
 

@@ -1,8 +1,9 @@
-"""What `--report` writes: a program's costs, kernels and memory plan, as plain data."""
+"""What `--report` writes: a program's costs, kernels, memory plan and passes, as plain data."""
 
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -10,14 +11,19 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from onnx_strata.board import Measurement
 from onnx_strata.c.interface import Argument, Interface
 from onnx_strata.c.printer import used_weights
 from onnx_strata.c.weights import weights_mode
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import MODEL, module_entry
 from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.text import levels_of, print_module
 from onnx_strata.files import write_files
+from onnx_strata.pass_manager import Instrument, Step
 from onnx_strata.passes.loop.liveness import Liveness, byte_size
+from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
+from onnx_strata.stack import kernel_stack, stack_estimate
 from onnx_strata.statistics import costs_of
 
 VERSION = 1
@@ -34,7 +40,43 @@ def write_report(report: Mapping[str, Any], path: Path) -> Path:
     return write_files(path.parent, {path.name: (json.dumps(report, indent=1) + "\n").encode()})[0]
 
 
-def make_report(module: ModuleOp, notes: Sequence[str]) -> dict[str, Any]:
+class PassRecord(Instrument):
+    """Describes the IR as it comes in, and after each pass. It holds no times, so that reports can be compared."""
+
+    def __init__(self) -> None:
+        self.entries: list[dict[str, Any]] = []
+        self._text = ""
+        self._state: dict[str, Any] = {}
+
+    def start(self, module: ModuleOp) -> None:
+        self._add("import", module)
+
+    def after(self, step: Step, module: ModuleOp) -> None:
+        self._add(step.name, module)
+
+    def _add(self, name: str, module: ModuleOp) -> None:
+        text = print_module(module)
+        if changed := text != self._text:
+            ops = Counter(op.name for top in module.ops for op in top.walk())
+            self._text = text
+            self._state = {
+                "levels": sorted(levels_of(module)),
+                "ops": dict(sorted(ops.items())),
+                "costs": _costs(module),
+            }
+        self.entries.append({"name": name, "changed": changed, **self._state})
+
+
+def _costs(module: ModuleOp) -> dict[str, int] | None:
+    try:
+        return costs_of(module)._asdict()
+    except CompileError:  # a later pass may remove what cannot be lowered yet
+        return None
+
+
+def make_report(
+    module: ModuleOp, notes: Sequence[str], passes: PassRecord, measured: Measurement | None
+) -> dict[str, Any]:
     interface, costs, liveness = Interface.of(module), costs_of(module), Liveness(module)
     settings, model, weights = interface.settings, module_entry(module, MODEL), used_weights(loop.program_of(module))
     sizes = {weight.buffer: byte_size(weight.type, settings) for weight in weights}
@@ -49,11 +91,17 @@ def make_report(module: ModuleOp, notes: Sequence[str]) -> dict[str, Any]:
         "arena_bytes": interface.arena_size,
         "arena_alignment": interface.arena_alignment,
         "live_bytes": costs.peak_bytes,
+        "stack_bytes": stack_estimate(module),
+        "measured": measured and measured._asdict(),
         "weight_bytes": costs.weight_bytes,
         "multiply_adds": costs.multiply_adds,
+        "float_nodes": list(float_nodes(module)),
         "inputs": [_port(argument, interface) for argument in interface.inputs],
         "outputs": [_port(argument, interface) for argument in interface.outputs],
-        "kernels": [{"name": name} for name in dict.fromkeys(op.callee for op in calls.values())],
+        "kernels": [
+            {"name": name, "stack_bytes": kernel_stack(kernels[name], settings)}
+            for name in dict.fromkeys(op.callee for op in calls.values())
+        ],
         "calls": [_call(step, op, kernels[op.callee], sizes) for step, op in calls.items()],
         "weights": [{"name": op.buffer, "type": str(op.type), "bytes": sizes[op.buffer]} for op in weights],
         "steps": len(liveness.steps),
@@ -62,6 +110,7 @@ def make_report(module: ModuleOp, notes: Sequence[str]) -> dict[str, Any]:
             | {"first_step": life.first, "last_step": life.last}
             for name, life in liveness.lifetimes.items()
         ],
+        "passes": passes.entries,
     }
 
 

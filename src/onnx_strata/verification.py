@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 from xdsl.dialects.builtin import ModuleOp
 
-from onnx_strata.board import TooLargeError
+from onnx_strata.board import Measurement, TooLargeError
 from onnx_strata.c.testbench import Limits, Testbench, Vector
 from onnx_strata.declared_types import declared_dims
 from onnx_strata.dialects import loop
@@ -277,8 +277,11 @@ def make_testbench(
 
 def verify(
     program: Program, model: ModelFile, unoptimised: Callable[[], ModuleOp], random: bool, test_data: Path | None
-) -> tuple[list[str], bool]:
-    """Runs the program on random inputs, test data, or both. Returns a report's lines, and whether all agree."""
+) -> tuple[list[str], bool, Measurement | None]:
+    """Runs the program on random inputs, test data, or both.
+
+    Returns a report's lines, whether all agree, and for a board the most that any sample took there.
+    """
     batches = _batches(program, model, unoptimised, random, test_data)
     draws = _Draws(program, unoptimised)
     session, intermediates = program.load(), _Intermediates(program, model, draws)
@@ -292,5 +295,9 @@ def verify(
         lines += [f"  {'ok' if found.agrees else 'MISMATCH'}  {found.description}" for _, found in results]
         failed += [sample for sample, found in results if not found.agrees]
     if failed:
-        lines += intermediates.explain(failed[0].feeds)
-    return lines, not failed
+        return lines + list(intermediates.explain(failed[0].feeds)), False, None
+    if not (board := Settings.of(program.module).machine.board):
+        return lines, True, None
+    most = Measurement(*map(max, zip(*(session.measure(sample.feeds) for _, batch in batches for sample in batch))))
+    lines.append(f"on QEMU's {board}: {most.instructions} instructions, {most.stack_bytes} bytes of stack")
+    return lines, True, most

@@ -1,0 +1,48 @@
+# The same firmware as the Makefile builds. The target `run` starts it in QEMU.
+cmake_minimum_required(VERSION 3.20)
+
+set(CPU cortex-m4 CACHE STRING "cortex-m4 or cortex-m55")
+set(BOARD_cortex-m4 mps2-an386)
+set(BOARD_cortex-m55 mps3-an547)
+set(BOARD ${BOARD_${CPU}})
+if(NOT BOARD)
+    message(FATAL_ERROR "CPU must be cortex-m4 or cortex-m55")
+endif()
+
+# A larger project keeps these three in a toolchain file.
+set(CMAKE_SYSTEM_NAME Generic)
+set(CMAKE_C_COMPILER arm-none-eabi-gcc)
+set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+
+project(firmware C)
+find_program(ONNX_COMPILE onnx-compile REQUIRED)
+
+# Compiles a model into `target`, which can then include NAME.h. Further arguments go to onnx-compile.
+function(add_onnx_model target name model)
+    set(stem ${CMAKE_CURRENT_BINARY_DIR}/${name})
+    add_custom_command(
+        OUTPUT ${stem}.c ${stem}.h
+        COMMAND ${ONNX_COMPILE} ${model} -o ${stem}.c ${ARGN}
+        DEPENDS ${model}
+        VERBATIM)
+    target_sources(${target} PRIVATE ${stem}.c ${stem}.h)
+    target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+endfunction()
+
+set(MODELS ${PROJECT_SOURCE_DIR}/../digits)
+set(BOARDS ${PROJECT_SOURCE_DIR}/../../runtime_c/boards)
+set(ARCH -mcpu=${CPU} -mthumb -mfloat-abi=hard)
+
+add_executable(firmware main.c ${BOARDS}/start.c)
+add_onnx_model(firmware digits_f32 ${MODELS}/model.onnx --target=${CPU} --io-in-arena)
+add_onnx_model(firmware digits_int8 ${MODELS}/model_int8.onnx --target=${CPU} --io-in-arena)
+target_include_directories(firmware PRIVATE ${BOARDS})
+target_compile_options(firmware PRIVATE ${ARCH} -O2 -Wall -Wextra)
+target_link_directories(firmware PRIVATE ${BOARDS})
+target_link_options(firmware PRIVATE ${ARCH} --specs=rdimon.specs -nostartfiles -T${BOARD}.ld -Wl,--gc-sections)
+target_link_libraries(firmware m)
+
+add_custom_target(run
+    qemu-system-arm -M ${BOARD} -display none -monitor none -serial none -semihosting -icount shift=7
+    -kernel $<TARGET_FILE:firmware>
+    VERBATIM)

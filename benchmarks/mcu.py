@@ -1,0 +1,116 @@
+"""Measures the int8 MLPerf Tiny models on an emulated Cortex-M4 and M55, beside TensorFlow Lite Micro with CMSIS-NN.
+
+    python benchmarks/mcu.py FOLDER [NAME ...]
+
+Each model is FOLDER/NAME.onnx. It is compiled with --io-in-arena, built by arm-none-eabi-gcc -O2, and run once in QEMU,
+which counts instructions and models no timing. RAM is the arena, statics and stack. Flash is the code and weights, with
+what they take from the C library. Both are for the M4. In brackets is the baseline's figure over ours.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import onnx_strata
+from onnx_strata.board import cross_compile
+from onnx_strata.dialects.targets import TARGETS
+
+
+class Figures(NamedTuple):
+    m4_instructions: int
+    m55_instructions: int
+    ram: int
+    flash: int
+
+
+# TensorFlow Lite Micro with CMSIS-NN, measured once on the same boards: built by gcc 12 -O2 for the M4, and by
+# clang 19 -O3 for the M55, where gcc is slower. Its RAM is its arena and stack, and its flash is code and model.
+BASELINE = {
+    "ad_int8": Figures(582_873, 63_280, 3_144, 309_084),
+    "kws_int8": Figures(7_697_682, 1_696_876, 23_672, 112_748),
+    "ic_int8": Figures(29_863_886, 4_421_933, 55_848, 155_080),
+    "vww_int8": Figures(24_101_453, 6_034_773, 101_560, 392_100),
+}
+RAM_LIMITS = {"vww_int8": 40_000}
+
+
+def linked_size(program, target):
+    """The bytes of flash and of statics in an image that holds only the model."""
+    with tempfile.TemporaryDirectory() as folder:
+        program.write(Path(folder, "net.c"))
+        linking = ["-nostartfiles", "-Wl,--gc-sections,--entry=net_run"]
+        cross_compile([*linking, "net.c", "-lm", "-o", "net.elf"], Path(folder), TARGETS[target])
+        table = subprocess.check_output(["arm-none-eabi-size", "net.elf"], cwd=folder, text=True)
+    text, data, bss = map(int, table.splitlines()[1].split()[:3])
+    return text + data, data + bss
+
+
+def random_feeds(session):
+    rng, feeds = np.random.default_rng(0), {}
+    for name, shape, dtype in session.get_inputs():
+        feeds[name] = (rng.standard_normal(shape) if dtype.kind == "f" else rng.integers(0, 256, shape)).astype(dtype)
+    return feeds
+
+
+def measure(model, **options):
+    """The figures, and the arena's part of the RAM. Both boards must give what `generic` does without the options."""
+    host = onnx_strata.compile(model).load()
+    feeds = random_feeds(host)
+    expected, programs, taken = host.run(None, feeds), {}, {}
+    for target in ("cortex-m4", "cortex-m55"):
+        programs[target] = onnx_strata.compile(model, target=target, io_in_arena=True, **options)
+        session = programs[target].load()
+        if not all(map(np.array_equal, session.run(None, feeds), expected)):
+            sys.exit(f"error: {model}: the results on {target} are not those of generic")
+        taken[target] = session.measure(feeds)
+    (m4, m55), arena = taken.values(), programs["cortex-m4"].summary.arena_bytes
+    flash, statics = linked_size(programs["cortex-m4"], "cortex-m4")
+    return Figures(m4.instructions, m55.instructions, arena + statics + m4.stack_bytes, flash), arena
+
+
+def print_row(label, figures, arena, baseline):
+    """Returns the ratios, if there is a baseline."""
+    ratios = [theirs / ours for ours, theirs in zip(figures, baseline or ())]
+    cells = [f"{ours:,} ({ratio:.2f})" for ours, ratio in zip(figures, ratios)] or [f"{ours:,}" for ours in figures]
+    print(f"| {label} | {' | '.join(cells)} | {arena:,} |", flush=True)
+    return ratios
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=list(BASELINE), help="default: the models that have a baseline")
+    parser.add_argument("--optimize", default="speed", help="as for onnx-compile")
+    args = parser.parse_args()
+    print("| Model | M4 instructions | M55 instructions | RAM, bytes | Flash, bytes | Arena, bytes |")
+    print("|---|---:|---:|---:|---:|---:|")
+    rows, remarks = [], []
+    for name in args.names:
+        model = args.folder / f"{name}.onnx"
+        figures, arena = measure(model, optimize=args.optimize)
+        rows.append(print_row(f"`{name}`", figures, arena, BASELINE.get(name)))
+        if limit := RAM_LIMITS.get(name):
+            limited, arena = measure(model, optimize=args.optimize, ram_limit=limit)
+            print_row(f"`{name}`, `--ram-limit={limit}`", limited, arena, BASELINE.get(name))
+            m4, m55 = (under / free for under, free in zip(limited[:2], figures))
+            remarks.append(
+                f"Under its limit, {name} takes {m4:.2f} times its instructions on the M4 and {m55:.2f} times on the "
+                f"M55, and {limited.ram - arena} bytes of stack and statics."
+            )
+    if columns := list(zip(*filter(None, rows))):
+        for label, summarise in {"Geometric mean": statistics.geometric_mean, "Lowest": min}.items():
+            print(f"| {label}, without limits | {' | '.join(f'{summarise(each):.2f}' for each in columns)} | |")
+    print("", *remarks, sep="\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except onnx_strata.CompileError as error:
+        sys.exit(f"error: {error}")

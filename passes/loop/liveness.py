@@ -75,7 +75,7 @@ class Liveness:
                 names += op.buffers if isinstance(op, loop.CallOp) else ()
                 self._use(names, start)
                 inner = set(names).union(*(self._visit(op.statements(n)) for n in range(len(op.regions))))
-                if isinstance(op, loop.WhileOp):  # what a loop uses from outside must last through all its runs
+                if isinstance(op, loop.WhileOp | loop.ForOp):  # what it uses from outside lasts through all its runs
                     self.steps.append(op)
                     self._use(sorted(inner), start)
                     self._use(sorted(inner), len(self.steps) - 1)

@@ -15,7 +15,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass
 from onnx_strata.passes.loop.liveness import arena_alignment, byte_size
-from onnx_strata.passes.loop.memory.overlaps import Overlaps
+from onnx_strata.passes.loop.memory.overlaps import Overlaps, find_overlaps
 from onnx_strata.passes.loop.memory.placement import place, span
 from onnx_strata.passes.loop.memory.scheduling import Task, Value, schedule
 from onnx_strata.passes.loop.memory.slots import MOST_OVERLAPPED, Slots, replaceable
@@ -40,7 +40,7 @@ class OrderKernels(Pass):
         program, settings = loop.program_of(module), Settings.of(module)
         if any(isinstance(op, loop.BufferOp) and op.offset is not None for op in program.walk()):
             raise CompileError("order-kernels would break the buffers' places", help="run it before plan-buffers")
-        overlaps = Overlaps(module) if self.overlap else None
+        overlaps = find_overlaps(module, self.overlap)
         ordering = _Ordering(module, overlaps)
         inputs, outputs = loop.port_data("input", program.inputs), loop.port_data("output", program.outputs)
         ordering.visit(program.body.block, *((inputs, outputs) if settings.io_in_arena else ({}, {})))

@@ -13,7 +13,7 @@ from onnx_strata.dialects.core import Node, PyAttr
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.base import Pass, erase
 from onnx_strata.passes.loop.liveness import Liveness, arena_alignment, arena_size
-from onnx_strata.passes.loop.memory.overlaps import Overlaps
+from onnx_strata.passes.loop.memory.overlaps import Overlaps, find_overlaps
 from onnx_strata.passes.loop.memory.placement import place
 from onnx_strata.passes.loop.memory.slots import Slots
 
@@ -24,7 +24,7 @@ class PlanBuffers(Pass):
 
     With `in_place`, a result takes over the memory of an operand that dies there, where the kernel allows it. With
     `overlap`, it may also cover the part of such an operand that the kernel has finished with. That rests on the order
-    in which the kernel's loops run, so no later pass may change that order or share it out among threads.
+    in which the kernel's loops run, so they become serial, and later passes leave them in that order.
     """
 
     name = "plan-buffers"
@@ -34,7 +34,7 @@ class PlanBuffers(Pass):
     overlap: bool = False
 
     def run(self, module: ModuleOp) -> None:
-        slots = Slots(module, self.in_place, Overlaps(module) if self.overlap else None)
+        slots = Slots(module, self.in_place, find_overlaps(module, self.overlap))
         plan = place(slots, arena_alignment(Settings.of(module)))
         program = loop.program_of(module)
         if ports := [life.op for life in slots.liveness.lifetimes.values() if life.op.parent is None]:
@@ -45,6 +45,8 @@ class PlanBuffers(Pass):
             elif isinstance(op, loop.BufferOp):
                 erase(op)
         _mark_restrict(module, slots.liveness)
+        for kernel in _overlapping(module, slots):
+            _make_serial(kernel)
 
 
 def is_planned(module: ModuleOp) -> bool:
@@ -65,12 +67,8 @@ class Peak(NamedTuple):
 def peak_of(module: ModuleOp) -> Peak:
     """Where a program needs the most memory. If its plan overlaps buffers, all that may overlap count as doing so."""
     slots = Slots(module)
-    if is_planned(module):
-        kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
-        calls = [step for step in slots.liveness.steps if isinstance(step, loop.CallOp)]
-        shared = [pair for call in calls for pair in _aliases(kernels[call.callee], call, slots.liveness)]
-        if any(slots.of_buffer.get(a.buffer) is not slots.of_buffer.get(b.buffer) for a, b in shared):
-            slots = Slots(module, overlaps=Overlaps(module))
+    if is_planned(module) and _overlapping(module, slots):
+        slots = Slots(module, overlaps=Overlaps(module))
     most, steps = slots.peak()
     nodes = [node for step in steps for node in slots.liveness.steps[step].nodes]
     return Peak(arena_size(module), most, tuple(dict.fromkeys(nodes)))
@@ -81,26 +79,33 @@ class _Argument(NamedTuple):
     buffer: str
 
 
-def _aliases(kernel: loop.KernelOp, call: loop.CallOp, liveness: Liveness) -> Iterator[tuple[_Argument, _Argument]]:
-    """Each argument that is written, with each other one that has some of the same memory."""
-    arguments = [_Argument(*pair) for pair in zip(kernel.parameters, call.buffers)]
-    lives = [liveness.lifetimes.get(name) for name in call.buffers]
-    places = [range(life.op.offset or 0, (life.op.offset or 0) + life.size) if life else range(0) for life in lives]
-    for written, here in zip(arguments, places):
-        for other, there in zip(arguments, places) if written.parameter.written else ():
-            meet = max(here.start, there.start) < min(here.stop, there.stop)
-            if other is not written and (meet or other.buffer == written.buffer):
-                yield written, other
+def _aliases(module: ModuleOp, liveness: Liveness) -> Iterator[tuple[loop.KernelOp, _Argument, _Argument]]:
+    """Each argument of a call that is written, with each other one that has some of the same memory."""
+    kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
+    for call in (step for step in liveness.steps if isinstance(step, loop.CallOp)):
+        arguments = [_Argument(*pair) for pair in zip(kernels[call.callee].parameters, call.buffers)]
+        lives = [liveness.lifetimes.get(name) for name in call.buffers]
+        places = [range(life.op.offset or 0, (life.op.offset or 0) + life.size) if life else range(0) for life in lives]
+        for written, here in zip(arguments, places):
+            for other, there in zip(arguments, places) if written.parameter.written else ():
+                meet = max(here.start, there.start) < min(here.stop, there.stop)
+                if other is not written and (meet or other.buffer == written.buffer):
+                    yield kernels[call.callee], written, other
+
+
+def _overlapping(module: ModuleOp, slots: Slots) -> set[loop.KernelOp]:
+    """The kernels that some call gives buffers which share memory, other than by one replacing the other."""
+    slot = slots.of_buffer.get
+    return {kernel for kernel, a, b in _aliases(module, slots.liveness) if slot(a.buffer) is not slot(b.buffer)}
 
 
 def _mark_restrict(module: ModuleOp, liveness: Liveness) -> None:
-    kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
-    aliased = {
-        (call.callee, argument.parameter.name)
-        for call in liveness.steps
-        if isinstance(call, loop.CallOp)
-        for pair in _aliases(kernels[call.callee], call, liveness)
-        for argument in pair
-    }
-    for name, kernel in kernels.items():
-        kernel.set_parameters(replace(p, restrict=(name, p.name) not in aliased) for p in kernel.parameters)
+    aliased = {(kernel, each.parameter.name) for kernel, *pair in _aliases(module, liveness) for each in pair}
+    for kernel in loop.kernels_of(module):
+        kernel.set_parameters(replace(p, restrict=(kernel, p.name) not in aliased) for p in kernel.parameters)
+
+
+def _make_serial(kernel: loop.KernelOp) -> None:
+    for op in loop.descend(kernel.statements()):
+        if isinstance(op, loop.ForOp) and op.kind != "reduce":
+            op.properties["fields"] = PyAttr(("serial", op.unroll))

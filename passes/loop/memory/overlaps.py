@@ -75,6 +75,11 @@ class Overlaps:
         return Clash(int(trace.low), int(trace.high)) if trace.low < trace.high else Clash(0, 0)
 
 
+def find_overlaps(module: ModuleOp, wanted: bool) -> Overlaps | None:
+    """None keeps buffers apart. This is where all passes decide that, so that they agree."""
+    return Overlaps(module) if wanted else None
+
+
 def _may_alias(a: DType, b: DType) -> bool:
     """C keeps two accesses in order only if they have the same type, or if one is to a character."""
     return a.bits >= 8 and b.bits >= 8 and (a is b or 8 in (a.bits, b.bits))

@@ -65,12 +65,17 @@ class _Placer:
         return min(plans, key=span)
 
     def search(self, capacity: int) -> Plan | None:
-        """A plan within `capacity`, if a bounded search forwards or backwards in time finds one."""
+        """A plan within `capacity`, if a bounded search forwards or backwards in time finds one.
+
+        An overlap costs a kernel its `restrict`, so the first tries have one only where the slots do not fit without.
+        """
         forwards = sorted(self.slots.all, key=lambda slot: (slot.first, -slot.last, -slot.size))
         backwards = sorted(self.slots.all, key=lambda slot: (-slot.last, slot.first, -slot.size))
-        return self._backtrack(forwards, capacity) or self._backtrack(backwards, capacity)
+        rooms = (capacity, 0) if self.slots.overlapping else (capacity,)
+        plans = (self._backtrack(order, capacity, room) for room in rooms for order in (forwards, backwards))
+        return next(filter(None, plans), None)
 
-    def _backtrack(self, order: Sequence[Slot], capacity: int) -> Plan | None:
+    def _backtrack(self, order: Sequence[Slot], capacity: int, room: int) -> Plan | None:
         """Since the order is by time, all that matters of the slots before one is where its neighbours are."""
         plan: Plan = {}
         choices: list[Iterator[int]] = []
@@ -78,7 +83,7 @@ class _Placer:
         for _ in range(min(20 * len(order), 2 * len(order) + 2000)):
             slot = order[len(plan)]
             state = (len(plan), *(plan[other] for other in self.neighbours[slot] if other in plan))
-            choices.append(iter(()) if state in tried else self._choices(slot, plan, capacity))
+            choices.append(iter(()) if state in tried else self._choices(slot, plan, capacity, room))
             tried.add(state)
             while (offset := next(choices[-1], None)) is None:
                 choices.pop()
@@ -90,15 +95,15 @@ class _Placer:
                 return plan
         return None
 
-    def _choices(self, slot: Slot, plan: Plan, capacity: int) -> Iterator[int]:
-        """The ends of each gap. Those without overlap come first, since a kernel then keeps its `restrict`.
+    def _choices(self, slot: Slot, plan: Plan, capacity: int, room: int) -> Iterator[int]:
+        """The ends of each gap. Those without overlap come first.
 
         A chain of overlaps drifts towards one end of the arena, and starts again from the other when there is room.
         """
         apart = _ends(self._gaps(slot, plan, capacity, None))
         yield from apart
         if any(other in plan and self.slots.may_overlap(other, slot) for other in self.neighbours[slot]):
-            yield from (offset for offset in _ends(self._gaps(slot, plan, capacity, 0)) if offset not in apart)
+            yield from (offset for offset in _ends(self._gaps(slot, plan, capacity, room)) if offset not in apart)
 
     def _gaps(self, slot: Slot, plan: Plan, capacity: int, room: int | None) -> Iterator[tuple[int, int]]:
         """The lowest and the highest offset of each run of offsets that the slot may have, from the bottom up."""

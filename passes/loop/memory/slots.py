@@ -81,6 +81,11 @@ class Slots:
         starting = [slot for slot in slots if slot.first == step][:MOST_OVERLAPPED]
         return [(old, new) for old in ending for new in starting if (old.first, old.last) != (new.first, new.last)]
 
+    @property
+    def overlapping(self) -> bool:
+        """Whether any two slots may overlap."""
+        return bool(self._pairs)
+
     def may_overlap(self, a: Slot, b: Slot) -> bool:
         return (a, b) in self._pairs or (b, a) in self._pairs
 

@@ -1,4 +1,7 @@
-"""Runs a loop-level program's addresses one by one, without its values. It shares no code with the planner."""
+"""Runs a loop-level program's addresses one by one, without its values. It shares no code with the planner.
+
+Indices and conditions may depend on counters, symbols and weights, but not on data.
+"""
 
 import itertools
 import math
@@ -17,43 +20,78 @@ FORMS = {
     "or": "({0} or {1})",
     "not": "(not {0})",
     "select": "({1} if {0} else {2})",
+    "cast": "int({0})",
 }
 
 
 def python(expr):
     if expr.op in ("const", "var", "symbol"):
-        return f"_{expr.attr[0]}" if expr.op == "symbol" else f"({expr.attr})"
+        return f"symbols[{expr.attr[0]!r}]" if expr.op == "symbol" else f"({expr.attr})"
     args = [python(arg) for arg in expr.args]
     if expr.op == "poly":
-        return (
-            "(" + " + ".join("*".join([str(factor), *(args[n] for n in places)]) for factor, places in expr.attr) + ")"
-        )
+        terms = ("*".join([str(factor), *(args[n] for n in places)]) for factor, places in expr.attr)
+        return f"({' + '.join(terms)})"
+    if expr.op == "load":
+        return f"(weights[{expr.attr!r}].item({args[0]}) if {args[1]} else 0)"
     return FORMS[expr.op].format(*args)
 
 
-def source(statements, names):
+def source(statements, names, held):
+    """Python that yields each access to one of `names`, and each call and `loop.buffer`, which it puts in `held`."""
+
+    def block(head, body):
+        return [head, *(" " + line for line in source(body, names, held))]
+
     yield "pass"
     for op in statements:
         if isinstance(op, loop.ForOp):
-            yield f"for {op.var.attr} in range({python(op.var.args[0])}):"
-            yield from (" " + line for line in source(op.statements(), names))
+            yield from block(f"for {op.var.attr} in range({python(op.var.args[0])}):", op.statements())
+        elif isinstance(op, loop.WhileOp):
+            yield from block(f"while {python(op.condition)}:", op.statements())
         elif isinstance(op, loop.IfOp):
             for region, head in zip(range(len(op.regions)), [f"if {python(op.condition)}:", "else:"]):
-                yield from [head, *(" " + line for line in source(op.statements(region), names))]
+                yield from block(head, op.statements(region))
+        elif isinstance(op, loop.BindOp):
+            yield f"{', '.join(map(python, op.values))} = {', '.join(map(python, op.values.values()))}"
+        elif isinstance(op, loop.CallOp | loop.BufferOp):
+            yield f"yield held[{len(held)}]"
+            held.append(op)
         else:
             for access in (e for e in walk(op.expressions()) if e.op in ACCESSES and e.attr in names):
                 writes = access.op in WRITES
                 first, mask = python(access.args[writes]), "True" if writes else python(access.args[-1])
                 count = python(access.args[writes + 1]) if access.op[0] == "v" else 1
-                width = access.dtype.bits // 8
+                width = access.dtype.element.bits // 8
                 yield f"if {mask}: yield {access.attr!r}, {writes}, {first} * {width}, {count} * {width}"
 
 
-def accesses(kernel, names, **symbols):
-    """(parameter, whether it is written, first byte, bytes), in the order that they happen."""
-    scope = {f"_{name}": value for name, value in symbols.items()}
-    exec("\n ".join(["def run():", "yield from ()", *source(kernel.statements(), names)]), scope)
+def events(function, names, symbols, weights=None):
+    """What a kernel or the program does, in order. An access is (name, whether it writes, first byte, bytes)."""
+    scope = {"symbols": symbols, "weights": weights, "held": []}
+    exec("\n ".join(["def run():", "yield from ()", *source(function.statements(), names, scope["held"])]), scope)
     return scope["run"]()
+
+
+class Arena:
+    """Which buffer wrote each byte last, and all the bytes that each has written since it was declared."""
+
+    def __init__(self, buffers):
+        self.buffers, self.owner, self.written = buffers, {}, {name: set() for name in buffers}
+
+    def size(self, buffer):
+        own = self.buffers[buffer].type
+        return math.ceil(own.capacity * own.dtype.bits / 8)
+
+    def access(self, buffer, writes, first, size):
+        """Returns the bytes of the arena."""
+        assert size <= 0 or 0 <= first <= self.size(buffer) - size, f"an access leaves {buffer}"
+        places = range(start := self.buffers[buffer].offset + first, start + size)
+        if writes:
+            self.owner.update(dict.fromkeys(places, buffer))
+            self.written[buffer].update(places)
+        for place in self.written[buffer].intersection(places):
+            assert self.owner[place] == buffer, f"{self.owner[place]} overwrote {buffer}"
+        return places
 
 
 def check_plan(module, **symbols):
@@ -62,36 +100,33 @@ def check_plan(module, **symbols):
     Returns the number of calls in which two buffers used the same byte.
     """
     program, kernels = loop.program_of(module), {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
-    buffers = {op.buffer: op for op in program.statements() if isinstance(op, loop.BufferOp)}
-    owner, written, sharing = {}, set(), 0
-
-    def write(buffer, places):
-        owner.update(dict.fromkeys(places, buffer))
-        written.update(zip(itertools.repeat(buffer), places))
-
-    def read(buffer, places):
-        for place in places:
-            assert owner.get(place) == buffer or (buffer, place) not in written, f"{owner[place]} overwrote {buffer}"
-
-    def whole(buffer):
-        op = buffers[buffer]
-        return range(op.offset, op.offset + math.ceil(op.type.capacity * op.type.dtype.bits / 8))
-
-    for buffer in (name for name in buffers if name.startswith("input")):
-        write(buffer, whole(buffer))
-    for call in (op for op in program.statements() if isinstance(op, loop.CallOp)):
-        parameters = kernels[call.callee].parameters
-        given = {each.name: buffer for each, buffer in zip(parameters, call.buffers) if buffer in buffers}
-        touched, changed = {name: set() for name in given}, set()
-        for name, writes, first, size in accesses(kernels[call.callee], given, **symbols):
-            start = buffers[given[name]].offset + first
-            places = range(start, start + size)
-            (write if writes else read)(given[name], places)
-            touched[name].update(places)
-            changed.update(places if writes else ())
-        aliased = {a for a, b in itertools.permutations(given, 2) if touched[a] & touched[b] & changed}
-        assert not aliased & {each.name for each in parameters if each.restrict}, call.callee
-        sharing += bool(aliased)
-    for buffer in (name for name in buffers if name.startswith("output")):
-        read(buffer, whole(buffer))
+    statements = list(loop.descend(program.statements()))
+    weights = {op.buffer: op.constant.array for op in statements if isinstance(op, loop.WeightOp)}
+    arena, sharing = Arena({op.buffer: op for op in statements if isinstance(op, loop.BufferOp)}), 0
+    for buffer in (name for name in arena.buffers if name.startswith("input")):
+        arena.access(buffer, True, 0, arena.size(buffer))
+    for event in events(program, arena.buffers, symbols, weights):
+        if isinstance(event, loop.CallOp):
+            sharing += check_call(kernels[event.callee], event, arena, symbols, weights)
+        elif not isinstance(event, loop.BufferOp):
+            arena.access(*event)
+        elif not event.buffer.startswith("input"):
+            arena.written[event.buffer].clear()
+    for buffer in (name for name in arena.buffers if name.startswith("output")):
+        arena.access(buffer, False, 0, arena.size(buffer))
     return sharing
+
+
+def check_call(kernel, call, arena, symbols, weights):
+    """Returns whether two arguments used the same byte."""
+    pairs = [(each.name, buffer) for each, buffer in zip(kernel.parameters, call.buffers)]
+    given = {name: buffer for name, buffer in pairs if buffer in arena.buffers}
+    constants = {name: weights[buffer] for name, buffer in pairs if buffer in weights}
+    touched, changed = {name: set() for name in given}, set()
+    for name, writes, first, size in events(kernel, given, symbols, constants):
+        places = arena.access(given[name], writes, first, size)
+        touched[name].update(places)
+        changed.update(places if writes else ())
+    aliased = {a for a, b in itertools.permutations(given, 2) if touched[a] & touched[b] & changed}
+    assert not aliased & {each.name for each in kernel.parameters if each.restrict}, f"{call.callee} breaks a restrict"
+    return bool(aliased)

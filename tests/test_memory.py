@@ -2,10 +2,11 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from memory_tracer import accesses, check_plan
+from memory_tracer import check_plan, events
 
 import onnx_strata
 from commands import opt
@@ -26,6 +27,11 @@ def pipeline(target, overlap=True):
         type(each)(overlap=overlap) if isinstance(each, OrderKernels | PlanBuffers) else each
         for each in default_pipeline(find_target(target))
     ]
+
+
+def convolutions(count):
+    layers = " ".join(f"t{n + 1} = Conv<pads = [1, 1, 1, 1]>(t{n}, w)" for n in range(count))
+    return parse(f"(float[1,1,64,8] t0) => (float t{count}) {{ {layers} }}", w=(1, 1, 3, 3))
 
 
 def random_model(seed, batch=1):
@@ -103,9 +109,39 @@ def test_a_plan_holds_for_every_value_of_a_bounded_dimension(seed):
         assert_same(session.run(None, feeds), run_onnx_runtime(model, feeds))
 
 
+@pytest.mark.parametrize("target", ["generic", "cortex-m4", "cortex-m55", "x86-64-v3"])
+def test_a_plan_holds_through_the_loops_of_a_ram_limit(target):
+    model = parse(
+        """(uint8[1,2,24,6] x) => (uint8 y) {
+            a = ConvInteger<pads = [1, 1, 1, 1]>(x, up)  b = Cast<to = 2>(a)
+            c = ConvInteger<pads = [1, 1, 1, 1]>(b, down)  d = Cast<to = 2>(c)
+            y = MaxPool<kernel_shape = [3, 3]>(d)
+        }""",
+        up=np.arange(16 * 2 * 9).reshape(16, 2, 3, 3).astype(np.uint8) % 100,
+        down=np.arange(2 * 16 * 9).reshape(2, 16, 3, 3).astype(np.uint8) % 100,
+    )
+    limit = onnx_strata.compile(model, target=target, io_in_arena=True).summary.arena_bytes - 500
+    module = onnx_strata.compile(model, target=target, io_in_arena=True, ram_limit=limit).module
+    assert any(isinstance(op, loop.WhileOp) for op in loop.program_of(module).statements())
+    check_plan(module)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
+def test_a_target_with_a_cache_keeps_every_restrict(target):
+    module = onnx_strata.compile(convolutions(4), target=target, io_in_arena=True).module
+    assert all(each.restrict for kernel in loop.kernels_of(module) for each in kernel.parameters)
+
+
+def test_the_brute_force_check_notices_a_wrong_restrict():
+    module = onnx_strata.compile(convolutions(1), io_in_arena=True).module
+    for kernel in loop.kernels_of(module):
+        kernel.set_parameters(replace(each, restrict=True) for each in kernel.parameters)
+    with pytest.raises(AssertionError, match="breaks a restrict"):
+        check_plan(module)
+
+
 def test_the_brute_force_check_notices_a_bad_plan():
-    model = parse("(float[1,1,16,8] x) => (float y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }", w=(1, 1, 3, 3))
-    module = onnx_strata.compile(model, io_in_arena=True).module
+    module = onnx_strata.compile(convolutions(1), io_in_arena=True).module
     assert check_plan(module) == 1
     for op in loop.program_of(module).statements():
         if isinstance(op, loop.BufferOp):
@@ -148,7 +184,7 @@ def test_a_clash_covers_every_offset_at_which_a_random_kernel_breaks(runs, monke
         clash, breaking = overlaps.Overlaps(module).clash("k", old, new), set()
         for n in range(1, 5):
             written = set()
-            for _, writes, first, size in accesses(loop.kernels_of(module)[0], "xy", n=n):
+            for _, writes, first, size in events(loop.kernels_of(module)[0], "xy", {"n": n}):
                 if writes:
                     written.update(range(first, first + size))
                 else:
@@ -159,9 +195,7 @@ def test_a_clash_covers_every_offset_at_which_a_random_kernel_breaks(runs, monke
 
 
 def test_a_chain_of_convolutions_needs_little_more_than_one_image():
-    layers = " ".join(f"t{n + 1} = Conv<pads = [1, 1, 1, 1]>(t{n}, w)" for n in range(4))
-    model = parse(f"(float[1,1,64,8] t0) => (float t4) {{ {layers} }}", w=(1, 1, 3, 3))
-    image, row = 64 * 8 * 4, 8 * 4
+    model, image, row = convolutions(4), 64 * 8 * 4, 8 * 4
     peak = peak_of(onnx_strata.compile(model, io_in_arena=True).module)
     assert image + row <= peak.live_bytes <= peak.arena_bytes <= 1.5 * image
     assert {node.op_type for node in peak.nodes} == {"Conv"}

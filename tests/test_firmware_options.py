@@ -8,7 +8,7 @@ import pytest
 
 import onnx_strata
 from onnx_strata.dialects.settings import WEIGHT_MODES
-from support import ISO_C99, WARNINGS, assert_matches, load, parse, random_inputs, run_onnx_runtime
+from support import ISO_C99, WARNINGS, assert_matches, load, parse, random_inputs, require, run_onnx_runtime
 
 LAYERS = "(float[1,3] x) => (float[1,2] y) { [first] h = MatMul(x, v) r = Tanh(h) [second] y = MatMul(r, w) }"
 X = np.float32([[1, 2, 3]])
@@ -72,6 +72,15 @@ def test_macros_name_the_sections(weights, tmp_path):
     constants = {name for name in placed if name.startswith("net_w")}
     assert {placed[name] for name in constants} == (set() if weights == "external" else {".far"})
     assert {placed[name] for name in placed.keys() - constants} == {".fast"}
+
+
+def test_a_narrow_processor_is_refused(tmp_path):
+    require("clang")
+    onnx_strata.compile(layers()).write(tmp_path / "net.c")
+    for target, refused in {"avr": True, "msp430": True, "riscv32": False}.items():
+        command = ["clang", f"--target={target}", "-ffreestanding", "-fsyntax-only", "net.c"]
+        built = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert ("needs a processor of at least 32 bits" in built.stderr) == refused
 
 
 def test_models_link_together_and_share_an_arena(tmp_path):

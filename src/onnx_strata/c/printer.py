@@ -22,6 +22,11 @@ from onnx_strata.dialects.dtypes import STRING
 from onnx_strata.dialects.expr import ACCESSES, Expr, walk
 from onnx_strata.dialects.settings import Settings
 
+_WIDE_ENOUGH = """\
+#if PTRDIFF_MAX < INT32_MAX
+#error "This file needs a processor of at least 32 bits."
+#endif"""
+
 _STRICT = """\
 /* Every product is rounded before it is added. */
 #if defined(__GNUC__) && !defined(__clang__)
@@ -57,6 +62,7 @@ def print_c(module: ModuleOp, stem: str = "net") -> dict[str, bytes | bytearray]
     includes = [f"#include <{name}.h>" for name in ("math", "stddef", "stdint", "string")]
     sections = [
         [*comment([banner(module, f"{stem}.c")]), f'#include "{stem}.h"'],
+        [_WIDE_ENOUGH],
         includes,
         [_STRICT] * settings.strict_float,
         [f"#define STRATA_STRING_SIZE {settings.max_string + 1}"]

@@ -4,16 +4,17 @@ import random
 import re
 
 import numpy as np
+import onnx
 import pytest
+from onnxruntime.quantization import CalibrationDataReader, quantize_static
 
 import onnx_strata
-from commands import compile_command
+from commands import compile_command, opt
 from onnx_strata import CompileError
-from onnx_strata.c.printer import print_c
 from onnx_strata.dialects.core import graph_of
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.text import StrataContext, parse_module, print_module, stored_constants, verify
+from onnx_strata.dialects.text import StrataContext, verify
 from onnx_strata.model_file import read_model
 from onnx_strata.passes.pipeline import default_pipeline
 from onnx_strata.passes.tensor.streaming.fit_ram_limit import FitRamLimit
@@ -119,6 +120,13 @@ def test_any_run_gives_the_values_of_its_ops(seed):
         assert_same(Interpreter().run_graph(graph_of(copy), feeds), expected)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_random_networks_are_right_in_their_smallest_arena(seed):
+    model, options = Network(seed).model, {"target": ["generic", "native"][seed % 2], "io_in_arena": seed % 4 < 2}
+    feeds, session = random_inputs(model), load(model, ram_limit=smallest_arena(model, **options), **options)
+    assert_same(session.run(None, feeds), run_onnx_runtime(model, feeds))
+
+
 def chain(shape, ending="Relu"):
     ones, twos, threes = ([n] * (shape.count(",") - 1) for n in (1, 2, 3))
     return parse(
@@ -180,10 +188,53 @@ def test_integer_results_do_not_change(target):
     assert np.abs(limited[0].astype(int) - run_onnx_runtime(model, feeds)[0]).max() <= 1
 
 
-def test_a_limit_that_is_met_changes_no_kernel():
-    whole = onnx_strata.compile(model := chain("[1,3,20,9]"))
-    limited = onnx_strata.compile(model, ram_limit=whole.summary.arena_bytes)
+def quantized(model, folder):
+    """As ONNX Runtime's quantiser writes it, and the step of its first output."""
+    samples = iter([random_inputs(model)])
+
+    class Samples(CalibrationDataReader):
+        def get_next(self):
+            return next(samples, None)
+
+    onnx.save(onnx.shape_inference.infer_shapes(model), folder / "float.onnx")
+    quantize_static(folder / "float.onnx", folder / "int8.onnx", Samples(), per_channel=True)
+    model = onnx.load(folder / "int8.onnx")
+    (last,) = (node for node in model.graph.node if model.graph.output[0].name in node.output)
+    return model, next(onnx.numpy_helper.to_array(w) for w in model.graph.initializer if w.name == last.input[1])
+
+
+@pytest.mark.parametrize(
+    ("target", "shape", "ending"),
+    [
+        ("generic", "[1,3,37,7]", "GlobalAveragePool"),
+        ("native", "[1,3,37,7]", "Sigmoid"),
+        ("cortex-m4", "[1,3,37,7]", "Sigmoid"),
+        ("cortex-m55", "[1,3,45,5]", "GlobalAveragePool"),
+    ],
+)
+def test_a_quantized_residual_block_does_not_change(target, shape, ending, tmp_path):
+    model, step = quantized(chain(shape, ending), tmp_path)
+    feeds, least = random_inputs(model), smallest_arena(model, target=target)
+    assert least < onnx_strata.compile(model, target=target).summary.arena_bytes / 2
+    (limited,) = load(model, target, ram_limit=least).run(None, feeds)
+    np.testing.assert_array_equal(limited, load(model, target).run(None, feeds)[0])
+    assert np.rint(np.abs(limited - run_onnx_runtime(model, feeds)[0]) / step).max() <= 1
+
+
+@pytest.mark.parametrize("target", ["generic", "native", "cortex-m4"])
+def test_a_limit_that_is_met_changes_no_kernel(target):
+    whole = onnx_strata.compile(model := chain("[1,3,20,9]"), target=target)
+    limited = onnx_strata.compile(model, target=target, ram_limit=whole.summary.arena_bytes)
     assert [str(op) for op in limited.module.ops] == [str(op) for op in whole.module.ops]
+
+
+def test_buffers_overlap_before_anything_is_streamed():
+    text = "(float[64,64] x) => (float y) { a = MatMul(x, w) b = MatMul(a, w) y = MatMul(b, w) }"
+    whole = onnx_strata.compile(model := parse(text, w=(64, 64)), target="native").summary
+    limited = onnx_strata.compile(model, target="native", ram_limit=whole.arena_bytes - 1)
+    assert limited.summary.arena_bytes < whole.arena_bytes
+    assert "loop.while" not in str(limited.module)
+    assert_same(limited.load().run(None, feeds := random_inputs(model)), run_onnx_runtime(model, feeds))
 
 
 def test_a_refusal_gives_the_least_limit_that_works():
@@ -191,6 +242,12 @@ def test_a_refusal_gives_the_least_limit_that_works():
     assert onnx_strata.compile(model, ram_limit=least).summary.arena_bytes == least
     with pytest.raises(CompileError, match=f"(?s){least} bytes.*at the peak: node . '[a-z]+' .*--ram-limit={least} "):
         onnx_strata.compile(model, ram_limit=least - 1)
+
+
+def test_every_limit_above_the_least_is_met():
+    least = smallest_arena(model := chain("[1,3,20,9]"))
+    for limit in np.geomspace(least, onnx_strata.compile(model).summary.arena_bytes, 6).round().astype(int).tolist():
+        assert onnx_strata.compile(model, ram_limit=limit).summary.arena_bytes <= limit
 
 
 def test_a_limit_of_zero_is_a_limit(tmp_path):
@@ -220,11 +277,14 @@ def test_strict_float_sums_are_not_taken_in_parts():
     assert smallest_arena(model, strict_float=True) >= 60 * 8 * 8 * 4
 
 
-def test_passes_through_text_give_the_same_c():
-    model = chain("[1,3,61,9]", "GlobalAveragePool")
-    module, passes = before_the_pass(model, Settings(ram_limit=12000))
-    for each in passes:
-        constants = {constant.handle: bytes(constant.data()) for constant in stored_constants(module)}
-        module = parse_module(print_module(module), constants=constants.copy)
-        each.apply(StrataContext(), module)
-    assert print_c(module) == print_c(onnx_strata.compile(model, ram_limit=12000).module)
+def test_one_pass_per_file_gives_the_same_c(tmp_path):
+    (model := tmp_path / "m.onnx").write_bytes(chain("[1,3,61,9]", "GlobalAveragePool").SerializeToString())
+    flags = ["--ram-limit=18000", "--io-in-arena"]
+    compile_command(model, *flags, "-o", tmp_path / "whole/net.c").ok()
+    opt(model, *flags, "-o", file := tmp_path / "0.mlir").ok()
+    for number, each in enumerate(opt("--print-pipeline", *flags).out.splitlines(), 1):
+        opt(file, "-p", each, "-o", file := tmp_path / f"{number}.mlir").ok()
+    opt(file, "--emit=c", "-o", tmp_path / "steps/net.c").ok()
+    assert "loop.while" in file.read_text()
+    for name in ("net.c", "net.h"):
+        assert (tmp_path / "steps" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -19,8 +21,8 @@ from onnx_strata.passes.tensor.streaming.plans import Plan, Planner
 from onnx_strata.passes.tensor.streaming.runs import Layers
 from onnx_strata.passes.tensor.streaming.strips import apply_plan
 
-_BELOW_THE_LIMIT = (1, 0.98, 0.94, 0.86, 0.7, 0.5)
-_ABOVE_THE_LEAST = (1.3, 1.1, 1.03, 1)
+_NEAR_THE_LEAST = 1.15
+"""Plans within this factor of the smallest are tried whatever the limit, since their estimates may be too high."""
 _MOST_NODES_NAMED = 8
 
 
@@ -39,29 +41,32 @@ class FitRamLimit(Pass):
         settings = Settings.of(module)
         if (limit := settings.ram_limit) is None or arena_size(whole := _lowered(module, ())) <= limit:
             return
-        layers = Layers(graph_of(module), settings, _scratch(whole))
-        runs, positions = list(layers.runs()), range(len(layers.ops))
-        # Whether `plan-buffers` overlaps an op's operand and result shows only in a trial, so plan for both.
-        planners = [
-            Planner([layers.alone(n, overlapping=True) for n in positions], runs),
-            Planner([layers.alone(n, overlapping=False) for n in positions], [r for r in runs if not r.recycling]),
-        ]
-        near = _by_cost(planner.cheapest(limit * share) for planner in planners for share in _BELOW_THE_LIMIT)
-        # These do not depend on the limit, so the smallest of them is found again when it is given as the limit.
-        smallest = _by_cost(p.cheapest(p.least_memory() * factor) for p in planners for factor in _ABOVE_THE_LEAST)
-        best = peak_of(whole)
-        for plan in dict.fromkeys([*near, *smallest]):
-            peak = peak_of(_lowered(module, plan))
-            if peak.arena_bytes <= limit:
+        candidates = _candidates(Layers(graph_of(module), settings, _scratch(whole)))
+        trial = cache(lambda plan: peak_of(_lowered(module, plan)))
+        for plan in sorted(candidates, key=lambda plan: sum(run.cost for run in plan)):
+            if candidates[plan] <= limit and trial(plan).arena_bytes <= limit:
                 apply_plan(graph_of(module), plan)
                 return
-            if plan in smallest and peak.arena_bytes < best.arena_bytes:
-                best = peak
-        raise _refusal(limit, best.arena_bytes, best.nodes, settings)
+        least, _, nodes = peak_of(whole)
+        for plan in sorted(candidates, key=candidates.__getitem__):
+            if candidates[plan] < least and (enough := max(candidates[plan], trial(plan).arena_bytes)) < least:
+                least, nodes = enough, trial(plan).nodes
+        raise _refusal(limit, least, nodes, settings)
 
 
-def _by_cost(plans: Iterable[Plan | None]) -> list[Plan]:
-    return sorted(dict.fromkeys(plan for plan in plans if plan), key=lambda plan: sum(run.cost for run in plan))
+def _candidates(layers: Layers) -> dict[Plan, int]:
+    """Each plan with the lowest limit for which it is tried.
+
+    None of this depends on the limit, so a refusal can tell exactly which limits would be met.
+    """
+    runs, positions, candidates = list(layers.runs()), range(len(layers.ops)), dict[Plan, int]()
+    # Whether `plan-buffers` overlaps an op's operand and result shows only in a trial, so plan for both.
+    for overlapping, usable in ((False, [run for run in runs if not run.recycling]), (True, runs)):
+        ladder = list(Planner([layers.alone(n, overlapping) for n in positions], usable).ladder())
+        for plan, memory in ladder:
+            lowest = 0 if memory <= _NEAR_THE_LEAST * ladder[-1][1] else math.ceil(memory)
+            candidates[plan] = min(candidates.get(plan, lowest), lowest)
+    return candidates
 
 
 def _lowered(module: ModuleOp, plan: Plan) -> ModuleOp:

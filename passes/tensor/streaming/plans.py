@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from onnx_strata.passes.tensor.streaming.runs import Run
 
 Plan = tuple[Run, ...]
 """Runs in order. The ops between them are computed whole."""
+
+_SMALLER = 0.96
+"""Each plan that is offered needs at most this share of the memory of the one before."""
 
 
 def _worthwhile(runs: Iterable[Run]) -> list[Run]:
@@ -31,13 +34,23 @@ class Planner:
         for run in _worthwhile(runs):
             self.ending[run.end - 1].append(run)
 
-    def least_memory(self) -> float:
+    def ladder(self) -> Iterator[tuple[Plan, float]]:
+        """Ever smaller and slower plans with their memory, down to the smallest there is."""
+        memory, least = max(self.alone, default=0), self._least_memory()
+        while memory > least:
+            plan = self._cheapest(max(memory * _SMALLER, least))
+            needs = list(self.alone)
+            for run in plan:
+                needs[run.first : run.end] = [run.memory] * len(run.tracks)
+            yield plan, (memory := max(needs))
+
+    def _least_memory(self) -> float:
         least = [0.0]
         for alone, runs in zip(self.alone, self.ending):
             least.append(min([max(least[-1], alone), *(max(least[run.first], run.memory) for run in runs)]))
         return least[-1]
 
-    def cheapest(self, memory: float) -> Plan | None:
+    def _cheapest(self, memory: float) -> Plan:
         """The best plan for the first n ops is one for fewer, and then an op alone or a run."""
         best: list[tuple[float, Plan]] = [(0.0, ())]
         for alone, runs in zip(self.alone, self.ending):
@@ -47,4 +60,4 @@ class Planner:
                 if run.memory <= memory and cost + run.cost < choice[0]:
                     choice = cost + run.cost, (*plan, run)
             best.append(choice)
-        return best[-1][1] if best[-1][0] < math.inf else None
+        return best[-1][1]

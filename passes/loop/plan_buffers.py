@@ -14,7 +14,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.base import Pass, erase
 from onnx_strata.passes.loop.liveness import Liveness, arena_alignment, arena_size
 from onnx_strata.passes.loop.memory.overlaps import Overlaps, find_overlaps
-from onnx_strata.passes.loop.memory.placement import place
+from onnx_strata.passes.loop.memory.placement import place, span
 from onnx_strata.passes.loop.memory.slots import Slots
 
 
@@ -25,6 +25,7 @@ class PlanBuffers(Pass):
     With `in_place`, a result takes over the memory of an operand that dies there, where the kernel allows it. With
     `overlap`, it may also cover the part of such an operand that the kernel has finished with. That rests on the order
     in which the kernel's loops run, so they become serial, and later passes leave them in that order.
+    A plan that is over `--ram-limit` without `overlap` is made again with it.
     """
 
     name = "plan-buffers"
@@ -34,8 +35,12 @@ class PlanBuffers(Pass):
     overlap: bool = False
 
     def run(self, module: ModuleOp) -> None:
-        slots = Slots(module, self.in_place, find_overlaps(module, self.overlap))
-        plan = place(slots, arena_alignment(Settings.of(module)))
+        settings = Settings.of(module)
+        for overlap in dict.fromkeys([self.overlap, True]):
+            slots = Slots(module, self.in_place, find_overlaps(module, overlap))
+            plan = place(slots, arena_alignment(settings))
+            if settings.ram_limit is None or span(plan) <= settings.ram_limit:
+                break
         program = loop.program_of(module)
         if ports := [life.op for life in slots.liveness.lifetimes.values() if life.op.parent is None]:
             loop.replace_body(program.body.block, [*ports, *program.statements()])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from zoo import runtime_session
+from measuring import runtime_session
 
 import onnx_strata
 

@@ -8,34 +8,16 @@ onnx-compile. Both sides run on one thread, in turns within this process, and ea
 
 import argparse
 import os
-import shlex
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
 
-import numpy as np
 import onnx
-import onnxruntime
+from measuring import CFLAGS, compile_cost, keywords, print_row, relative_error, runtime_session
 
 import onnx_strata
 from onnx_strata.comparison import interleaved
 from onnx_strata.dialects.loop import program_of
 from onnx_strata.samples import read_test_data
-from onnx_strata.tools.arguments import add_model_flags, model_options
-
-CFLAGS = ["-march=native"]
-
-
-def runtime_session(model, optimise):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    options.log_severity_level = 3
-    if not optimise:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 def with_logits(model):
@@ -54,27 +36,12 @@ def largest_error(model, options, target, feeds):
     model = with_logits(model)
     expected = runtime_session(model, optimise=False).run(None, feeds)
     actual = onnx_strata.compile(model, target=target, **options).load().run(None, feeds)
-    return max(np.abs(a.astype(float) - e).max() / np.abs(e.astype(float)).max() for a, e in zip(actual, expected))
-
-
-def compile_cost(folder, flags):
-    """Seconds and peak bytes of onnx-compile and the C compiler, each in a process of its own."""
-    # A child's peak starts from its parent's size, so a small process starts them.
-    report = "import resource, subprocess, sys; subprocess.run(sys.argv[1], shell=True, check=True); " + (
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    compiler = [sys.executable, "-m", "onnx_strata.tools.onnx_compile", str(folder.resolve() / "model.onnx"), *flags]
-    script = f"{shlex.join(compiler)} --target=native -o net.c && cc -O2 {shlex.join(CFLAGS)} -c net.c"
-    with tempfile.TemporaryDirectory() as out:
-        start = time.perf_counter()
-        done = subprocess.run([sys.executable, "-c", report, script], cwd=out, capture_output=True, check=True)
-    return time.perf_counter() - start, int(done.stdout.split()[-1]) * 1024
+    return relative_error(actual, expected)
 
 
 def measure(folder, args):
-    flags = shlex.split((folder / "flags").read_text()) if (folder / "flags").exists() else []
-    add_model_flags(parser := argparse.ArgumentParser())
-    options, model = model_options(parser.parse_args(flags)), onnx.load(folder / "model.onnx")
+    flags = (folder / "flags").read_text() if (folder / "flags").exists() else ""
+    options, model = keywords(flags), onnx.load(file := folder / "model.onnx")
     program = onnx_strata.compile(model, target=args.target, **options)
     entry = program_of(program.module)
     feeds = next(read_test_data(folder, entry.inputs, entry.outputs)).feeds
@@ -83,7 +50,7 @@ def measure(folder, args):
     row = {"model": folder.name, "C, ms": f"{mine * 1e3:.3f}", "ONNX Runtime, ms": f"{peer * 1e3:.3f}"}
     row["speed"] = f"{peer / mine:.2f}"
     if not args.speed_only:
-        summary, (seconds, memory) = onnx_strata.compile(model, **options).summary, compile_cost(folder, flags)
+        summary, (seconds, memory) = onnx_strata.compile(model, **options).summary, compile_cost(file, flags)
         row |= {f"error, {t}": f"{largest_error(model, options, t, feeds):.0e}" for t in (args.target, "generic")}
         row |= {"arena, generic": f"{summary.arena_bytes:,}", "live bytes": f"{summary.live_bytes:,}"}
         row |= {"compile, s": f"{seconds:.1f}", "compile, MB": f"{memory / 1e6:.0f}"}
@@ -107,9 +74,7 @@ def main():
     ratios = []
     for name in args.names or sorted(os.listdir(args.folder)):
         row, ratio = measure(args.folder / name, args)
-        if not ratios:
-            print(f"| {' | '.join(row)} |\n|---|{'---:|' * (len(row) - 1)}")
-        print(f"| {' | '.join(row.values())} |", flush=True)
+        print_row(row, first=not ratios)
         ratios.append(ratio)
     print(
         f"\nSpeed over ONNX Runtime's: geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}"

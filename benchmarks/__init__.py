@@ -1,0 +1,1 @@
+"""Scripts that measure the generated C beside its peers."""

@@ -45,9 +45,12 @@ STRATA_NARROW(strata_load_i16v, strata_store_i16v, int16_t, h, s32, int32x4_t)
 
 STRATA_NARROW(strata_load_u16v, strata_store_u16v, uint16_t, h, u32, uint32x4_t)
 
+/* Unlike an intrinsic's access, a plain one lets the compiler keep a small array in registers. */
+typedef int8x16_t strata_bytes __attribute__((aligned(1), may_alias));
+
 STRATA_INLINE void strata_move(void *to, const void *from, size_t size) {
     const size_t whole = size / 16 * 16;
-    _Pragma("GCC unroll 4") for (size_t n = 0; n < whole; n += 16) vstrbq_u8((uint8_t *)to + n, vldrbq_u8((const uint8_t *)from + n));
+    _Pragma("GCC unroll 4") for (size_t n = 0; n < whole; n += 16) *(strata_bytes *)((char *)to + n) = *(const strata_bytes *)((const char *)from + n);
     if (size - whole == 4 || size - whole == 8) {
         __builtin_memcpy((uint8_t *)to + whole, (const uint8_t *)from + whole, size - whole);
     } else if (size > whole) {
@@ -56,9 +59,12 @@ STRATA_INLINE void strata_move(void *to, const void *from, size_t size) {
     }
 }
 
-/* w is at a multiple of 4: a load of words reaches four times as far from its register as a load of bytes. */
+typedef int32x4_t strata_words __attribute__((aligned(4), may_alias));
+
+/* w is at a multiple of 4: a load of words reaches four times as far from its register as a load of bytes.
+ * volatile keeps GCC from turning it into one. */
 STRATA_INLINE int32_t strata_dot_i8_i8(int32_t sum, const int8_t *x, const int8_t *w) {
-    return vmladavaq_s8(sum, vldrbq_s8(x), (int8x16_t)vldrwq_s32((const int32_t *)(const void *)w));
+    return vmladavaq_s8(sum, *(const strata_bytes *)x, (int8x16_t)*(const volatile strata_words *)(const void *)w);
 }
 
 STRATA_INLINE int32_t strata_dot_i16_i8(int32_t sum, const int16_t *x, const int8_t *w) { return vmladavaq_s16(sum, vldrhq_s16(x), vldrbq_s16(w)); }

@@ -10,6 +10,7 @@ from onnx_strata.dialects.expr import Dim, Expr, substitute
 from onnx_strata.dialects.loop import ForOp, IfOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Dot
+from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.loop.dots.product import Product
 from onnx_strata.passes.loop.merge_loops import joined
 from onnx_strata.passes.loop.peel_borders import lowest
@@ -17,7 +18,7 @@ from onnx_strata.passes.loop.rewriting import counted
 from onnx_strata.passes.loop.tile import tiles, within_tile
 from onnx_strata.passes.tensor.quantized.linear import split_offset
 
-PATCH = "patch"
+PATCH, _HELD = "patch", "held"
 _MOST_UNROLLED = 16
 
 
@@ -44,6 +45,9 @@ class Patch:
         self.length = int(index.ceildiv(self.used, dot.depth)) * dot.depth
         whole = len(product.depth) == 1 and self.used == self.length and product.guard is index.TRUE
         self.in_place = whole and not dot.reach and _is_run(self.value, product.depth[0])
+        lanes, room = settings.machine.lanes, settings.machine.registers // 2
+        self.held = dot.lanes == 1 < lanes and dot.activations.bits == 8 and height * self.length <= room * 4 * lanes
+        """Whether the rows are short enough to stay in vector registers while all the columns pass."""
         self.interleaved = 0 < dot.reach < height * self.length * dot.activations.bits // 8
 
     def position(self, row: Dim, k: Dim) -> Expr:
@@ -52,9 +56,24 @@ class Patch:
 
     def element(self, row: Dim, k: Dim, place: dict[Expr, Expr]) -> Expr:
         """The load of an activation. `place` gives the axes of that row."""
+        if self.held:
+            return scalar.load(_HELD, [self.position(row, k)], self.dot.activations)
+        return self._stored(row, k, place)
+
+    def _stored(self, row: Dim, k: Dim, place: dict[Expr, Expr]) -> Expr:
         if self.in_place:
             return substitute([self.value], place | {self.product.depth[0]: index.lift(k)})[0]
         return scalar.load(PATCH, [self.position(row, k)], self.dot.activations)
+
+    def hold(self, places: Sequence[dict[Expr, Expr]]) -> list[Statement]:
+        """Loads the rows once. The C compiler does that by itself only if the result is `restrict`."""
+        own = TensorType.of(self.dot.activations, [self.height * self.length])
+        body: list[Statement] = [loop.LocalOp.of(_HELD, own)]
+        for row, place in enumerate(places):
+            source = vector_load(self._stored(row, 0, place), self.length)
+            args = (source, self.position(row, 0), index.lift(self.length))
+            body.append(loop.StoreOp.of(scalar.vector_op("vwrite", args, _HELD, source.dtype)))
+        return body
 
     def prepare(self) -> list[Statement]:
         """Clears the ends of the rows, which meet weights of zero."""

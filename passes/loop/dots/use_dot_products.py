@@ -144,6 +144,8 @@ class _Tiling:
         body: list[Statement] = []
         if not self.patch.in_place:
             body += counted("u", height, lambda r: self.patch.gather(r, self._place(top + r)), "serial")
+        if self.patch.held:
+            body += self.patch.hold([self._place(top + r) for r in range(height)])
         whole, rest = divmod(self.columns, self.width)
         body += counted("panel", whole, lambda n: self._tile(top, height, n * self.width, self.width), "serial")
         return body + counted(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,12 +69,18 @@ def from_parts(own: Any, parts: Iterator[Any]) -> Any:
         items = from_parts(own.element, parts)
         return items if next(parts) else None
     if isinstance(own, MapType):
-        values = next(parts)
-        rows = [dict(zip(own.keys or range(values.size), row)) for row in np.atleast_2d(values).tolist()]
-        return rows if values.ndim > 1 else rows[0]
+        return to_dictionaries(own.keys, next(parts))
     if not isinstance(own, SequenceType):
         return next(parts)
     data, rows, count = next(parts), next(parts), int(next(parts))
     shapes = [[n for n in row if n != ABSENT] for row in rows[:count].tolist()]
     ends = np.cumsum([math.prod(shape) for shape in shapes], dtype=np.int64)
     return [piece.reshape(shape) for piece, shape in zip(np.split(data, ends), shapes)]
+
+
+def to_dictionaries(keys: Sequence[int | str], values: Any) -> Any:
+    """One for each row of a matrix, or a single one for a vector."""
+    keys = keys or range(values.size)
+    if values.ndim < 2:
+        return dict(zip(keys, values.ravel().tolist()))
+    return [dict(zip(keys, row)) for row in values.tolist()]

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
-import cffi
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
@@ -18,15 +15,11 @@ from onnx_strata.board import Board, Measurement
 from onnx_strata.c.interface import Argument, Interface, Parameter
 from onnx_strata.c.printer import print_c
 from onnx_strata.c.profile import timed_calls
-from onnx_strata.c.storage import from_memory, to_memory
 from onnx_strata.c.text import spell_nodes
-from onnx_strata.dialects import dtypes, loop
-from onnx_strata.dialects.diagnostics import CompileError, RunError, Status, suggest
-from onnx_strata.dialects.expr import Expr
-from onnx_strata.dialects.parts import from_parts, to_parts
+from onnx_strata.dialects import loop
+from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.types import OptionalType
-from onnx_strata.passes.loop.liveness import byte_size
+from onnx_strata.exchange import Exchange, aligned, require_known
 from onnx_strata.toolchain import Library
 
 
@@ -49,15 +42,13 @@ class Session:
         target, files = self._settings.machine, print_c(module)
         self._weights = []
         if self._interface.has_weights:
-            self._weights = [_aligned(len(file := files.pop("net_weights.bin")), self._interface.arena_alignment)]
+            self._weights = [aligned(len(file := files.pop("net_weights.bin")), self._interface.arena_alignment)]
             self._weights[0][:] = np.frombuffer(file, np.uint8)
         parameters = self._interface.parameters(weights_size=sum(each.size for each in self._weights))
         self._checks = [op for op in loop.program_of(module).walk() if isinstance(op, loop.CheckOp)]
         self._threads = threading.local()
         self._has_dims = self._interface.has_dims
-        self._ffi: Any = cffi.FFI()
-        members = " ".join(self._interface.dims_members()) if self._has_dims else "int unused;"
-        self._ffi.cdef(f"typedef struct {{ {members} }} net_dims;")
+        self._places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
         load = Board if target.board else Library
         self._machine = load(files, parameters, target, cflags)
         if self._settings.profile:
@@ -66,7 +57,7 @@ class Session:
             files["timed.c"] = profiling.timed_caller(self._interface)
             self._timed = cache(lambda: load(files, [totals, *parameters], target, cflags, profiling.FUNCTION))
         self._states = [np.zeros(parameter.size, np.uint8) for parameter in parameters if parameter.name == "state"]
-        self._lock: Any = threading.Lock() if self._states else nullcontext()
+        self._lock = threading.Lock()
         self.reset()
 
     def reset(self, seed: int = 0) -> None:
@@ -102,55 +93,38 @@ class Session:
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them for None. Raises `RunError` where the C returns an error."""
-        places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
-        _require_known("output", output_names or (), places)
+        if not output_names:
+            return self._run(input_feed, self._machine)[0]
+        require_known("output", output_names, self._places)
         results = self._run(input_feed, self._machine)[0]
-        return [results[places[name]] for name in output_names] if output_names else results
+        return [results[self._places[name]] for name in output_names]
 
     def _run(
         self, input_feed: Mapping[str, Any], machine: Board | Library, *leading: Any
     ) -> tuple[list[Any], Measurement | None]:
-        inputs, outputs, ffi = self._interface.inputs, self._interface.outputs, self._ffi
-        _require_known("input", input_feed, {argument.port.name: 0 for argument in inputs})
-        parts = [_input_parts(argument, input_feed) for argument in inputs]
-        arrays = [each[0] for each in parts]
-        _check_shapes(inputs, arrays)
-        dims: Any = ffi.new("net_dims *")
-        for argument, (array, *others) in zip(inputs, parts) if self._has_dims else ():
-            for name, value in zip(argument.fields(), [other.tolist() for other in others] or [array.shape]):
-                setattr(dims, name, value)
-        buffers = [np.empty(byte_size(argument.data, self._settings), np.uint8) for argument in outputs]
-        held = [to_memory(x, argument.data.dtype, self._settings.max_string) for argument, x in zip(inputs, arrays)]
-        arena, offsets = self._arena(), self._interface.offsets
-        arguments = [*leading, arena, *[ffi.buffer(dims)] * self._has_dims, *self._weights, *self._states]
-        for argument, data in zip(inputs, held) if offsets else ():
-            arena[offsets[argument.name] :][: data.size] = data
-        with self._lock:
-            status, measurement = machine.run(arguments if offsets else [*arguments, *held, *buffers])
+        exchange, context = getattr(self._threads, "own", None) or self._join()
+        held, room, offsets = exchange.inputs(input_feed), exchange.room(), self._interface.offsets
+        if offsets:
+            for argument, data in zip(self._interface.inputs, held):
+                exchange.arena[offsets[argument.name] :][: data.nbytes] = np.frombuffer(data, np.uint8)
+        arguments = [*leading, *context] if offsets else [*leading, *context, *held, *room]
+        if self._states:
+            with self._lock:
+                status, measurement = machine.run(arguments)
+        else:
+            status, measurement = machine.run(arguments)
         if status:
             raise self._error(Status(status))
-        for argument, data in zip(outputs, buffers) if offsets else ():
-            data[:] = arena[offsets[argument.name] :][: data.size]
-        return [self._output(argument, buffer, dims) for argument, buffer in zip(outputs, buffers)], measurement
+        if offsets:
+            for argument, data in zip(self._interface.outputs, room):
+                np.frombuffer(data, np.uint8)[:] = exchange.arena[offsets[argument.name] :][: data.nbytes]
+        return exchange.outputs(room), measurement
 
-    def _output(self, argument: Argument, buffer: Any, dims: Any) -> Any:
-        shape: Any = argument.data.shape
-        others = []
-        for name, own in argument.described.items():
-            field = np.frombuffer(self._ffi.buffer(self._ffi.addressof(dims[0], name)), np.int64)
-            others.append(field[: own.capacity].reshape(own.shape))
-        if others and argument.data.dtype is dtypes.STRING:  # past the last tensor, the rows are no text
-            shape = [sum(math.prod(map(abs, row)) for row in others[0][: int(others[1])].tolist())]
-        elif self._has_dims and not others:
-            shape = list(getattr(dims, argument.name))[: len(shape)]
-        data = from_memory(buffer, argument.data.dtype, shape, self._settings.max_string)
-        return from_parts(argument.port.type, iter([data, *others]))
-
-    def _arena(self) -> Any:
-        """This thread's."""
-        if not hasattr(self._threads, "arena"):
-            self._threads.arena = _aligned(self._interface.arena_size, self._interface.arena_alignment)
-        return self._threads.arena
+    def _join(self) -> tuple[Exchange, list[Any]]:
+        """Gives this thread its exchange, and the arguments that come before the inputs."""
+        exchange = Exchange(self._interface)
+        self._threads.own = exchange, [exchange.arena, *[exchange.dims] * self._has_dims, *self._weights, *self._states]
+        return self._threads.own
 
     def _error(self, status: Status) -> RunError:
         """The C gives only a code, so the message lists the checks that return it."""
@@ -161,42 +135,7 @@ class Session:
         return RunError(status, f"{status.meaning}: {'; or '.join(causes[:4])}{'; or another' * (len(causes) > 4)}")
 
 
-def _aligned(size: int, alignment: int) -> Any:
-    memory = np.full(size + alignment, 0xFF, np.uint8)  # as NaN, a stale read shows
-    return memory[-memory.ctypes.data % alignment :][:size]
-
-
 def _describe(argument: Argument) -> PortInfo:
     extents = argument.port.type.dims
     shape = [dim if isinstance(dim, int) else dim.attr[0] if dim.op == "symbol" else str(dim) for dim in extents]
     return PortInfo(argument.port.name, shape, argument.data.dtype.numpy)
-
-
-def _require_known(kind: str, names: Any, known: Mapping[str, int]) -> None:
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"the model has no {kind} named '{unknown[0]}'; {suggest(unknown[0], known)}")
-
-
-def _input_parts(argument: Argument, feed: Mapping[str, Any]) -> list[Any]:
-    name, own = argument.port
-    if name not in feed and not isinstance(own, OptionalType):
-        raise ValueError(f"input '{name}' is missing")
-    return to_parts(name, own, feed.get(name))
-
-
-def _check_shapes(inputs: Sequence[Argument], arrays: Sequence[Any]) -> None:
-    """The C checks too, where it is given shapes; this names the dimension."""
-    seen: dict[Expr, int] = {}
-    for argument, array in zip(inputs, arrays):
-        own, reason = argument.data, "" if array.ndim == len(argument.data.shape) else "its rank differs"
-        for axis, (dim, actual) in enumerate(zip(own.shape, array.shape)):
-            if isinstance(dim, int):
-                reason = reason or f"dimension {axis} must be {dim}" * (actual != dim)
-            elif not dim.lo <= actual <= dim.hi:
-                reason = reason or f"dimension '{dim.attr[0]}' must be from {dim.lo} to {dim.hi}"
-            elif seen.setdefault(dim, actual) != actual:
-                reason = reason or f"dimension '{dim.attr[0]}' is {seen[dim]} elsewhere"
-        if reason:
-            raise RunError(
-                Status.INPUT_SHAPE, f"input '{argument.port.name}' is {own} and is given {list(array.shape)}: {reason}"
-            )

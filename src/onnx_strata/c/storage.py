@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ def to_memory(array: Any, dtype: DType, max_string: int) -> Any:
 
 def from_memory(data: Any, dtype: DType, shape: Sequence[int], max_string: int) -> Any:
     """The array that the bytes start with."""
-    count = int(np.prod(shape, dtype=np.int64))
+    count = math.prod(shape)
     if dtype is STRING:
         rows = data[: count * (max_string + 1)].view(f"S{max_string + 1}").tolist()
         return np.array([decoded(row.partition(b"\0")[0]) for row in rows], object).reshape(shape)

@@ -1,0 +1,140 @@
+"""Python's values to and from the entry function's arguments.
+
+A small model runs in less time than a few NumPy calls take, so whatever follows from the interface is worked out once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from onnx_strata.c.interface import Argument, Interface
+from onnx_strata.c.storage import from_memory, to_memory
+from onnx_strata.dialects import dtypes
+from onnx_strata.dialects.diagnostics import RunError, Status, suggest
+from onnx_strata.dialects.dtypes import DType
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.parts import from_parts, to_dictionaries, to_parts
+from onnx_strata.dialects.types import MapType, OptionalType, TensorType
+
+
+class Exchange:
+    """The arena and the dims struct for one call at a time."""
+
+    def __init__(self, interface: Interface) -> None:
+        self._interface, self._max_string = interface, interface.settings.max_string
+        self.arena = aligned(interface.arena_size, interface.arena_alignment)
+        counts = {name: math.prod(sizes) for each in interface.arguments for name, sizes in each.fields().items()}
+        self.dims = np.zeros(sum(counts.values()), np.int64)
+        self._fields = dict(zip(counts, np.split(self.dims, np.cumsum(list(counts.values()), dtype=int))))
+        self._accepted: list[tuple[str, Any, Any, DType | None]] | None = None
+        """Where all inputs are tensors, those that `dims` describes: name, dtype, shape and any type to encode as."""
+        self._outputs = [self._output(argument) for argument in interface.outputs]
+
+    def inputs(self, feed: Mapping[str, Any]) -> list[Any]:
+        """The inputs' memory. Their shapes are checked, and go into `dims`."""
+        if self._accepted is None or len(feed) != len(self._accepted):
+            return self._checked_inputs(feed)
+        arrays = []
+        for name, dtype, shape, encoding in self._accepted:
+            x = feed.get(name)
+            if type(x) is not np.ndarray or x.dtype is not dtype or x.shape != shape:
+                return self._checked_inputs(feed)
+            if encoding:
+                x = to_memory(x, encoding, self._max_string)
+            flags = x.flags
+            arrays.append(x if flags.c_contiguous and flags.aligned else x.copy())
+        return arrays
+
+    def room(self) -> list[Any]:
+        """New memory for each output."""
+        return [make() for make, _ in self._outputs]
+
+    def outputs(self, room: Sequence[Any]) -> list[Any]:
+        """The values that the C left there."""
+        return [read(memory) for (_, read), memory in zip(self._outputs, room)]
+
+    def _checked_inputs(self, feed: Mapping[str, Any]) -> list[Any]:
+        inputs, self._accepted = self._interface.inputs, None
+        require_known("input", feed, {argument.port.name: 0 for argument in inputs})
+        parts = [_input_parts(argument, feed) for argument in inputs]
+        arrays = [each[0] for each in parts]
+        _check_shapes(inputs, arrays)
+        for argument, (array, *others) in zip(inputs, parts):
+            for name, value in zip(argument.fields(), others or [array.shape]):
+                self._fields[name][: np.size(value)] = np.ravel(value)
+        if all(isinstance(each.port.type, TensorType) for each in inputs):
+            self._accepted = [
+                (each.port.name, x.dtype, x.shape, None if _is_plain(each) else each.data.dtype)
+                for each, x in zip(inputs, arrays)
+            ]
+        return [to_memory(x, argument.data.dtype, self._max_string) for argument, x in zip(inputs, arrays)]
+
+    def _output(self, argument: Argument) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+        """What makes its memory, and what reads its value from that."""
+        own, data = argument.port.type, argument.data
+        if not _is_plain(argument):
+            read: Any = partial(self._decoded, argument, data, argument.described)
+            return partial(np.empty, self._interface.size_of(argument), np.uint8), read
+        dtype, shape = data.dtype.numpy, self._fields[argument.name]
+        make = partial(np.empty, data.shape if data.is_static else data.capacity, dtype)
+        read = np.asarray if data.is_static else lambda memory: np.ndarray(shape.tolist(), dtype, memory)
+        if isinstance(own, MapType):
+            keys = own.keys
+            return make, lambda memory: to_dictionaries(keys, read(memory))
+        return make, read
+
+    def _decoded(self, argument: Argument, own: TensorType, described: Mapping[str, TensorType], memory: Any) -> Any:
+        shape: Any = own.shape
+        others = [self._fields[name][: part.capacity].reshape(part.shape) for name, part in described.items()]
+        if others and own.dtype is dtypes.STRING:  # past the last tensor, the rows are no text
+            shape = [sum(math.prod(map(abs, row)) for row in others[0][: int(others[1])].tolist())]
+        elif not others and not own.is_static:
+            shape = self._fields[argument.name].tolist()
+        data = from_memory(memory, own.dtype, shape, self._max_string)
+        return from_parts(argument.port.type, iter([data, *others]))
+
+
+def aligned(size: int, alignment: int) -> Any:
+    memory = np.full(size + alignment, 0xFF, np.uint8)  # as NaN, a stale read shows
+    return memory[-memory.ctypes.data % alignment :][:size]
+
+
+def require_known(kind: str, names: Any, known: Mapping[str, int]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"the model has no {kind} named '{unknown[0]}'; {suggest(unknown[0], known)}")
+
+
+def _is_plain(argument: Argument) -> bool:
+    """Whether it is one array of a type that NumPy lays out as the C does, and can lend as a buffer."""
+    dtype = argument.data.dtype.numpy
+    return not argument.is_sequence and dtype.isbuiltin == 1 and not dtype.hasobject
+
+
+def _input_parts(argument: Argument, feed: Mapping[str, Any]) -> list[Any]:
+    name, own = argument.port
+    if name not in feed and not isinstance(own, OptionalType):
+        raise ValueError(f"input '{name}' is missing")
+    return to_parts(name, own, feed.get(name))
+
+
+def _check_shapes(inputs: Sequence[Argument], arrays: Sequence[Any]) -> None:
+    """The C checks too, where it is given shapes; this names the dimension."""
+    seen: dict[Expr, int] = {}
+    for argument, array in zip(inputs, arrays):
+        own, reason = argument.data, "" if array.ndim == len(argument.data.shape) else "its rank differs"
+        for axis, (dim, actual) in enumerate(zip(own.shape, array.shape)):
+            if isinstance(dim, int):
+                reason = reason or f"dimension {axis} must be {dim}" * (actual != dim)
+            elif not dim.lo <= actual <= dim.hi:
+                reason = reason or f"dimension '{dim.attr[0]}' must be from {dim.lo} to {dim.hi}"
+            elif seen.setdefault(dim, actual) != actual:
+                reason = reason or f"dimension '{dim.attr[0]}' is {seen[dim]} elsewhere"
+        if reason:
+            raise RunError(
+                Status.INPUT_SHAPE, f"input '{argument.port.name}' is {own} and is given {list(array.shape)}: {reason}"
+            )

@@ -343,6 +343,8 @@ def is_zero(x: Expr) -> Expr:
     """The condition x == 0."""
     if x is ZERO:
         return TRUE
+    if terms(x).get((), 0) % (math.gcd(*(factor for monomial, factor in terms(x).items() if monomial)) or 1):
+        return FALSE  # as 2 * n - 1 is odd
     if proves(x):
         return nonnegative(-x)
     if proves(-x):

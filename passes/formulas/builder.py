@@ -138,7 +138,8 @@ class Builder:
                 raise self.unbounded([value], "the output's size")
             self.check(value >= 0, Status.SHAPE, "an extent is negative")
             if not math.isinf(hi):
-                self.check(value <= int(hi), Status.BOUND, f"an extent is past its bound of {hi}")
+                which = f" of '{self.outputs[0]}'" if any(self.outputs[:1]) else ""
+                self.check(value <= int(hi), Status.BOUND, f"an extent{which} is past its bound of {hi}")
             self._extents[value] = self.symbol(min(lo, hi), hi, [value])
             self.emit(tensor.ExtentOp.of(self._extents[value], value))
         return self._extents[value]

@@ -24,9 +24,13 @@ UNNAMED = "?"
 def declared_dims(declared: TypeProto) -> list[int | str]:
     """Numbers and names. Exporters write an open extent without a name as nothing, as -1 or as "?"."""
     return [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param.strip("?")
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _name(dim.dim_param)
         for dim in declared.tensor_type.shape.dim
     ]
+
+
+def _name(written: str) -> str:
+    return "" if written.strip() in ("", "-1", "*") else written.strip("?")
 
 
 def declared_type(declared: TypeProto, name: str, capacity: int = 0, rank: int | None = None) -> ValueType:

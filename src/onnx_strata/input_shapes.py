@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute
 
 from onnx_strata.declared_types import UNNAMED, declared_type, type_proto
 from onnx_strata.dialects import index
-from onnx_strata.dialects.core import MODEL, GraphOp, PyAttr, ShapeOp, graph_of, module_entry
+from onnx_strata.dialects.core import MODEL, GraphOp, PyAttr, ShapeOp, graph_of, module_entry, set_module_entry
 from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.expr import Dim, Expr, substitute
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import UNKNOWN, TensorType, dims_of, element_of, with_shape
+from onnx_strata.dimension_names import Range, names_in, range_of, without_addend
+from onnx_strata.namesakes import separate_namesakes
 
 Extent: TypeAlias = int | tuple[int, int]
 """A fixed extent, or the lowest and the highest."""
+
+_PARTS = "strata.named_extents"
+"""The module's entry for the ranges of the names that other dimensions' expressions mention."""
 
 
 def _as_dim(name: str, extent: Extent) -> Dim:
@@ -45,10 +52,12 @@ def set_input_shapes(
         for s in index.symbols(dims_of(v.type for v in inputs.values()))
         if not s.attr[0].startswith(UNNAMED)
     }
-    for kind, given, known in (("input", input_shapes or {}, inputs), ("dimension", dims or {}, named)):
+    parts = {part for name in named for part in names_in(name)}
+    for kind, given, known in (("input", input_shapes or {}, inputs), ("dimension", dims or {}, {*named, *parts})):
         if unknown := [name for name in given if name not in known]:
-            raise CompileError(f"the model has no {kind} named '{unknown[0]}'", help=suggest(unknown[0], known))
-    chosen: dict[Expr, Dim] = {named[name]: _as_dim(name, extent) for name, extent in (dims or {}).items()}
+            raise CompileError(f"the model has no {kind} named '{unknown[0]}'", help=suggest(unknown[0], sorted(known)))
+    given_dims = {name: _as_dim(name, extent) for name, extent in (dims or {}).items()}
+    chosen: dict[Expr, Dim] = {named[name]: dim for name, dim in given_dims.items() if name in named}
     shaped = {}
     for name, extents in (input_shapes or {}).items():
         whole = inputs[name].type
@@ -61,6 +70,8 @@ def set_input_shapes(
         shape = []
         for axis, (dim, extent) in enumerate(zip(own.shape, extents)):
             alone = _as_dim(f"{UNNAMED}{name}.{axis}", extent)
+            if dim == 0 and alone != dim:  # some exporters write 0 for an open extent
+                dim = index.symbol(f"{UNNAMED}{name}.{axis}")
             if isinstance(dim, int) and alone != dim:
                 raise CompileError(f"input '{name}' is {own}, so its dimension {axis} cannot be {extent}")
             shared = _as_dim(dim.attr[0], extent) if isinstance(dim, Expr) else dim
@@ -69,6 +80,9 @@ def set_input_shapes(
     _substitute(module, chosen)
     for name, own in shaped.items():
         inputs[name]._type = own
+    known_dims = {symbol.attr[0]: dim for symbol, dim in chosen.items()} | given_dims
+    if ranges := {name: [index.lift(n).lo, index.lift(n).hi] for name, n in known_dims.items() if name in parts}:
+        set_module_entry(module, _PARTS, {**module_entry(module, _PARTS), **ranges})
 
 
 def _substitute(module: ModuleOp, chosen: Mapping[Expr, Dim]) -> None:
@@ -82,17 +96,62 @@ def _substitute(module: ModuleOp, chosen: Mapping[Expr, Dim]) -> None:
 
 
 def close_input_shapes(module: ModuleOp) -> list[str]:
-    """Sets each leading dimension that is still open to 1. Returns a note for each."""
-    graph = graph_of(module)
+    """Gives defaults to what is still open, and tells unrelated axes of one name apart. Returns a note for each."""
+    ranges = {name: tuple(ends) for name, ends in module_entry(module, _PARTS).items()}
+    notes = _derive(module, ranges)
+    notes += _default_to_one(module, ranges)
+    notes += _derive(module, ranges)
+    return notes + separate_namesakes(module)
+
+
+def _open_axes(module: ModuleOp) -> Iterator[tuple[str, TensorType, int, Expr]]:
+    for name, own in zip(graph_of(module).input_names, graph_of(module).block.arg_types):
+        for axis, dim in enumerate(own.shape) if isinstance(own, TensorType) else ():
+            if isinstance(dim, Expr) and math.isinf(dim.hi) and isinstance(own, TensorType):
+                yield name, own, axis, dim
+
+
+def _default_to_one(module: ModuleOp, ranges: dict[str, Range]) -> list[str]:
+    """An open leading dimension is 1, unless its input has the name again, where it is no batch."""
     notes: dict[Expr, str] = {}
-    for name, own in zip(graph.input_names, graph.block.arg_types):
-        if isinstance(own, TensorType) and own.shape and math.isinf(index.largest(first := own.shape[0])):
+    for name, own, axis, dim in _open_axes(module):
+        if axis == 0 and dim not in own.shape[1:] and not names_in(_name(dim)) & {*map(_name, dims_of(_types(module)))}:
             notes.setdefault(
-                index.lift(first),
-                f"{_describe(first, name, own)} is taken as 1; set it with {_flag(first, name, own, 'N')}",
+                dim, f"{_describe(dim, name, own)} is taken as 1; set it with {_flag(dim, name, own, 'N')}"
             )
+            ranges[dim.attr[0]] = (1, 1)
     _substitute(module, dict.fromkeys(notes, 1))
     return list(notes.values())
+
+
+def _derive(module: ModuleOp, ranges: Mapping[str, Range]) -> list[str]:
+    """An open dimension whose name is an expression gets that expression's range, and stays an extent of its own."""
+    chosen: dict[Expr, Dim] = {}
+    notes = []
+    for name, own, axis, dim in _open_axes(module):
+        if dim in chosen or (extent := range_of(_name(dim), ranges)) is None:
+            continue
+        # A tracer writes a length that it saw as a number: `past + 1` is the mask's width for one token only.
+        for peer in _types(module):
+            if isinstance(peer, TensorType) and len(peer.shape) == len(own.shape) and peer.dtype is own.dtype:
+                extent = _with_traced_length(_name(dim), extent, index.lift(peer.shape[axis]), ranges)
+        chosen[dim] = _as_dim(_name(dim), extent)
+        spelt = f"{extent[0]}..{extent[1]}" if extent[0] != extent[1] else extent[0]
+        notes.append(f"{_describe(dim, name, own)} is taken as {spelt}; set it with {_flag(dim, name, own, 'N..M')}")
+    _substitute(module, chosen)
+    return notes
+
+
+def _with_traced_length(expression: str, extent: Range, length: Expr, ranges: Mapping[str, Range]) -> Range:
+    """The range, widened to where `length` stands in place of the number that the expression adds."""
+    base = range_of(without_addend(expression), ranges)
+    if base is None or math.isinf(length.hi) or _name(length) in names_in(expression):
+        return extent
+    return min(extent[0], base[0] + length.lo), max(extent[1], base[1] + length.hi)
+
+
+def _types(module: ModuleOp) -> Sequence[Attribute]:
+    return graph_of(module).block.arg_types
 
 
 def refuse_open_inputs(graph: GraphOp) -> None:
@@ -120,6 +179,6 @@ def _describe(dim: Dim, name: str, own: TensorType) -> str:
 
 
 def _flag(dim: Dim, name: str, own: TensorType, value: str) -> str:
-    if _name(dim):
-        return f"--dim {_name(dim)}={value}"
+    if _name(dim) and own.shape.count(dim) == 1:
+        return f"--dim {shlex.quote(f'{_name(dim)}={value}')}"
     return f"--input-shape={name}={','.join(str(each) if isinstance(each, int) else value for each in own.shape)}"

@@ -126,13 +126,14 @@ class PassManager:
 
 
 def close_inputs_for(passes: Sequence[ModulePass], module: ModuleOp) -> list[str]:
-    """Open dimensions end if the passes leave the `onnx` level. Returns a note for each that is taken as 1."""
+    """Open dimensions end if the passes leave the `onnx` level. Returns a note for each assumption."""
     lowers = any(isinstance(each, LowerToTensor) for each in passes)
-    if not (lowers and "onnx" in levels_of(module) and has_open_inputs(module)):
+    if not (lowers and "onnx" in levels_of(module)):
         return []
-    remember_dimensions(module)
-    notes = close_input_shapes(module)
-    infer_types(module)
+    if has_open_inputs(module):
+        remember_dimensions(module)
+    if notes := close_input_shapes(module):
+        infer_types(module)
     return notes
 
 

@@ -1,0 +1,161 @@
+"""Finds which of the input axes that share a name the model really relates.
+
+Exporters reuse names such as `sequence` or `N` on axes that have nothing to do with each other. So each axis gets a
+symbol of its own, and the formulas run. Two namesakes become one again where a formula would compare them at run time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import product
+
+from networkx.utils import UnionFind
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation
+
+from onnx_strata.dialects import index
+from onnx_strata.dialects.core import ShapeOp, declared_shapes, graph_of
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.dtypes import BOOL, I64
+from onnx_strata.dialects.expr import Expr, substitute, walk
+from onnx_strata.dialects.onnx import opsets_of
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType, with_shape
+from onnx_strata.passes.formulas.builder import SMALL, Builder
+from onnx_strata.passes.formulas.language import Tensor, dims, shape_tensor
+from onnx_strata.passes.formulas.tracer import Tracer, Value
+from onnx_strata.passes.formulas.values import argument
+
+APART = "#"
+"""Stands between a shared name and the number that tells a further extent of that name from the first."""
+
+
+def separate_namesakes(module: ModuleOp) -> list[str]:
+    """Gives the axes of one name a symbol for each group that the model relates. Returns a note for each such name."""
+    graph = graph_of(module)
+    places: dict[Expr, list[tuple[int, int]]] = {}
+    for n, own in enumerate(graph.block.arg_types):
+        for axis, dim in enumerate(own.shape if isinstance(own, TensorType) else ()):
+            if isinstance(dim, Expr):
+                places.setdefault(dim, []).append((n, axis))
+    shared = {
+        place: symbol
+        for symbol, found in places.items()
+        if len(found) > 1 and not _is_folded(graph, symbol)
+        for place in found
+    }
+    if not shared or UNKNOWN in graph.block.arg_types:
+        return []
+    probes = {place: _numbered(symbol, f"{place[0]}.{place[1]}") for place, symbol in shared.items()}
+    groups = _related(module, _retyped(module, probes), {probes[place]: symbol for place, symbol in shared.items()})
+    apart: dict[tuple[int, int], Expr] = {}
+    notes = []
+    for symbol in dict.fromkeys(shared.values()):
+        leaders = list(dict.fromkeys(groups[probes[place]] for place in places[symbol]))
+        others = [place for place in places[symbol] if groups[probes[place]] is not leaders[0]]
+        apart |= {place: _numbered(symbol, leaders.index(groups[probes[place]]) + 1) for place in others}
+        if others:
+            axes = ", ".join(f"axis {axis} of '{graph.input_names[n]}'" for n, axis in others[:3])
+            more = f" and {len(others) - 3} more" * (len(others) > 3)
+            notes.append(f"the model does not relate all axes named '{symbol.attr[0]}', so {axes}{more} may differ")
+    for value, own in zip(graph.block.args, _retyped(module, apart)):
+        value._type = own
+    return notes
+
+
+def _is_folded(graph: Operation, symbol: Expr) -> bool:
+    """Whether a pass has put the symbol itself in place of some input's shape, so that it has to stay one."""
+    return any(symbol in index.symbols(op.expressions()) for op in graph.walk() if isinstance(op, ShapeOp))
+
+
+def _numbered(symbol: Expr, number: object) -> Expr:
+    return index.symbol(f"{symbol.attr[0]}{APART}{number}", symbol.lo, symbol.hi)
+
+
+def _retyped(module: ModuleOp, symbols: Mapping[tuple[int, int], Expr]) -> list[Value]:
+    return [
+        with_shape(own, [symbols.get((n, axis), dim) for axis, dim in enumerate(own.shape)])
+        if isinstance(own, TensorType)
+        else own
+        for n, own in enumerate(graph_of(module).block.arg_types)
+    ]
+
+
+def _related(module: ModuleOp, types: Sequence[ValueType], declared: Mapping[Expr, Expr]) -> Mapping[Expr, Expr]:
+    """A leader for each symbol's group. A model that cannot be traced keeps what it declares."""
+    builder = _Relations(Settings.of(module), declared)
+    builder.declared = declared_shapes(module)
+    tracer, graph = _MergingTracer(builder, opsets_of(module)), graph_of(module)
+    with suppress(CompileError, _AllRelated):
+        tracer.trace_block(graph.block, [argument(builder, own, name) for own, name in zip(types, graph.input_names)])
+        return builder.leaders()
+    return declared
+
+
+class _AllRelated(Exception):
+    """Nothing is left to find out."""
+
+
+class _Relations(Builder):
+    """Merges the namesakes that its checks relate. `declared` gives the symbol that each one stands for."""
+
+    def __init__(self, settings: Settings, declared: Mapping[Expr, Expr]) -> None:
+        super().__init__(Block(), settings)
+        self._declared, self._groups = declared, UnionFind(declared)
+        self._compared: dict[Expr, Expr] = {}
+
+    def leaders(self) -> dict[Expr, Expr]:
+        return {symbol: self._groups[symbol] for symbol in self._declared}
+
+    def check(self, condition: Expr, status: Status, message: str) -> None:
+        if status is not Status.SHAPE or self._declared.keys().isdisjoint(condition.vars):
+            return
+        for test in walk([condition], lambda expr: expr.dtype is BOOL):
+            if test.op in ("zero", "nonneg") and not test.reads:
+                self._compare(test.args[0])
+        if len(set(self.leaders().values())) == len(set(self._declared.values())):
+            raise _AllRelated
+
+    def _compare(self, difference: Expr) -> None:
+        """Namesakes are one if they stand on different sides, or if each is compared with the same other extent."""
+        terms = index.terms(difference).items()
+        left, right = (
+            set(index.symbols(atom for atoms, factor in terms if factor * sign > 0 for atom in atoms))
+            for sign in (1, -1)
+        )
+        own = [symbol for symbol in index.symbols([difference]) if symbol in self._declared]
+        pairs = [(a, b) for a, b in product(own, own) if (a in left, a in right) != (b in left, b in right)]
+        if left and right and len(left | right) > 1:
+            for symbol in own:
+                (form,) = substitute([difference], {symbol: self._declared[symbol]})
+                pairs.append((symbol, self._compared.setdefault(form, symbol)))
+        for a, b in pairs:
+            if self._declared[a] is self._declared[b]:
+                self._groups.union(a, b)
+
+
+class _MergingTracer(Tracer):
+    """Spells each operand in the groups' leaders first, so that extents stay as simple as with shared names."""
+
+    builder: _Relations
+
+    def trace(self, op: Operation) -> None:
+        if op.operands:
+            leaders = self.builder.leaders()
+            for operand in op.operands:
+                self.values[operand] = self._renamed(self.values[operand], leaders)
+        super().trace(op)
+
+    def _renamed(self, x: Value, leaders: Mapping[Expr, Expr]) -> Value:
+        if not isinstance(x, Tensor) or self.builder.is_fixed(x.value):
+            return x
+        old = [index.lift(dim) for dim in x.shape]
+        if (new := substitute(old, leaders)) != old:
+            return argument(self.builder, with_shape(x.type, new))
+        if x.type.is_static and x.type.capacity <= SMALL and x.dtype is I64:
+            with self.builder.node(()):
+                old = [index.lift(dim) for dim in dims(x)]
+                if not any(dim.reads for dim in old) and (new := substitute(old, leaders)) != old:
+                    return shape_tensor(new, [*map(int, x.shape)])
+        return x

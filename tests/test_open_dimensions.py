@@ -1,0 +1,200 @@
+"""Open dimensions as exporters write them, and the relations between extents."""
+
+import numpy as np
+import pytest
+
+import onnx_strata
+from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
+from onnx_strata.dimension_names import range_of
+from support import assert_same, load, parse, run_onnx_runtime
+
+TARGETS = ["generic", "native"]
+
+
+def declared(model, **shapes):
+    """The model with these inputs' and outputs' dimensions, written as ONNX's text syntax cannot."""
+    for value in (*model.graph.input, *model.graph.output):
+        for dim, written in zip(value.type.tensor_type.shape.dim, shapes.get(value.name, ())):
+            dim.Clear()
+            if written is not None:
+                setattr(dim, "dim_param" if isinstance(written, str) else "dim_value", written)
+    return model
+
+
+def feeds(**shapes):
+    rng = np.random.default_rng(0)
+    return {name: rng.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()}
+
+
+def assert_runs(session, model, **shapes):
+    assert_same(session.run(None, feeds(**shapes)), run_onnx_runtime(model, feeds(**shapes)))
+
+
+def input_shapes(session):
+    return [port.shape for port in session.get_inputs()]
+
+
+@pytest.mark.parametrize("written", [None, -1, 0, "", "?", "-1", "None", "unk", "N", "a b/c"])
+def test_every_spelling_of_open_takes_a_range_on_each_axis(written):
+    graph = "(float[a, b] x) => (float[b, a] y) { y = Transpose(x) }"
+    model = declared(parse(graph), x=[written, written], y=[written, written])
+    session = load(model, input_shapes={"x": ((1, 5), (1, 5))})
+    assert_runs(session, parse(graph), x=(2, 5))
+    assert_runs(session, parse(graph), x=(4, 1))
+
+
+def test_a_name_twice_in_one_input_is_not_taken_for_a_batch():
+    with pytest.raises(CompileError, match=r"'N' of input 'x'.* is open"):
+        onnx_strata.compile(parse("(float[N, 3, N, N] x) => (float y) { y = Relu(x) }"))
+
+
+CROSS_ATTENTION = """(float[n, 8] q, float[n, 8] k, float[n, 8] v) => (float[n, 8] y) {
+    t = Transpose(k)  s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, v)
+}"""
+
+
+def test_axes_of_one_name_may_differ_unless_the_model_relates_them():
+    model = parse(CROSS_ATTENTION)
+    program = onnx_strata.compile(model, dims={"n": (1, 9)})
+    assert program.notes == ["the model does not relate all axes named 'n', so axis 0 of 'k', axis 0 of 'v' may differ"]
+    session = program.load()
+    assert input_shapes(session) == [["n", 8], ["n#2", 8], ["n#2", 8]]
+    assert_runs(session, model, q=(3, 8), k=(9, 8), v=(9, 8))
+    with pytest.raises(RunError, match="dimension 'n#2' is 9 elsewhere"):
+        session.run(None, feeds(q=(3, 8), k=(9, 8), v=(3, 8)))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Add(a, b)",
+        "y = Concat<axis = 1>(a, b)",
+        "s = Shape(a)  y = Reshape(b, s)",
+        "s = Shape<end = 1>(a)  r = Constant<value_ints = [-1]>()  t = Concat<axis = 0>(s, r)  y = Reshape(b, t)",
+        "p = Add(a, c)  q = Mul(b, c)  y = Concat<axis = 0>(p, q)",
+    ],
+)
+def test_axes_of_one_name_that_the_model_relates_are_one_extent(body):
+    model = parse(f"(float[n, 4] a, float[n, 4] b, float[m, 4] c) => (float y) {{ {body} }}")
+    assert input_shapes(load(model, dims={"n": (1, 6), "m": (1, 6)}))[:2] == [["n", 4], ["n", 4]]
+
+
+def test_equal_demands_on_height_and_width_do_not_make_an_image_square():
+    model = parse("(float[1, 2, unk, unk] x) => (float y) { y = SpaceToDepth<blocksize = 2>(x) }")
+    assert_runs(load(model, dims={"unk": (2, 8)}), model, x=(1, 2, 4, 8))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("h + 1", (4, 10)),
+        ("h + w", (4, 13)),
+        ("2*h", (6, 18)),
+        ("floor(h/2)", (1, 4)),
+        ("ceiling(h/2 - 1/2) + 1", (2, 5)),
+        ("(((h - 1)//2)) + 1", (2, 5)),
+        ("Min(h, 5)", (3, 5)),
+        ("h - w", (0, 8)),
+        ("7", (7, 7)),
+        ("h", None),
+        ("h + other", None),
+        ("h / (w - 1)", None),
+        ("h ** 99999999", None),
+        ("exit(1)", None),
+        ("h w", None),
+    ],
+)
+def test_the_range_of_an_expression(name, expected):
+    assert range_of(name, {"h": (3, 9), "w": (1, 4)}) == expected
+
+
+def test_an_expression_is_bounded_by_a_name_that_no_axis_has_alone():
+    model = declared(parse("(float[1, n] x) => (float[1, n] y) { y = Relu(x) }"), x=[1, "2*s0"], y=[1, "s0 + 7"])
+    session = load(model, dims={"s0": (1, 4)})
+    assert_runs(session, model, x=(1, 8))
+    assert_runs(session, model, x=(1, 3))
+    with pytest.raises(RunError, match=r"dimension '2\*s0' must be from 2 to 8"):
+        session.run(None, feeds(x=(1, 9)))
+
+
+def decoder(width):
+    graph = """(float[batch, new] x, float[batch, total] mask, float[batch, 1, past] cache) => (float y, float kept) {
+        column = Constant<value_ints = [2]>()  row = Constant<value_ints = [1]>()
+        q = Unsqueeze(x, column)  k = Unsqueeze(x, row)  m = Unsqueeze(mask, row)
+        kept = Concat<axis = 2>(cache, k)  s = MatMul(q, kept)  t = Add(s, m)  y = Softmax(t)
+    }"""
+    return declared(parse(graph), mask=["batch", width])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("width", ["past + 1", "past + new"])
+def test_a_mask_is_as_wide_as_past_plus_new_whatever_its_name_says(target, width):
+    model = decoder(width)
+    session = load(model, target, dims={"new": (1, 20), "past": (0, 30)})
+    for past, new, mask in (0, 20, 20), (30, 20, 50), (7, 1, 8), (0, 1, 1), (19, 2, 1):
+        assert_runs(session, model, x=(1, new), mask=(1, mask), cache=(1, 1, past))
+    with pytest.raises(RunError, match="do not broadcast") as raised:
+        session.run(None, feeds(x=(1, 2), mask=(1, 4), cache=(1, 1, 3)))
+    assert raised.value.status is Status.SHAPE
+
+
+def test_a_flag_overrides_an_expression():
+    program = onnx_strata.compile(decoder("past + 1"), dims={"batch": 1, "new": 3, "past": 5, "past + 1": 8})
+    assert input_shapes(program.load())[1] == [1, 8]
+    assert not program.notes
+
+
+def unet(join):
+    graph = f"""(float[1, 8, h, w] x) => (float y) {{
+        a = Conv<pads = [1, 1, 1, 1]>(x, first)
+        b = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(a)
+        c = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(b, first)
+        d = ConvTranspose<strides = [2, 2]>(c, up)
+        e = {join}(d, b)
+        f = Resize<mode = "nearest">(e, , twice)
+        y = {join.replace("Add", "Mul")}(f, a)
+    }}"""
+    return parse(graph, first=(8, 8, 3, 3), up=(8, 8, 2, 2), twice=np.float32([1, 1, 2, 2]))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("join", ["Add", "Concat<axis = 1>"])
+def test_a_skip_connection_is_checked_at_run_time(target, join):
+    model = unet(join)
+    session = load(model, target, dims={"h": (4, 24), "w": (4, 40)})
+    for height, width in (4, 4), (24, 40), (8, 36):
+        assert_runs(session, model, x=(1, 8, height, width))
+    for height, width in (9, 8), (8, 10):
+        with pytest.raises(RunError) as raised:
+            session.run(None, feeds(x=(1, 8, height, width)))
+        assert raised.value.status is Status.SHAPE
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_unnamed_extents_broadcast_at_run_time(target):
+    model = parse("(float[?, ?] a, float[?, ?] b) => (float y, float z) { y = Sub(a, b)  z = Softmax(y) }")
+    session = load(model, target, input_shapes=dict.fromkeys("ab", ((1, 3), (1, 40))))
+    for a, b in ((3, 37), (3, 37)), ((3, 1), (1, 37)), ((1, 40), (2, 1)), ((1, 1), (1, 1)):
+        assert_runs(session, model, a=a, b=b)
+
+
+REPEATED = """(float[1] frames) => (float[samples] y) {
+    zero = Constant<value_float = 0.0>()  one = Constant<value_float = 1.0>()  times = Constant<value_ints = [256]>()
+    n = Squeeze(frames)  steps = Range(zero, n, one)  y = Tile(steps, times)
+}"""
+
+
+def test_a_length_derives_its_bound_from_a_bounded_extent(tmp_path):
+    program = onnx_strata.compile(parse(REPEATED), max_extent=10)
+    program.write(tmp_path / "net.c")
+    assert "#define NET_OUTPUT_0_MAX_COUNT 2560" in (tmp_path / "net.h").read_text()
+    session = program.load()
+    assert session.run(None, {"frames": np.float32([10])})[0].shape == (2560,)
+    with pytest.raises(RunError, match=r"\(Range\).*'steps'.*past its bound of 10") as raised:
+        session.run(None, {"frames": np.float32([11])})
+    assert raised.value.status is Status.BOUND
+
+
+def test_an_extent_without_a_bound_names_the_node_and_the_flag():
+    with pytest.raises(CompileError, match=r"(?s)\(Range.*--max-extent steps=N"):
+        onnx_strata.compile(parse(REPEATED))

@@ -128,7 +128,11 @@ def _single(value: onnx.ValueInfoProto) -> ValueType:
 class NodeReader:
     """Appends ops for nodes. Types are left unknown: the formulas give them."""
 
-    def __init__(self, opsets: Mapping[str, int], functions: Iterable[FunctionProto] = ()) -> None:
+    def __init__(
+        self, opsets: Mapping[str, int], functions: Iterable[FunctionProto] = (), positions: Sequence[int] | None = None
+    ) -> None:
+        self._positions = positions
+        """The numbers of the outermost graph's nodes, where some have been left out."""
         self._module_opsets = self._opsets = opsets
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in functions}
         self._arguments: Mapping[str, AttributeProto] = {}
@@ -173,7 +177,8 @@ class NodeReader:
             raise CompileError(f"the model is past the limit of {MAX_NESTING} nested graphs or {MAX_NODES} nodes")
         for position in in_order(nodes):
             proto = nodes[position]
-            node = Node(f"{path}{position}", proto.op_type, proto.name)
+            number = self._positions[position] if self._positions and not path else position
+            node = Node(f"{path}{number}", proto.op_type, proto.name)
             try:
                 self._read_node(proto, node, block, scope)
             except CompileError as error:

@@ -33,11 +33,22 @@ class Settings:
     max_string: int = 63
     """Bytes in a string, without its NUL."""
     max_sequence: int = 16
+    outputs: tuple[str, ...] = ()
+    """The values that were chosen as outputs, if not the model's own."""
+    input_values: dict[str, str] = field(default_factory=dict)
+    """The inputs that were fixed, each with its value as text."""
+    state: dict[str, str] = field(default_factory=dict)
+    """Outputs, each with the input that it is fed back into. Both may be patterns."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "target", find_target(self.target).name)
         for switch in ("strict_float", "io_in_arena", "profile"):
             object.__setattr__(self, switch, bool(getattr(self, switch)))
+        outputs = [self.outputs] if isinstance(self.outputs, str) else self.outputs
+        object.__setattr__(self, "outputs", tuple(dict.fromkeys(outputs)))
+        pairs = self.state.items() if isinstance(self.state, dict) else [(None, None)]
+        if not all(isinstance(name, str) for names in (self.outputs, *pairs) for name in names):
+            raise CompileError("outputs must be a list of names, and state a dictionary from outputs to inputs")
         if self.weights not in WEIGHT_MODES:
             raise CompileError(f"unknown weights mode '{self.weights}'", help=suggest(self.weights, WEIGHT_MODES))
         if self.optimize not in GOALS:

@@ -31,6 +31,7 @@ from onnx_strata.passes.onnx.inline_functions import InlineFunctions
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.onnx.merge_affine import MergeAffine
 from onnx_strata.passes.onnx.simplify_shapes import SimplifyShapes
+from onnx_strata.passes.tensor.append_in_place import AppendInPlace
 from onnx_strata.passes.tensor.assign_layouts import AssignLayouts
 from onnx_strata.passes.tensor.fuse_elementwise import FuseElementwise
 from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
@@ -49,6 +50,7 @@ PASSES: dict[str, type[ModulePass]] = {
         FuseArithmetic,
         FuseLogSumExp,
         LowerToTensor,
+        AppendInPlace,
         LowerQuantized,
         MergeDuplicates,
         FuseElementwise,
@@ -101,6 +103,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         FoldScales(),
         FuseLogSumExp(),
         LowerToTensor(),
+        AppendInPlace(),
         LowerQuantized(fixed_point=not target.cache),
         fold,
         MergeDuplicates(),

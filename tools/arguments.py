@@ -37,6 +37,24 @@ def _named(value: Callable[[str], Any], example: str) -> Callable[[str], tuple[s
     return parse
 
 
+def _pair(split: Callable[[str, str], tuple[str, str, str]], example: str) -> Callable[[str], tuple[str, str]]:
+    def parse(text: str) -> tuple[str, str]:
+        left, equals, right = split(text, "=")
+        if not equals:
+            raise argparse.ArgumentTypeError(f"'{text}' has no '='; write it as {example}")
+        return left, right
+
+    return parse
+
+
+def _once_each(flag: str, pairs: list[tuple[str, str]]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name, value in pairs:
+        if found.setdefault(name, value) != value:
+            raise CompileError(f"{flag} gives '{name}' both '{found[name]}' and '{value}'")
+    return found
+
+
 def _shape(text: str) -> list[int | tuple[int, int]]:
     inner = text.strip().strip("[]()")
     return [_extent(part) for part in re.split("[,x]", inner)] if inner else []
@@ -54,13 +72,19 @@ def _bound(text: str) -> tuple[str | None, int]:
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("target and shapes")
+    group = parser.add_argument_group("target, shapes, inputs and outputs")
     add = group.add_argument
     add("--target", help="generic (ISO C99, the default), native, x86-64-v3, x86-64-v4, cortex-m4 or cortex-m55")
     add("--input-shape", action="append", default=[], type=_named(_shape, "x=1,3,32..640"), metavar="NAME=SHAPE",
         help="fix or bound one input's shape, as in x=1,3,32..640")  # fmt: skip
     add("--dim", action="append", default=[], type=_named(_extent, "seq=1..256"), metavar="NAME=EXTENT",
         help="fix or bound a dimension by its name, as in batch=4 or seq=1..256")  # fmt: skip
+    add("--input-value", action="append", default=[], type=_pair(str.partition, "sr=16000"), metavar="NAME=VALUE",
+        help="make an input a constant: a number, a list such as 1,2,3, or @FILE.npy")  # fmt: skip
+    add("--output", action="append", default=[], dest="outputs", metavar="NAME",
+        help="give this value in place of the model's outputs, and compile only what it needs")  # fmt: skip
+    add("--state", action="append", default=[], type=_pair(str.rpartition, "h_out=h_in"), metavar="OUTPUT=INPUT",
+        help="keep an output as the next call's input; 'present.*=past.*' pairs many")  # fmt: skip
     add("--max-extent", action="append", default=[], type=_bound, metavar="[VALUE=]N",
         help="bound the data-dependent extents that have no bound of their own, or those of one value")  # fmt: skip
     add("--max-string", type=_count, metavar="N", help="the most bytes in a string (default 63)")
@@ -104,7 +128,9 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
     keys = ("target", "max_string", "max_sequence", "weights", "strict_float", "optimize", "io_in_arena", "ram_limit")
     options = {key: getattr(args, key) for key in (*keys, "profile")}
     options |= {"dims": dict(args.dim), "input_shapes": dict(args.input_shape), "max_extent": dict(args.max_extent)}
-    return {key: value for key, value in options.items() if value is not None and value != {}}
+    options |= {"input_values": _once_each("--input-value", args.input_value), "outputs": tuple(args.outputs)}
+    options |= {"state": _once_each("--state", args.state)}
+    return {key: value for key, value in options.items() if value not in (None, {}, ())}
 
 
 def report(error: CompileError) -> Exit:

@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("model", type=Path, help="the model, as .onnx or in one of ONNX's text formats")
     parser.add_argument(
         "-o",
-        "--output",
+        dest="output",
         type=Path,
         metavar="FILE.c",
         help="the C file; its stem names the header and prefixes every symbol (default: the model's stem, here)",
@@ -56,12 +56,14 @@ def _check(args: argparse.Namespace) -> int:
     from onnx_strata.overrides import with_bounds
     from onnx_strata.plugins import load_plugins
     from onnx_strata.program import reported_in
+    from onnx_strata.selection import select
     from onnx_strata.survey import survey
 
     options, model = model_options(args), read_model(args.model)
     dims, input_shapes, max_extent = (options.pop(key, None) for key in ("dims", "input_shapes", "max_extent"))
-    settings = with_bounds(Settings(**options), max_extent)
+    input_values = options.pop("input_values", None)
     with load_plugins(args.load_plugin), reported_in(model.path):
+        model, settings = select(model, with_bounds(Settings(**options), max_extent), input_values)
         faults, notes = survey(model, settings, dims, input_shapes)
     for fault in faults:
         fault.file = model.path

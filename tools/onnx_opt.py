@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("input", nargs="?", default="-", help="a model in any of ONNX's formats, IR, or - for standard input")
-    add("-o", "--output", type=_output, metavar="FILE", help="where to write (default: standard output)")
+    add("-o", dest="output", type=_output, metavar="FILE", help="where to write (default: standard output)")
     add("--emit", choices=_FORMATS, default="mlir", help="what to write (default: mlir)")
     add("--constants", type=Path, metavar="FILE", help="a file of constants to read, and to add the output's to")
     add("--print-locations", action="store_true", help="print each op's place in the input")

@@ -13,10 +13,11 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from onnx_strata.dialects import index
 from onnx_strata.dialects.attributes import from_attribute
-from onnx_strata.dialects.core import ConstantOp, ShapeOp, StrataOp, nodes_of, returned
+from onnx_strata.dialects.core import ConstantOp, GraphOp, ShapeOp, StrataOp, nodes_of, returned
 from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError
 from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, find_schema, schema_attributes
 from onnx_strata.dialects.onnx_protos import NodeReader, attribute_value
+from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import line_of
 from onnx_strata.dialects.types import TensorType, dims_of
 from onnx_strata.passes.formulas.builder import Builder
@@ -49,6 +50,11 @@ def is_supported(op: OnnxOp, opset: int) -> bool:
         return True
     schema: Any = find_schema(op.domain, op.op_type, opset)
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
+
+
+def reachable(graph: GraphOp, settings: Settings) -> Iterable[Operation]:
+    """The ops that need a formula. A fixed input may rule a branch out, which only tracing it shows."""
+    return graph.block.ops if settings.input_values else graph.walk()
 
 
 def refuse_unsupported(ops: Iterable[Operation], opsets: Mapping[str, int]) -> None:

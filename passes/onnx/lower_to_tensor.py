@@ -20,16 +20,18 @@ from onnx_strata.dialects.core import (
     graph_of,
     module_entry,
 )
-from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.state_pairs import state_pairs
 from onnx_strata.dialects.types import UNKNOWN, ValueType, dims_of
 from onnx_strata.passes.base import Pass, erase_dead
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.language import Tensor, compute, require_shape
 from onnx_strata.passes.formulas.sampling import advanced_random_state
-from onnx_strata.passes.formulas.tracer import Tracer, Value, refuse_unsupported
+from onnx_strata.passes.formulas.state import States
+from onnx_strata.passes.formulas.tracer import Tracer, Value, reachable, refuse_unsupported
 from onnx_strata.passes.formulas.values import argument, received
 
 
@@ -41,31 +43,41 @@ class LowerToTensor(Pass):
     levels = ("onnx",)
 
     def run(self, module: ModuleOp) -> None:
-        graph, block = graph_of(module), Block()
-        refuse_unsupported(graph.walk(), opsets_of(module))
+        graph, block, settings = graph_of(module), Block(), Settings.of(module)
+        refuse_unsupported(reachable(graph, settings), opsets_of(module))
         inputs = list(zip(graph.input_names, graph.block.arg_types))
         open_inputs = any(math.isinf(n.hi) for _, t in inputs for n in getattr(t, "dims", ()) if isinstance(n, Expr))
-        builder = Builder(block, Settings.of(module), bounded=not open_inputs)
+        builder = Builder(block, settings, bounded=not open_inputs)
         builder.declared = declared_shapes(module)
-        arguments = []
+        pairs, arguments = state_pairs(settings.state, graph.input_names), {}
         for name, input_type in inputs:
             if not isinstance(input_type, ValueType) or input_type == UNKNOWN:
                 raise CompileError(f"input '{name}' has no shape", help=f"give it one with --input-shape={name}=...")
-            arguments.append(argument(builder, input_type, name))
-        for old, new in zip(graph.block.args, arguments):
-            new.parts()[0].value.name_hint = old.name_hint
+            if name not in pairs:
+                arguments[name] = argument(builder, input_type, name)
+                arguments[name].parts()[0].value.name_hint = graph.block.args[graph.input_names.index(name)].name_hint
+        if missing := [name for name in pairs.values() if name not in graph.output_names]:
+            raise CompileError(
+                f"the model has no output named '{missing[0]}'", help=suggest(missing[0], graph.output_names)
+            )
+        kept = States(
+            builder, {name: own for name, own in inputs if name in pairs}, [x.type for x in arguments.values()]
+        )
         with builder.node(()):
-            values = list(map(received, arguments, graph.input_names))
+            read = {name: received(value, name) for name, value in arguments.items()} | kept.read()
+            values = [read[name] for name in graph.input_names]
             results = Tracer(builder, opsets_of(module)).trace_block(graph.block, values)
             given = set(index.symbols(dims_of(graph.block.arg_types)))
             results = [
                 _as_declared(y, builder.declared.get(name), given, name) for y, name in zip(results, graph.output_names)
             ]
-            states = {}
+            states = kept.write(pairs, dict(zip(graph.output_names, results)))
+            shown = [n for n, y in enumerate(graph.output_names) if y in settings.outputs or y not in pairs.values()]
+            names, results = [graph.output_names[n] for n in shown], [results[n] for n in shown]
             if builder.random is not None or module_entry(module, MODEL).get("random"):
                 states[RANDOM] = advanced_random_state()
             block.add_op(ReturnOp([part.value for result in [*results, *states.values()] for part in result.parts()]))
-        (ins, held_ins), (outs, held_outs) = _spread(graph.input_names, arguments), _spread(graph.output_names, results)
+        (ins, held_ins), (outs, held_outs) = _spread([*arguments], [*arguments.values()]), _spread(names, results)
         lowered = GraphOp(block, [*ins, *states], [*outs, *states], Grouping(held_ins, held_outs, len(states)))
         module.body.block.insert_op_before(lowered, graph)
         module.body.block.erase_op(graph)

@@ -155,6 +155,8 @@ class _BlockLowering:
     def _is_expendable(self, value: SSAValue, op: Operation) -> bool:
         """Whether `op` may overwrite the value's buffer."""
         owner = value.owner
+        if isinstance(op, tensor.LoopOp) and owner is self.block and isinstance(self.block.parent_op(), GraphOp):
+            return False  # a run that fails must leave the state as it was
         owned = value in self.carried or (
             isinstance(owner, Operation) and owner.parent is self.block and not isinstance(owner, ConstantOp)
         )

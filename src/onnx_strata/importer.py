@@ -37,7 +37,7 @@ def import_model(model: ModelFile, settings: Settings) -> ModuleOp:
     block = Block(arg_types=[_input_type(value, graph, settings) for value in inputs])
     for name, argument in zip(names, block.args):
         argument.name_hint = hint(name)
-    reader = NodeReader(opsets, proto.functions)
+    reader = NodeReader(opsets, proto.functions, model.positions)
     reader.read_graph(graph, block, ChainMap(dict(zip(names, block.args))))
     for domain in {op.domain for op in block.walk() if isinstance(op, OnnxOp)} & {"", "ai.onnx.ml"}:
         if not 1 <= opsets.get(domain, 1) <= newest_opset(domain):
@@ -117,6 +117,7 @@ def _description(model: ModelFile, reader: NodeReader, block: Block) -> dict[str
             for value, own in zip(graph_inputs(graph), block.arg_types)
             if own == UNKNOWN
         },
+        "unread_inputs": list(model.unread),
         "random": int(any(is_op(op, *RANDOM_OPERATORS) for op in block.walk())),
         "output_shapes": {v.name: declared_dims(v.type) for v in graph.output if v.type.tensor_type.HasField("shape")},
         "output_types": {value.name: describe(value.type, with_shape=False) for value in graph.output},

@@ -97,11 +97,20 @@ def _substitute(module: ModuleOp, chosen: Mapping[Expr, Dim]) -> None:
 
 def close_input_shapes(module: ModuleOp) -> list[str]:
     """Gives defaults to what is still open, and tells unrelated axes of one name apart. Returns a note for each."""
+    _empty_unread(module)
     ranges = {name: tuple(ends) for name, ends in module_entry(module, _PARTS).items()}
     notes = _derive(module, ranges)
     notes += _default_to_one(module, ranges)
     notes += _derive(module, ranges)
     return notes + separate_namesakes(module)
+
+
+def _empty_unread(module: ModuleOp) -> None:
+    """The extents of an input that `--output` has cut off need no bound, and must not set those of others."""
+    unread = module_entry(module, MODEL).get("unread_inputs", ())
+    for name, value in zip(graph_of(module).input_names, graph_of(module).block.args):
+        if name in unread:
+            value._type = with_shape(value.type, [dim if isinstance(dim, int) else 0 for dim in dims_of([value.type])])
 
 
 def _open_axes(module: ModuleOp) -> Iterator[tuple[str, TensorType, int, Expr]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -32,6 +33,10 @@ class ModelFile:
     proto: onnx.ModelProto
     path: str
     sha256: str
+    positions: Sequence[int] | None = None
+    """Once the model has been cut down: where each of its nodes stands in the file."""
+    unread: Sequence[str] = ()
+    """The inputs that it has no use for since then."""
 
 
 def read_model(model: ModelLike) -> ModelFile:

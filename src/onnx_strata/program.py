@@ -15,24 +15,27 @@ from onnx_strata.c.interface import Interface
 from onnx_strata.c.printer import print_c, used_weights
 from onnx_strata.c.testbench import Testbench, print_testbench
 from onnx_strata.c.weights import INLINE_LIMIT, weights_mode
-from onnx_strata.dialects import loop
+from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import graph_of
 from onnx_strata.dialects.diagnostics import CompileError, MismatchError, suggest
 from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.state_pairs import state_pairs
+from onnx_strata.dialects.types import dims_of
 from onnx_strata.files import write_files
 from onnx_strata.importer import import_model
 from onnx_strata.input_shapes import Extent, close_input_shapes, refuse_open_inputs, set_input_shapes
 from onnx_strata.model_file import ModelFile, ModelLike, read_model
 from onnx_strata.overrides import with_bounds
 from onnx_strata.pass_manager import Instrument, PassManager, Step
-from onnx_strata.passes.formulas.tracer import refuse_unsupported
+from onnx_strata.passes.formulas.tracer import reachable, refuse_unsupported
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.pipeline import default_pipeline, require_lowered
 from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
 from onnx_strata.pipeline_text import Insertions, PipelineLike, edit_pipeline, parse_pipeline
 from onnx_strata.plugins import PathLike, load_installed_formulas, load_plugins
 from onnx_strata.report import PassRecord, make_report, require_report_suffix, write_report
+from onnx_strata.selection import select
 from onnx_strata.session import Session
 from onnx_strata.statistics import costs_of
 
@@ -118,7 +121,7 @@ def prepare(
     with reported_in(model.path):
         module = import_model(model, settings)
         load_installed_formulas(module)
-        refuse_unsupported(module.walk(), opsets_of(module))
+        refuse_unsupported(reachable(graph_of(module), settings), opsets_of(module))
         values = [name for op in graph_of(module).walk() for name in getattr(op, "names", ())]
         if unknown := [name for name in settings.max_extents if name not in values]:
             raise CompileError(f"the model has no value named '{unknown[0]}'", help=suggest(unknown[0], values))
@@ -126,7 +129,20 @@ def prepare(
         notes = close_input_shapes(module)
         refuse_open_inputs(graph_of(module))
         infer_types(module)
-    return module, notes
+    return module, notes + _state_notes(module)
+
+
+def _state_notes(module: ModuleOp) -> list[str]:
+    """A cache that cannot be empty starts with zeros in it, which is seldom meant."""
+    graph = graph_of(module)
+    pairs = state_pairs(Settings.of(module).state, graph.input_names)
+    given = dims_of(own for name, own in graph.inputs if name not in pairs)
+    return [
+        f"the state's dimension '{symbol.attr[0]}' starts at {symbol.lo}, filled with zeros; "
+        "bound it from 0 to start empty"
+        for symbol in index.symbols(dims_of(own for name, own in graph.inputs if name in pairs))
+        if symbol.lo and symbol not in given
+    ]
 
 
 def compile(
@@ -135,6 +151,9 @@ def compile(
     target: str = "generic",
     dims: Mapping[str, Extent] | None = None,
     input_shapes: Mapping[str, Sequence[Extent]] | None = None,
+    input_values: Mapping[str, Any] | None = None,
+    outputs: str | Sequence[str] | None = None,
+    state: dict[str, str] | None = None,
     max_extent: int | Mapping[str | None, int] | None = None,
     max_string: int = Settings.max_string,
     max_sequence: int = Settings.max_sequence,
@@ -157,6 +176,7 @@ def compile(
 ) -> Program:
     """Compiles a model, given as a path or a ModelProto. The keywords are the flags of `onnx-compile`.
 
+    `state` maps each output to the input that it is fed back into.
     `max_extent` is one bound for all, or bounds by value name with None as the key for the rest. `progress` is called
     with the name of each step as it starts. `report` is a file to write, or True to fill in `Program.report` only.
     """
@@ -170,6 +190,8 @@ def compile(
         profile=profile,
         max_string=max_string,
         max_sequence=max_sequence,
+        outputs=(outputs,) if isinstance(outputs, str) else tuple(outputs or ()),
+        state=state or {},
     )
     settings = with_bounds(settings, max_extent)
     if report and report is not True:
@@ -183,6 +205,8 @@ def compile(
         passes = edit_pipeline(passes, registry, insert_pass_before, insert_pass_after, disable_pass)
         announce("import")
         source = model if isinstance(model, ModelFile) else read_model(model)
+        with reported_in(source.path):
+            source, settings = select(source, settings, input_values)
         module, notes = prepare(source, settings, dims, input_shapes)
         unoptimised = lambda: prepare(source, settings, dims, input_shapes)[0]  # noqa: E731
         with reported_in(source.path):

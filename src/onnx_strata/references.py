@@ -43,7 +43,8 @@ def onnx_runtime(model: ModelFile) -> Reference:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     try:
-        source = model.path if Path(model.path).suffix == ".onnx" else model.proto.SerializeToString()
+        is_file = Path(model.path).suffix == ".onnx" and model.positions is None
+        source = model.path if is_file else model.proto.SerializeToString()
         session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no narrower base class
         raise UnavailableError(f"ONNX Runtime does not accept the model: {_first_line(error)}") from error
@@ -118,7 +119,7 @@ def formula_values(model: ModelFile, feeds: Mapping[str, Any], settings: Setting
 def _snapshot(model: ModelFile, values: Mapping[str, Any]) -> Snapshot:
     graph = model.proto.graph
     snapshot = Snapshot({value.name: values[value.name] for value in graph.output})
-    for position, node in enumerate(graph.node):
+    for position, node in zip(model.positions or range(len(graph.node)), graph.node):
         for name in filter(values.__contains__, node.output):
             snapshot.add(name, values[name], [Node(str(position), node.op_type, node.name)])
     return snapshot

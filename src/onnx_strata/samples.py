@@ -48,6 +48,8 @@ class Sample(NamedTuple):
     label: str
     feeds: dict[str, Any]
     expected: list[Any]
+    continues: bool = False
+    """Whether it is the call after the sample before it, and not the first after a reset."""
 
 
 def sizes_to_try(inputs: Sequence[Port]) -> list[dict[Expr, int]]:
@@ -66,8 +68,8 @@ def small_sizes(inputs: Sequence[Port]) -> list[dict[Expr, int]]:
 
 
 class _Drawer:
-    def __init__(self, sizes: Mapping[Expr, int], ranges: Ranges, words: Sequence[str]) -> None:
-        self._rng, self._sizes, self._ranges, self._words = np.random.default_rng(0), sizes, ranges, words
+    def __init__(self, sizes: Mapping[Expr, int], ranges: Ranges, words: Sequence[str], seed: int) -> None:
+        self._rng, self._sizes, self._ranges, self._words = np.random.default_rng(seed), sizes, ranges, words
 
     def value(self, own: Any) -> Any:
         if isinstance(own, OptionalType):
@@ -99,10 +101,14 @@ class _Drawer:
 
 
 def random_feeds(
-    inputs: Sequence[Port], sizes: Mapping[Expr, int], ranges: Ranges = RANGES[1], words: Sequence[str] = WORDS
+    inputs: Sequence[Port],
+    sizes: Mapping[Expr, int],
+    ranges: Ranges = RANGES[1],
+    words: Sequence[str] = WORDS,
+    seed: int = 0,
 ) -> dict[str, Any]:
     """Floats from a standard normal, and bytes from their whole range. A lone bool is true; an optional is there."""
-    drawer = _Drawer(sizes, ranges, words)
+    drawer = _Drawer(sizes, ranges, words, seed)
     return {name: drawer.value(own) for name, own in inputs}
 
 

@@ -18,8 +18,10 @@ from onnx_strata.c.profile import timed_calls
 from onnx_strata.c.text import spell_nodes
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
+from onnx_strata.dialects.parts import blank
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.exchange import Exchange, aligned, require_known
+from onnx_strata.input_values import spelt
 from onnx_strata.toolchain import Library
 
 
@@ -47,6 +49,9 @@ class Session:
         parameters = self._interface.parameters(weights_size=sum(each.size for each in self._weights))
         self._checks = [op for op in loop.program_of(module).walk() if isinstance(op, loop.CheckOp)]
         self._threads = threading.local()
+        self._inputs = {argument.port.name: argument.data for argument in self._interface.inputs}
+        unread = {name: self._inputs[name] for name in self._interface.unread}
+        self._unread = {name: blank([*map(int, own.shape)], own.dtype) for name, own in unread.items()}
         self._has_dims = self._interface.has_dims
         self._places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
         load = Board if target.board else Library
@@ -103,6 +108,8 @@ class Session:
         self, input_feed: Mapping[str, Any], machine: Board | Library, *leading: Any
     ) -> tuple[list[Any], Measurement | None]:
         exchange, context = getattr(self._threads, "own", None) or self._join()
+        if self._unread or input_feed.keys() != self._inputs.keys():
+            input_feed = self._taken(input_feed)
         held, room, offsets = exchange.inputs(input_feed), exchange.room(), self._interface.offsets
         if offsets:
             for argument, data in zip(self._interface.inputs, held):
@@ -119,6 +126,16 @@ class Session:
             for argument, data in zip(self._interface.outputs, room):
                 np.frombuffer(data, np.uint8)[:] = exchange.arena[offsets[argument.name] :][: data.nbytes]
         return exchange.outputs(room), measurement
+
+    def _taken(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A fixed input may still be given its value, and one that `outputs` cut off anything or nothing."""
+        fixed = self._settings.input_values
+        for name in feed.keys() - self._inputs:
+            if any(name == state.port.name for state in self._interface.states):
+                raise ValueError(f"input '{name}' is a state, which the session keeps; reset() starts it anew")
+            if name in fixed and spelt(feed[name]) != fixed[name]:
+                raise ValueError(f"input '{name}' was fixed to {fixed[name]}; leave it out")
+        return {name: value for name, value in feed.items() if name not in fixed} | self._unread
 
     def _join(self) -> tuple[Exchange, list[Any]]:
         """Gives this thread its exchange, and the arguments that come before the inputs."""

@@ -21,6 +21,7 @@ from onnx_strata.module_files import parse_text, side_file
 from onnx_strata.overrides import has_open_inputs, override_settings, override_shapes
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.plugins import load_installed_formulas
+from onnx_strata.selection import select
 
 STDIN = "<stdin>"
 SEPARATOR = "// -----"
@@ -53,10 +54,18 @@ class Source:
 
     def read(self, options: dict[str, Any], notes: list[str]) -> ModuleOp:
         """`options` are keywords of `compile`, which override what IR carries."""
+        options = dict(options)
         if self.model:
-            module = import_model(self.model, Settings())
+            chosen = Settings(outputs=options.pop("outputs", ()), state=options.get("state", {}))
+            model, chosen = select(self.model, chosen, options.pop("input_values", None))
+            module = import_model(model, chosen)
         else:
             module = parse_text(self.text, self.name, self.side_files, self.first_line)
+            if late := [key for key in ("outputs", "input_values") if key in options]:
+                flag = late[0].replace("_", "-").removesuffix("s")
+                raise CompileError(
+                    f"--{flag} takes a model, and this is IR", help="give it when the model is first read"
+                )
         load_installed_formulas(module)
         override_settings(module, **{key: options[key] for key in options.keys() - {"dims", "input_shapes"}})
         if override_shapes(module, options.get("dims", {}), options.get("input_shapes", {})) or self.model:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from onnx_strata.board import Measurement, TooLargeError
 from onnx_strata.c.testbench import Limits, Testbench, Vector
 from onnx_strata.declared_types import declared_dims
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.core import Port
+from onnx_strata.dialects.core import RANDOM, Port, graph_of
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.state_pairs import state_pairs
 from onnx_strata.dialects.types import OptionalType
 from onnx_strata.differences import Difference, Drift, compare, first_divergence, logit_differences, tolerance_of
 from onnx_strata.draws import drawn_values
@@ -35,15 +37,15 @@ from onnx_strata.rounding import measure_drift
 from onnx_strata.samples import (
     RANGES,
     Sample,
-    first_run,
     random_feeds,
     read_test_data,
     sizes_to_try,
     variations,
     words_of,
 )
-from onnx_strata.session import Session
+from onnx_strata.session import PortInfo, Session
 from onnx_strata.snapshots import Runnable, Snapshot, runnable
+from onnx_strata.streams import Stream
 
 _FINAL_NODES = 3
 """Exporters put up to two views or casts between a final Softmax and the output."""
@@ -74,14 +76,14 @@ def random_samples(inputs: Sequence[Port], reference: Reference, words: Sequence
 
 
 def choose_reference(
-    inputs: Sequence[Port], candidates: Iterable[Callable[[], Reference]], words: Sequence[str]
+    candidates: Iterable[Callable[[], Reference]], draw: Callable[[Reference], list[Sample]]
 ) -> tuple[str, list[Sample]]:
     """Samples from the first reference that can give any, and a line that says which that is and why."""
     refusals: list[str] = []
     for candidate in candidates:
         try:
             reference = candidate()
-            samples = random_samples(inputs, reference, words)
+            samples = draw(reference)
             return reference.name + "".join(f" ({why})" for why in refusals), samples
         except UnavailableError as error:
             refusals.append(str(error))
@@ -97,7 +99,9 @@ def _within_declared(reference: Reference, outputs: Sequence[Port], model: Model
 
     def run(feeds: Mapping[str, Any]) -> list[Any]:
         results = reference.run(feeds)
-        for port, value, result in zip(outputs, model.proto.graph.output, results):
+        named = {value.name: (value, result) for value, result in zip(model.proto.graph.output, results)}
+        for port in outputs:
+            value, result = named[port.name]
             extents = zip(port.type.dims, declared_dims(value.type), getattr(result, "shape", ()))
             if any(isinstance(ours, int) and ours == declared != actual for ours, declared, actual in extents):
                 raise UnavailableError(f"output {port.name!r} is declared {port.type}, and is {list(result.shape)}")
@@ -114,6 +118,11 @@ def _stored_as(port: Port, declared: onnx.ValueInfoProto) -> Port:
     return Port(port.name, OptionalType(content) if declared.type.HasField("optional_type") else content)
 
 
+def _passed(feeds: Mapping[str, Any], inputs: Iterable[Port | PortInfo]) -> dict[str, Any]:
+    """Without the states, which only the references are given."""
+    return {port.name: feeds[port.name] for port in inputs if port.name in feeds}
+
+
 def check_samples(
     session: Session, samples: Iterable[Sample], drifts: Callable[[Mapping[str, Any]], Mapping[str, Drift]]
 ) -> Iterator[tuple[Sample, Difference]]:
@@ -121,7 +130,9 @@ def check_samples(
     for sample in samples:
         where = f" at {sample.label}" * bool(sample.label)
         try:
-            results = first_run(session, sample.feeds)
+            if not sample.continues:
+                session.reset()
+            results = session.run(None, _passed(sample.feeds, session.get_inputs()))
         except ValueError as error:
             raise CompileError(f"the inputs{where} do not fit the model: {error}") from error
         except RunError as error:
@@ -139,11 +150,15 @@ class _Draws:
 
     def __init__(self, program: Program, unoptimised: Callable[[], ModuleOp]) -> None:
         self._entry, self._unoptimised = loop.program_of(program.module), unoptimised
-        self._module = unoptimised() if self._entry.states else None
+        self._module = unoptimised() if any(port.name == RANDOM for port in self._entry.states) else None
 
     @cached_property
     def _interpreter(self) -> Reference:
         return interpreter(self._unoptimised())
+
+    def comparable(self, samples: Iterable[Sample]) -> list[Sample]:
+        """The interpreter makes the first call only, so after a draw the rest of a stream has no reference."""
+        return [self.redrawn(sample) for sample in samples if not (sample.continues and self.values(sample.feeds))]
 
     def values(self, feeds: Mapping[str, Any]) -> set[str]:
         return set() if self._module is None else drawn_values(self._module, feeds)
@@ -204,7 +219,7 @@ class _Intermediates:
             return []
         peer = None if self._draws.values(feeds) else self._peer(feeds)
         try:
-            actual = self._built.run(feeds)
+            actual = self._built.run(_passed(feeds, self._built.inputs))
         except TooLargeError:
             return [Difference(True, "logits: not compared, since the board cannot hold every value at once")]
         expected = peer or self._formula_values(self._model, feeds)
@@ -213,8 +228,9 @@ class _Intermediates:
             return strict
         return list(logit_differences(actual, expected, self.drifts(feeds)))
 
-    def explain(self, feeds: Mapping[str, Any]) -> Iterator[str]:
+    def explain(self, sample: Sample) -> Iterator[str]:
         """Tells a wrong formula from a wrong pass, and names the first node."""
+        feeds = sample.feeds
         try:
             formulas = self._formula_values(self._model, feeds)
         except (RunError, CompileError) as error:
@@ -224,8 +240,13 @@ class _Intermediates:
         if wrong_formula := peer and first_divergence(formulas, peer, self.drifts(feeds)):
             yield f"first node whose formula differs from ONNX Runtime: {wrong_formula.node.label()}"
             yield f"  {wrong_formula}"
+        if sample.continues:
+            yield "the first call after a reset agrees; verify the model without --state to find the node"
+            return
         try:
-            wrong_pass = first_divergence(self._built.run(feeds), formulas, self.drifts(feeds))
+            wrong_pass = first_divergence(
+                self._built.run(_passed(feeds, self._built.inputs)), formulas, self.drifts(feeds)
+            )
         except TooLargeError:
             yield "the board cannot hold every value at once, so the first wrong one is not known"
             return
@@ -245,17 +266,39 @@ def _batches(
 ) -> list[tuple[str, list[Sample]]]:
     """Samples, each list with the name of what gave its expected outputs."""
     entry, batches = loop.program_of(program.module), []
+    settings, declared = Settings.of(program.module), {value.name: value for value in model.proto.graph.output}
+    if not entry.outputs:
+        raise CompileError("every output is a state, so there is nothing to compare", help="name one with --output")
+    candidates = [
+        lambda: _within_declared(onnx_runtime(model), entry.outputs, model),
+        lambda: interpreter(_without_state(unoptimised())),
+    ]
+    stream = _stream(unoptimised()) if settings.state else None
     if test_data is not None:
-        stored = list(map(_stored_as, entry.outputs, model.proto.graph.output))
-        batches.append((f"the test data in {test_data}", list(read_test_data(test_data, entry.inputs, stored))))
+        stored = [_stored_as(port, declared[port.name]) for port in entry.outputs]
+        samples = list(read_test_data(test_data, entry.inputs, stored))
+        if stream:
+            samples = choose_reference(candidates, lambda reference: list(stream.chained(samples, reference)))[1]
+        batches.append((f"the test data in {test_data}", samples))
     if random:
-        candidates = [
-            lambda: _within_declared(onnx_runtime(model), entry.outputs, model),
-            lambda: interpreter(unoptimised()),
-        ]
-        words = words_of(model.proto, Settings.of(program.module).max_string)
-        batches.append(choose_reference(entry.inputs, candidates, words))
+        words = words_of(model.proto, settings.max_string)
+        draw = partial(stream.random if stream else partial(random_samples, entry.inputs), words=words)
+        name, samples = choose_reference(candidates, draw)
+        if stream:
+            places = [list(declared).index(port.name) for port in entry.outputs]
+            samples = [sample._replace(expected=[sample.expected[n] for n in places]) for sample in samples]
+        batches.append((name, samples))
     return batches
+
+
+def _without_state(module: ModuleOp) -> ModuleOp:
+    replace(Settings.of(module), state={}).store(module)
+    return module
+
+
+def _stream(module: ModuleOp) -> Stream:
+    graph = graph_of(module)
+    return Stream(graph.inputs, graph.output_names, state_pairs(Settings.of(module).state, graph.input_names))
 
 
 def make_testbench(
@@ -265,7 +308,7 @@ def make_testbench(
     ((source, samples),) = _batches(program, model, unoptimised, test_data is None, test_data)
     draws, vectors = _Draws(program, unoptimised), []
     intermediates, outputs = _Intermediates(program, model, draws), loop.program_of(program.module).outputs
-    for sample in map(draws.redrawn, samples):
+    for sample in draws.comparable(samples):
         drifts, limits = intermediates.drifts(sample.feeds), []
         for name, own in outputs:
             dtype = own.parts()[""].dtype
@@ -287,7 +330,7 @@ def verify(
     session, intermediates = program.load(), _Intermediates(program, model, draws)
     lines, failed = [], list[Sample]()
     for batch in batches:
-        name, samples = batch[0], list(map(draws.redrawn, batch[1]))
+        name, samples = batch[0], draws.comparable(batch[1])
         lines += [f"compared with {name}", *draws.notes(samples)]
         results = list(check_samples(session, samples, intermediates.drifts))
         if random and batch is batches[-1] and all(difference.agrees for _, difference in results):
@@ -295,9 +338,14 @@ def verify(
         lines += [f"  {'ok' if found.agrees else 'MISMATCH'}  {found.description}" for _, found in results]
         failed += [sample for sample, found in results if not found.agrees]
     if failed:
-        return lines + list(intermediates.explain(failed[0].feeds)), False, None
+        return lines + list(intermediates.explain(failed[0])), False, None
     if not (board := Settings.of(program.module).machine.board):
         return lines, True, None
-    most = Measurement(*map(max, zip(*(session.measure(sample.feeds) for _, batch in batches for sample in batch))))
+    measured = []
+    for sample in (sample for _, batch in batches for sample in batch):
+        if not sample.continues:
+            session.reset()
+        measured.append(session.measure(_passed(sample.feeds, session.get_inputs())))
+    most = Measurement(*map(max, zip(*measured)))
     lines.append(f"on QEMU's {board}: {most.instructions} instructions, {most.stack_bytes} bytes of stack")
     return lines, True, most

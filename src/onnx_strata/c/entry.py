@@ -89,7 +89,7 @@ class EntryWriter(StatementWriter):
             return []
         lines: list[str] = []
         bound: set[Expr] = set()
-        for argument in self._shaped(self.interface.inputs):
+        for argument in self._shaped([a for a in self.interface.inputs if a.port.name not in self.interface.unread]):
             for axis, dim in enumerate(map(index.lift, argument.data.shape)):
                 given, first = f"dims->{argument.name}[{axis}]", dim.op == "symbol" and dim not in bound
                 wrong = f"{given} < {dim.lo} || {given} > {dim.hi}" if first else f"{given} != {self.spell([dim])(dim)}"

@@ -16,6 +16,7 @@ from onnx_strata.dialects.diagnostics import Status
 from onnx_strata.dialects.dtypes import I64, STRING
 from onnx_strata.dialects.onnx import OPSETS
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.state_pairs import EXTENT, STARTED
 from onnx_strata.dialects.strings import encoded
 from onnx_strata.dialects.types import MapType, dims_of
 
@@ -23,6 +24,13 @@ _LONGEST_METADATA = 400
 _SEQUENCES = (
     "A sequence is its tensors end to end, with their count and shapes in dims; -1 there stands for an axis that a "
     "tensor does not have. An optional tensor is a sequence of at most one; an optional sequence has a flag."
+)
+_STATE = (
+    "What the model keeps from call to call. Each tensor is row-major at the largest shape, which is given here, and "
+    "in use up to the current extents. The struct holds no pointer, so a copy of it is a checkpoint."
+)
+_AFTER_ERROR = (
+    "An error leaves the state as it was, apart from elements that the model itself overwrites in it with a scatter."
 )
 _IN_ARENA = (
     "The rest of the arena may hold anything on entry. A call overwrites the inputs, so write all of them before each "
@@ -63,7 +71,10 @@ def _provenance(module: ModuleOp, weights: str) -> list[str]:
 
 def _flags(key: str, value: object) -> list[str]:
     if isinstance(value, dict):
-        return [f"--{key.replace('_', '-').rstrip('s')}={quoted(name)}={each}" for name, each in value.items()]
+        spelt = {quoted(name): quoted(each) if isinstance(each, str) else each for name, each in value.items()}
+        return [f"--{key.replace('_', '-').rstrip('s')}={name}={each}" for name, each in spelt.items()]
+    if isinstance(value, tuple):
+        return [f"--{key.rstrip('s')}={quoted(name)}" for name in value]
     return [f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}")]
 
 
@@ -75,6 +86,7 @@ def _row(argument: Argument) -> str:
 def _contract(interface: Interface, macro: str) -> list[str]:
     lines = [
         f"Runs one inference, and returns {macro}_OK or an error. After an error the outputs are undefined.",
+        *[_AFTER_ERROR] * bool(interface.settings.state),
         "It allocates nothing, so calls with separate arenas and states may run concurrently."
         if interface.states
         else "It allocates nothing and keeps nothing, so calls with separate arenas may run concurrently.",
@@ -85,7 +97,10 @@ def _contract(interface: Interface, macro: str) -> list[str]:
         *[f"  weights        the file's {macro}_WEIGHTS_SIZE bytes, at a multiple of {macro}_WEIGHTS_ALIGN"]
         * interface.has_weights,
         *["  state          what the last call left, or the reset function"] * bool(interface.states),
-        *map(_row, interface.arguments),
+        *(
+            _row(a) + ", not read: may be NULL" * (a in interface.inputs and a.port.name in interface.unread)
+            for a in interface.arguments
+        ),
     ]
     symbols = index.symbols(dims_of(argument.port.type for argument in interface.arguments))
     lines += [""] * bool(symbols) + [f"  {symbol} is from {symbol.lo} to {symbol.hi}" for symbol in symbols]
@@ -131,7 +146,8 @@ def spell_header(
     lines += [line for argument in interface.arguments for line in _keys(argument, macro)]
     if interface.states:
         members = zip(interface.state_members(), interface.states)
-        lines += ["", "/* What the model keeps from call to call. */", "typedef struct {"]
+        lines += ["", *comment([_STATE if interface.settings.state else _STATE.partition(". ")[0] + "."])]
+        lines.append("typedef struct {")
         lines += indented([line for member, state in members for line in (*comment([_purpose(state)]), member)])
         lines.append(f"}} {prefix}_state;")
     lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", "", *comment(_contract(interface, macro))]
@@ -145,7 +161,11 @@ def spell_header(
 
 
 def _purpose(state: Argument) -> str:
-    return "the seed, and the calls so far" if state.port.name == RANDOM else f"{quoted(state.port.name)}, {state.data}"
+    name = state.port.name
+    if name.startswith(EXTENT):
+        return f"the current extent of dimension {quoted(name.removeprefix(EXTENT))}"
+    own = {RANDOM: "the seed, and the calls so far", STARTED: "1 after the first call"}
+    return own.get(name, f"{quoted(name)}, {state.data}")
 
 
 def _keys(argument: Argument, macro: str) -> list[str]:

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.c.text import stored_type
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.core import Port
+from onnx_strata.dialects.core import MODEL, Port, module_entry
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
@@ -73,6 +73,8 @@ class Interface:
     arena_alignment: int
     offsets: dict[str, int]
     """Where in the arena the inputs and outputs lie, by their arguments' names. Empty without `io_in_arena`."""
+    unread: list[str]
+    """The inputs that `--output` or `--input-value` left without a use, by their ONNX names."""
 
     @staticmethod
     def of(module: ModuleOp) -> Interface:
@@ -85,6 +87,7 @@ class Interface:
             max(arena_size(module), 1),  # so that `char arena[NET_ARENA_SIZE]` is always valid
             arena_alignment(Settings.of(module)),
             _offsets(program) if Settings.of(module).io_in_arena else {},
+            module_entry(module, MODEL).get("unread_inputs", []),
         )
 
     @property

@@ -37,6 +37,8 @@ class Vector(NamedTuple):
     label: str
     feeds: Mapping[str, Any]
     expected: Sequence[Any]
+    continues: bool
+    """Whether it takes the state that the vector before it left."""
     limits: Sequence[Limits]
 
 
@@ -166,7 +168,7 @@ class _Writer:
         """A function that returns whether the test failed, after the constants that it uses."""
         self._constants, self._name = [], f"test_{number}"
         try:
-            body = self._run(vector.feeds)
+            body = self._run(vector.feeds, vector.continues)
             for argument, value, limits in zip(self.interface.outputs, vector.expected, vector.limits):
                 body += self._check(argument, value, limits)
         except (ValueError, RunError) as error:
@@ -181,12 +183,12 @@ class _Writer:
     def _place(self, argument: Argument) -> str:
         return f"arena + {self.macro}_{argument.name.upper()}_OFFSET" if self.interface.offsets else argument.name
 
-    def _run(self, feeds: Mapping[str, Any]) -> list[str]:
+    def _run(self, feeds: Mapping[str, Any], continues: bool) -> list[str]:
         interface, macro = self.interface, self.macro
         lines = [f"char *const arena = (char *)strata_aligned(arena_memory, {macro}_ARENA_ALIGN);"]
         lines += ["int status, failed = 0;", "memset(arena_memory, 0xff, sizeof arena_memory);"]
         lines += [f"memset({a.name}, 0xff, sizeof {a.name});" for a in interface.pointers if a.written]
-        lines += [f"{self.prefix}_reset(&state, 0);"] * bool(interface.states)
+        lines += [f"{self.prefix}_reset(&state, 0);"] * (bool(interface.states) and not continues)
         given = {"dims": "&dims", "state": "&state"}
         for argument in interface.inputs:
             data, *others = to_parts(*argument.port, feeds.get(argument.port.name))

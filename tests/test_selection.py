@@ -3,11 +3,11 @@
 import numpy as np
 import onnx
 import pytest
-from commands import compile_command, opt
-from support import assert_same, load, parse, run_onnx_runtime
 
 import onnx_strata
+from commands import compile_command, opt
 from onnx_strata.dialects.diagnostics import CompileError, RunError
+from support import assert_same, load, parse, run_onnx_runtime
 
 X = np.float32([[1, -2, 3]])
 
@@ -55,7 +55,7 @@ def test_a_fixed_input_leaves_the_signature_and_prunes_its_branch(tmp_path):
         session.run(None, {"x": X, "sr": np.array(8000)})
     program.write(tmp_path / "net.c")
     assert "net_run(void *arena, const float *input_0, float *output_0)" in (tmp_path / "net.h").read_text()
-    with pytest.raises(CompileError, match="Resample.*not supported"):
+    with pytest.raises(CompileError, match=r"Resample.*not supported"):
         onnx_strata.compile(rates("y = other.Resample(x)"), input_values={"sr": 8000})
 
 

@@ -6,13 +6,13 @@ import subprocess
 import numpy as np
 import onnx
 import pytest
-from commands import compile_command, opt
-from support import ISO_C99, assert_same, load, parse, run_onnx_runtime
 
 import onnx_strata
+from commands import compile_command, opt
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError, MismatchError, RunError, Status
 from onnx_strata.dialects.targets import c_compiler
+from support import ISO_C99, assert_same, load, parse, run_onnx_runtime
 
 RNG = np.random.default_rng(0)
 CACHE = {"state": {"present.*": "past.*"}, "dims": {"new": (1, 3), "old": (0, 8)}}

@@ -206,6 +206,14 @@ def stride(expr: Expr, variable: Expr) -> Dim | None:
     return None if parts is None else to_dim(parts[0])
 
 
+def usual_stride(expr: Expr, variable: Expr) -> Dim | None:
+    """`stride` when nothing broadcasts at run time. An axis of n elements that may do so steps by min(n - 1, 1)."""
+    if not isinstance(step := stride(expr, variable), Expr):
+        return step
+    ones = [ONE if atom.op == "min" and atom.args[1] is ONE else atom for atom in atoms(step)]
+    return to_dim(with_atoms(step, ones) if step.op == "poly" else ones[0])
+
+
 def _recombine(poly: Expr) -> Expr:
     """d * (x // d) + x % d  ->  x,  and  d * (x // d % e) + x % d  ->  x % (d * e)"""
     remainders = [atom for atom in poly.args if atom.op == "mod"]

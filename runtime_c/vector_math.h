@@ -1,4 +1,4 @@
-/* exp, erf and tanh on vectors, each within 3 units in the last place. The polynomials are minimax fits. */
+/* exp, erf, tanh, sin and cos on vectors, each within 3 units in the last place. The polynomials are minimax fits. */
 
 /* The polynomial with these coefficients, highest power first. */
 STRATA_INLINE strata_f32v strata_polynomial_f32v(strata_f32v x, const float *coefficients, int count) {
@@ -44,4 +44,39 @@ STRATA_INLINE strata_f32v strata_tanh_f32v(strata_f32v x) {
     const strata_f32v small = strata_fma_f32v(a * square, strata_polynomial_f32v(square, inner, 5), a);
     const strata_i32v near = strata_lt_f32v(a, strata_splat_f32v(0.625f));
     return strata_signed_f32v(strata_select_f32v(near, small, 1.0f - 2.0f / (strata_exp_f32v(a + a) + 1.0f)), x);
+}
+
+/* sin(x - n pi), negated where the lowest bit of `odd` is set. The difference must be within 1.66 of zero. */
+STRATA_INLINE strata_f32v strata_wave_f32v(strata_f32v x, strata_f32v n, strata_u32v odd) {
+    const float pi[] = {3.1415927f, -8.742278e-08f, -3.430249e-15f};
+    const float series[] = {-2.3753397e-08f, 2.7517422e-06f, -0.00019840708f, 0.00833333f, -0.16666667f};
+    STRATA_UNROLL for (int i = 0; i < 3; i++) x = strata_fma_f32v(n, strata_splat_f32v(-pi[i]), x);
+    const strata_f32v y = strata_fma_f32v(x * x * x, strata_polynomial_f32v(x * x, series, 5), x);
+    return (strata_f32v)((strata_u32v)y ^ (odd << 31));
+}
+
+/* Whether some lane is so large that three floats do not hold enough of pi. */
+STRATA_INLINE int strata_is_far_f32v(strata_f32v x) {
+    return strata_across_min_i32v(strata_lt_f32v(strata_splat_f32v(524288.0f), strata_abs_f32v(x)));
+}
+
+static __attribute__((noinline, cold)) strata_f32v strata_each_lane_f32v(float (*function)(float), strata_f32v x) {
+    for (int l = 0; l < STRATA_LANES; l++) x[l] = function(x[l]);
+    return x;
+}
+
+/* sin(x) = (-1)^n sin(x - n pi). It is taken of the magnitude, which keeps the sign of zero. */
+STRATA_INLINE strata_f32v strata_sin_f32v(strata_f32v x) {
+    if (strata_is_far_f32v(x)) return strata_each_lane_f32v(sinf, x);
+    const strata_f32v magic = strata_splat_f32v(12582912.0f), a = strata_abs_f32v(x);
+    const strata_f32v shifted = strata_fma_f32v(a, strata_splat_f32v(0.318309886f), magic);
+    return strata_wave_f32v(a, shifted - magic, (strata_u32v)shifted ^ ((strata_u32v)x >> 31));
+}
+
+/* cos(x) = (-1)^n sin(x - (n - 1/2) pi). */
+STRATA_INLINE strata_f32v strata_cos_f32v(strata_f32v x) {
+    if (strata_is_far_f32v(x)) return strata_each_lane_f32v(cosf, x);
+    const strata_f32v magic = strata_splat_f32v(12582912.0f);
+    const strata_f32v shifted = strata_fma_f32v(x, strata_splat_f32v(0.318309886f), strata_splat_f32v(0.5f)) + magic;
+    return strata_wave_f32v(x, shifted - magic - 0.5f, (strata_u32v)shifted);
 }

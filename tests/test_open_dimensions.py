@@ -198,3 +198,35 @@ def test_a_length_derives_its_bound_from_a_bounded_extent(tmp_path):
 def test_an_extent_without_a_bound_names_the_node_and_the_flag():
     with pytest.raises(CompileError, match=r"(?s)\(Range.*--max-extent steps=N"):
         onnx_strata.compile(parse(REPEATED))
+
+
+def test_a_run_time_broadcast_is_read_in_vectors(tmp_path):
+    model = parse("(float[?, ?] a, float[?, ?] b) => (float y) { y = Sub(a, b) }")
+    shapes = dict.fromkeys("ab", ((1, 3), (1, 40)))
+    onnx_strata.compile(model, target="x86-64-v3", input_shapes=shapes).write(tmp_path / "net.c")
+    assert "lanes1" not in (tmp_path / "net.c").read_text()
+
+
+@pytest.mark.parametrize(
+    "down",
+    [
+        "d = Resize(u, , third)",
+        """s = Shape<start = 2>(u)  f = Cast<to = 1>(s)  q = Div(f, three)  w = Floor(q)  i = Cast<to = 7>(w)
+           h = Shape<end = 2>(u)  t = Concat<axis = 0>(h, i)  d = Resize(u, , , t)""",
+    ],
+)
+def test_an_extent_computed_in_floats_is_proved_equal(down):
+    graph = f"(float[1, 2, n] x) => (float y) {{ u = Resize(x, , thrice)  {down}  y = Add(d, x) }}"
+    model = parse(graph, thrice=np.float32([1, 1, 3]), third=np.float32([1, 1, 1 / 3]), three=np.float32(3))
+    session = load(model, dims={"n": (1, 300)})
+    assert session.get_outputs()[0].shape == [1, 2, "n"]
+    for n in 1, 7, 300:
+        assert_runs(session, model, x=(1, 2, n))
+
+
+@pytest.mark.parametrize("scale", [0.7, 1.1, 0.29, 1 / 7])
+def test_an_extent_computed_in_floats_keeps_their_rounding(scale):
+    model = parse("(float[1, n] x) => (float y) { y = Resize(x, , scales) }", scales=np.float32([1, scale]))
+    session = load(model, dims={"n": (7, 210)})
+    for n in range(7, 211):
+        assert session.run(None, feeds(x=(1, n)))[0].shape == (1, int(np.float32(n) * np.float32(scale)))

@@ -20,6 +20,7 @@ from onnx_strata.dialects.expr import Dim, Expr, find, rewrite, substitute, to_d
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import tensor_type
+from onnx_strata.passes.formulas.whole_extents import in_integers
 
 SMALL = 64
 """Tensors up to this size are followed element by element, which is what dissolves shape chains."""
@@ -131,7 +132,7 @@ class Builder:
         Without `limited` it is a position or the like, which the options do not bound.
         """
         if not isinstance(value, Expr) or not value.reads:
-            return to_dim(value)
+            return to_dim(in_integers(value) if isinstance(value, Expr) else value)
         if value not in self._extents:
             lo, hi = max(value.lo, 0), self.limit(value.hi) if limited else value.hi
             if math.isinf(hi) and self.bounded:

@@ -20,6 +20,7 @@ from onnx_strata.dialects.index import FALSE
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import Shape, TensorType, spell_shape, tensor_type
 from onnx_strata.passes.formulas.builder import SMALL, current
+from onnx_strata.passes.formulas.whole_extents import in_integers
 
 where = scalar.select
 cast = scalar.cast
@@ -357,7 +358,7 @@ def ints(operand: Tensor | Sequence[int]) -> list[int]:
 def dims(operand: Tensor | Sequence[int]) -> list[Dim]:
     """Integers as indices, which may depend on symbols or on data. Huge ones saturate, past every extent."""
     if isinstance(operand, Tensor):
-        return [to_dim(cast(element, INDEX)) for element in operand.elements()]
+        return [to_dim(in_integers(cast(element, INDEX))) for element in operand.elements()]
     return [max(min(n, scalar.INDEX_LIMIT), -scalar.INDEX_LIMIT) for n in operand]
 
 

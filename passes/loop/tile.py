@@ -61,7 +61,7 @@ class _Nest:
 
     def _is_contiguous(self, axis: Expr) -> bool:
         return all(
-            index.stride(load.args[0], axis) in (0, 1) or _panel_width(load.args[0], axis) for load in self.loads
+            index.usual_stride(load.args[0], axis) in (0, 1) or _panel_width(load.args[0], axis) for load in self.loads
         )
 
     def tiled(self) -> list[Statement] | None:

@@ -23,7 +23,7 @@ _OPERATIONS: dict[DType, set[str]] = {
     **{dtype: {"min", "max", "lt", "le", "eq"} for dtype in _NARROW},
     BOOL: {"and", "or", "xor", "not"},
 }
-_APPROXIMATE = {"exp", "erf", "tanh"}
+_APPROXIMATE = {"exp", "erf", "tanh", "sin", "cos"}
 _CASTS = {(F32, I32), (I32, F32), (BOOL, F32), (BOOL, I32), (I32, I32)}
 
 
@@ -180,6 +180,8 @@ class _Vectorizer:
                 return scalar.load(expr.attr, scalar.subscripts(expr), dtype)
             if self._is_contiguous(expr) and (loaded := self._contiguous_load(expr)) is not None:
                 return loaded
+            if (either := self._run_or_one(expr)) is not None:
+                return self._vector(either)
         if expr.op == "nonneg" and isinstance(stride := index.stride(expr.args[0], self.lane), int) and not expr.reads:
             first = self._first(expr.args[0])
             if max(-first.lo, first.hi, abs(stride) * self.lanes) < scalar.INDEX_LIMIT:
@@ -190,6 +192,15 @@ class _Vectorizer:
         self.before.append(self._each_lane(scalar.write(name, [self.lane], held)))
         loaded = scalar.vector_op("vload", (index.ZERO, self.count, index.TRUE), name, held.dtype.vector(self.lanes))
         return scalar.cast(loaded, dtype)
+
+    def _run_or_one(self, load: Expr) -> Expr | None:
+        """x[s * lane]  ->  s == 1 ? x[lane] : x[0],  where s is 0 if the operand broadcasts at run time, and else 1"""
+        address, step = load.args[0], index.stride(load.args[0], self.lane)
+        if not isinstance(step, Expr) or len(index.terms(step)) > 1 or index.usual_stride(address, self.lane) != 1:
+            return None
+        first, moves, mask = self._first(address), step >= 1, load.args[-1]
+        run = scalar.load(load.attr, [first + self.lane], load.dtype, mask & moves)
+        return scalar.select(moves, run, scalar.load(load.attr, [first], load.dtype, mask & ~moves))
 
     def _contiguous_load(self, load: Expr) -> Expr | None:
         """A mask that only cuts off the last lanes shortens the load; any other needs all lanes to be in range."""

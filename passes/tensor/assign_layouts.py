@@ -112,7 +112,7 @@ def _in_axis_order(axes: Sequence[Expr], indices: Sequence[Expr], shape: Sequenc
 def _contiguous_dimension(indices: Sequence[Expr], axis: Expr) -> int | None:
     """The dimension along which the axis steps by one, if it appears in no other."""
     used = [d for d, position in enumerate(indices) if axis in position.vars]
-    return used[0] if len(used) == 1 and index.stride(indices[used[0]], axis) == 1 else None
+    return used[0] if len(used) == 1 and index.usual_stride(indices[used[0]], axis) == 1 else None
 
 
 class _Assignment:
@@ -189,7 +189,7 @@ class _Assignment:
         elif any(index.stride(position, axis) != 1 for position in fixed):
             score *= depth / (depth + 24)
         for load in nest.hot_loads():
-            stride = index.stride(address(load), axis)
+            stride = index.usual_stride(address(load), axis)
             if stride != 0 and nest.can_pack(load):
                 score *= 1.5 if nest.reduced and axis in nest.axes else 1
             elif stride not in (0, 1):
@@ -204,7 +204,7 @@ class _Assignment:
     def _prepare_operands(self, op: ComputeOp, nest: Nest, axis: Expr) -> None:
         hot, changes = nest.hot_loads(), {}
         for load in find(nest.writes, "load"):
-            stride = index.stride(address(load), axis)
+            stride = index.usual_stride(address(load), axis)
             streamed = bool(nest.reduced) and load in hot
             if nest.can_pack(load) and stride != 0 and (streamed or stride != 1):
                 changes[load] = self._packed(op, nest, load, axis, streamed)

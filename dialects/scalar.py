@@ -313,7 +313,7 @@ def subscripts(access: Expr) -> tuple[Expr, ...]:
 
 def reduction(op: str, axes: Sequence[Expr], body: Expr) -> Expr:
     """`body` combined with `op` over all values of `axes`. An axis given as a sum stands for the variables in it."""
-    variables = [v for axis in axes for v in index.atoms(axis)]
+    variables = [v for axis in axes for v in index.atoms(axis) if v.op == "var"]
     if any(index.extent(v) == 0 for v in variables):
         return identity(op, body.dtype)
     if not variables:

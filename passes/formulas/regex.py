@@ -1,13 +1,15 @@
-"""RegexFullMatch. The pattern becomes a deterministic automaton over UTF-8 bytes, which C walks as a table."""
+"""Regular expressions. A pattern becomes a deterministic automaton over UTF-8 bytes, which C walks as a table."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import cache, lru_cache
-from typing import Any
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
-from onnx_strata.dialects.dtypes import BOOL, U8, U16
-from onnx_strata.passes.formulas.language import Tensor, constant, require
+from onnx_strata.dialects import index
+from onnx_strata.dialects.dtypes import BOOL, INDEX, U8, U16
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.passes.formulas.language import Tensor, cast, constant, equal, require, where
 from onnx_strata.passes.formulas.lookup import index_at
 from onnx_strata.passes.formulas.regex_syntax import FIRST_PLACEHOLDER, Atom, parse, refuse, span
 from onnx_strata.passes.formulas.registry import lowers
@@ -22,6 +24,7 @@ _ENCODINGS = ((0x00, 0, 0x7F), (0xC0, 0x80, 0x7FF), (0xE0, 0x800, 0xFFFF), (0xF0
 """By the number of bytes that follow the first: its fixed bits, and the first and last code point."""
 
 _KINDS = ["word" if bytes([b]).isalnum() or b == ord("_") else "newline" if b == 10 else "other" for b in range(256)]
+_KINDS[0] = "edge"  # no string holds a NUL, and a read outside one gives it
 _ASSERTIONS: dict[str, Callable[[str, str], bool]] = {
     "A": lambda before, _: before == "edge",
     "z": lambda _, after: after == "edge",
@@ -118,38 +121,65 @@ class _Automaton:
 
 
 @lru_cache(maxsize=16)
-def _tables(pattern: str) -> tuple[list[int], list[list[int]], list[bool]]:
-    """Each byte's class, each state's successor by class, and whether it accepts. State 0 is the first."""
+def _tables(pattern: str) -> tuple[list[int], list[int], list[list[int]], list[list[bool]]]:
+    """The fields of `Matcher`."""
     automaton = _Automaton(pattern)
     kinds = _KINDS if any(isinstance(atom, str) for atom in automaton.atoms) else ["edge"] * 256
     sets = {values for steps in automaton.steps for values in steps.values()}
     signatures = [(kinds[value], *(values >> value & 1 for values in sets)) for value in range(256)]
     samples = [signatures.index(signature) for signature in dict.fromkeys(signatures)]
-    states = [(frozenset([automaton.start]), "edge")]
-    numbers, successors = {states[0]: 0}, list[list[int]]()
+    firsts = [(frozenset([automaton.start]), kinds[value]) for value in samples]
+    states = [(frozenset[int](), "edge"), *dict.fromkeys(firsts)]
+    numbers, successors, accepts = {state: n for n, state in enumerate(states)}, list[list[int]](), []
     for members, before in states:
         _require_few(len(states), MAX_STATES)
         reached = {after: automaton.closure(members, before, after) for after in set(kinds)}
         steps = {after: [step for n in reached[after] for step in automaton.steps[n].items()] for after in reached}
         successors.append([])
+        accepts.append([0 in reached[kinds[value]] for value in samples])
         for value in samples:
             state = frozenset(target for target, values in steps[kinds[value]] if values >> value & 1), kinds[value]
+            state = state if state[0] else states[0]
             if numbers.setdefault(state, len(states)) == len(states):
                 states.append(state)
             successors[-1].append(numbers[state])
-    accepts = [0 in automaton.closure(members, before, "edge") for members, before in states]
-    return [samples.index(signatures.index(signature)) for signature in signatures], successors, accepts
+    classes = [samples.index(signatures.index(signature)) for signature in signatures]
+    return classes, [numbers[state] for state in firsts], successors, accepts
+
+
+class Matcher(NamedTuple):
+    """A pattern's automaton. State 0 is the one from which nothing matches."""
+
+    classes: Tensor
+    """Of each byte."""
+    firsts: Tensor
+    """The state to start in, by the class of the byte before."""
+    successors: Tensor
+    accepts: Tensor
+    """Like `successors`, by state and by the class of the next byte."""
+
+    @staticmethod
+    def of(pattern: str) -> Matcher:
+        return Matcher(*map(constant, _tables(pattern), (U8, U16, U16, BOOL)))
+
+    def longest(self, r: Routine, byte_at: Callable[[Expr], Expr], start: Expr, end: Expr) -> Expr:
+        """Where the longest match from `start` stops, at `end` or before; -1 if there is none."""
+        state = r.variable(index_at(self.firsts, self.classes.at(byte_at(start - 1))))
+        k, stop = r.variable(start), r.variable(-1)
+        with r.repeat((state.get > 0) & (k.get <= end)):
+            kind = r.let(self.classes.at(byte_at(k.get)))
+            stop.set(where(self.accepts.at(state.get, kind), k.get, stop.get))
+            state.set(index_at(self.successors, state.get, kind))
+            k.set(k.get + 1)
+        return stop.get
 
 
 @lowers("RegexFullMatch")
 def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
     require(pattern is not None, "its attribute pattern must be given")
-    classes, successors, accepts = map(constant, _tables(pattern), (U8, U16, BOOL))
-    r = Routine()
+    matcher, r = Matcher.of(pattern), Routine()
     y = r.array(BOOL, x.shape)
     for i in r.ranges(x.shape):
-        state = r.variable(0)
-        for k in r.range(length(x.at(*i))):
-            state.set(index_at(successors, state.get, classes.at(byte(x.at(*i), k))))
-        y[i] = accepts.at(state.get)
+        end = r.let(cast(length(x.at(*i)), INDEX))
+        y[i] = equal(matcher.longest(r, partial(byte, x.at(*i)), index.ZERO, end), end)
     return r.finish(y)[0]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.dtypes import INDEX
-from onnx_strata.dialects.expr import Expr, walk
+from onnx_strata.dialects.expr import WRITES, Expr, walk
 from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.loop.rewriting import KernelPass, rewrite_loops
@@ -25,7 +25,7 @@ class MergeLoops(KernelPass):
 
 def joined(outer: Expr, inner: Expr, exprs: Sequence[Expr]) -> dict[Expr, Expr] | None:
     """What to put for two counters so that the second runs through both, if every index in `exprs` allows it."""
-    nodes = [expr for expr in walk(exprs) if expr.dtype is not INDEX or expr.op == "var"]
+    nodes = [expr for expr in walk(exprs) if expr.dtype is not INDEX or expr.op in ("var", *WRITES)]
     indices = [arg for expr in nodes for arg in expr.args if arg.dtype is INDEX]
     strides = [(index.stride(i, outer), index.stride(i, inner)) for i in indices]
     if any(a is None or b is None or index.lift(a) is not index.lift(b * index.extent(inner)) for a, b in strides):

@@ -16,8 +16,7 @@ from onnx_strata.c.interface import Argument, Interface
 from onnx_strata.c.storage import from_memory, to_memory
 from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.diagnostics import RunError, Status, suggest
-from onnx_strata.dialects.dtypes import DType
-from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.parts import from_parts, to_dictionaries, to_parts
 from onnx_strata.dialects.types import MapType, OptionalType, TensorType
 
@@ -31,23 +30,35 @@ class Exchange:
         counts = {name: math.prod(sizes) for each in interface.arguments for name, sizes in each.fields().items()}
         self.dims = np.zeros(sum(counts.values()), np.int64)
         self._fields = dict(zip(counts, np.split(self.dims, np.cumsum(list(counts.values()), dtype=int))))
-        self._accepted: list[tuple[str, Any, Any, DType | None]] | None = None
-        """Where all inputs are tensors, those that `dims` describes: name, dtype, shape and any type to encode as."""
+        self._inputs = [(each.port.name, each.data) for each in interface.inputs]
+        self._tensors = [
+            (each.port.name, each.data.dtype.numpy, None if _is_plain(each) else each.data.dtype)
+            for each in interface.inputs
+            if isinstance(each.port.type, TensorType)
+        ]
+        """The name and dtype of each input that is a tensor, and any type that it has to be encoded as."""
+        self._shapes: list[Any] | None = None
+        """Those in `dims`, where all inputs are tensors."""
         self._outputs = [self._output(argument) for argument in interface.outputs]
 
     def inputs(self, feed: Mapping[str, Any]) -> list[Any]:
         """The inputs' memory. Their shapes are checked, and go into `dims`."""
-        if self._accepted is None or len(feed) != len(self._accepted):
-            return self._checked_inputs(feed)
-        arrays = []
-        for name, dtype, shape, encoding in self._accepted:
+        if not len(feed) == len(self._tensors) == len(self._inputs):
+            return self._converted(feed)
+        arrays, shapes = [], []
+        for name, dtype, encoding in self._tensors:
             x = feed.get(name)
-            if type(x) is not np.ndarray or x.dtype is not dtype or x.shape != shape:
-                return self._checked_inputs(feed)
+            if type(x) is not np.ndarray or x.dtype != dtype:
+                return self._converted(feed)
+            shapes.append(x.shape)
             if encoding:
                 x = to_memory(x, encoding, self._max_string)
             flags = x.flags
             arrays.append(x if flags.c_contiguous and flags.aligned else x.copy())
+        if shapes != self._shapes:
+            _check_shapes(self._inputs, shapes)
+            flat = [extent for shape in shapes for extent in shape or [0]]
+            self.dims[: len(flat)], self._shapes = flat, shapes
         return arrays
 
     def room(self) -> list[Any]:
@@ -58,20 +69,16 @@ class Exchange:
         """The values that the C left there."""
         return [read(memory) for (_, read), memory in zip(self._outputs, room)]
 
-    def _checked_inputs(self, feed: Mapping[str, Any]) -> list[Any]:
-        inputs, self._accepted = self._interface.inputs, None
+    def _converted(self, feed: Mapping[str, Any]) -> list[Any]:
+        """`inputs`, for values of any kind."""
+        inputs, self._shapes = self._interface.inputs, None
         require_known("input", feed, {argument.port.name: 0 for argument in inputs})
         parts = [_input_parts(argument, feed) for argument in inputs]
         arrays = [each[0] for each in parts]
-        _check_shapes(inputs, arrays)
+        _check_shapes(self._inputs, [array.shape for array in arrays])
         for argument, (array, *others) in zip(inputs, parts):
             for name, value in zip(argument.fields(), others or [array.shape]):
                 self._fields[name][: np.size(value)] = np.ravel(value)
-        if all(isinstance(each.port.type, TensorType) for each in inputs):
-            self._accepted = [
-                (each.port.name, x.dtype, x.shape, None if _is_plain(each) else each.data.dtype)
-                for each, x in zip(inputs, arrays)
-            ]
         return [to_memory(x, argument.data.dtype, self._max_string) for argument, x in zip(inputs, arrays)]
 
     def _output(self, argument: Argument) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
@@ -122,19 +129,23 @@ def _input_parts(argument: Argument, feed: Mapping[str, Any]) -> list[Any]:
     return to_parts(name, own, feed.get(name))
 
 
-def _check_shapes(inputs: Sequence[Argument], arrays: Sequence[Any]) -> None:
+def _check_shapes(inputs: Sequence[tuple[str, TensorType]], shapes: Sequence[Sequence[int]]) -> None:
     """The C checks too, where it is given shapes; this names the dimension."""
     seen: dict[Expr, int] = {}
-    for argument, array in zip(inputs, arrays):
-        own, reason = argument.data, "" if array.ndim == len(argument.data.shape) else "its rank differs"
-        for axis, (dim, actual) in enumerate(zip(own.shape, array.shape)):
-            if isinstance(dim, int):
-                reason = reason or f"dimension {axis} must be {dim}" * (actual != dim)
-            elif not dim.lo <= actual <= dim.hi:
-                reason = reason or f"dimension '{dim.attr[0]}' must be from {dim.lo} to {dim.hi}"
-            elif seen.setdefault(dim, actual) != actual:
-                reason = reason or f"dimension '{dim.attr[0]}' is {seen[dim]} elsewhere"
-        if reason:
-            raise RunError(
-                Status.INPUT_SHAPE, f"input '{argument.port.name}' is {own} and is given {list(array.shape)}: {reason}"
-            )
+    for (name, own), shape in zip(inputs, shapes):
+        if reason := _mismatch(own.shape, shape, seen):
+            raise RunError(Status.INPUT_SHAPE, f"input '{name}' is {own} and is given {list(shape)}: {reason}")
+
+
+def _mismatch(dims: Sequence[Dim], shape: Sequence[int], seen: dict[Expr, int]) -> str:
+    if len(dims) != len(shape):
+        return "its rank differs"
+    for axis, (dim, actual) in enumerate(zip(dims, shape)):
+        if isinstance(dim, int):
+            if actual != dim:
+                return f"dimension {axis} must be {dim}"
+        elif not dim.lo <= actual <= dim.hi:
+            return f"dimension '{dim.attr[0]}' must be from {dim.lo} to {dim.hi}"
+        elif seen.setdefault(dim, actual) != actual:
+            return f"dimension '{dim.attr[0]}' is {seen[dim]} elsewhere"
+    return ""

@@ -18,7 +18,7 @@ def to_memory(array: Any, dtype: DType, max_string: int) -> Any:
         rows = [text if isinstance(text, bytes) else encoded(text) for text in array.ravel().tolist()]
         if (longest := max(map(len, rows), default=0)) > max_string:
             raise ValueError(f"a string of {longest} bytes is past the bound of {max_string}, which --max-string sets")
-        if any(b"\0" in row for row in rows):
+        if b"\0" in b"".join(rows):
             raise ValueError("a string holds a NUL, which would end it in C")
         return np.array(rows, f"S{max_string + 1}").view(np.uint8)
     data = np.require(array, requirements=["C", "A"]).reshape(-1).view(np.uint8)

@@ -20,6 +20,7 @@ from onnx_strata.dialects.expr import Dim, Expr, find, rewrite, substitute, to_d
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import tensor_type
+from onnx_strata.passes.formulas.value_ranges import ranged
 from onnx_strata.passes.formulas.whole_extents import in_integers
 
 SMALL = 64
@@ -134,7 +135,7 @@ class Builder:
         if not isinstance(value, Expr) or not value.reads:
             return to_dim(in_integers(value) if isinstance(value, Expr) else value)
         if value not in self._extents:
-            lo, hi = max(value.lo, 0), self.limit(value.hi) if limited else value.hi
+            lo, hi = max(value.lo, 0), self.limit(ranged(value).hi) if limited else value.hi
             if math.isinf(hi) and self.bounded:
                 raise self.unbounded([value], "the output's size")
             self.check(value >= 0, Status.SHAPE, "an extent is negative")

@@ -1,4 +1,4 @@
-"""com.microsoft's Tokenizer, which skl2onnx writes for its text vectorisers. A token is held as a span of its string."""
+"""com.microsoft's Tokenizer, which skl2onnx writes for its text vectorisers. A token is a span of its string."""
 
 from __future__ import annotations
 
@@ -43,8 +43,8 @@ class _Cutter:
 
     def cut(self, pattern: str, rule: Callable[[_Cutter, Matcher, Expr, Expr], None]) -> _Spans:
         matcher, r = Matcher.of(pattern), self.r
-        for self.place in r.ranges(self.x.shape):
-            self.count = r.variable(0)
+        for place in r.ranges(self.x.shape):
+            self.place, self.count = place, r.variable(0)
             for j in r.range(self.spans.counts.at(*self.place)):
                 self.span = [r.let(index_at(each, *self.place, j)) for each in self.spans[:2]]
                 rule(self, matcher, *self.span)

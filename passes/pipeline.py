@@ -18,6 +18,7 @@ from onnx_strata.passes.loop.merge_loops import MergeLoops
 from onnx_strata.passes.loop.order_kernels import OrderKernels
 from onnx_strata.passes.loop.peel_borders import PeelBorders
 from onnx_strata.passes.loop.plan_buffers import PlanBuffers, is_planned
+from onnx_strata.passes.loop.prefetch_weights import PrefetchWeights
 from onnx_strata.passes.loop.share_kernels import ShareKernels
 from onnx_strata.passes.loop.tile import Tile
 from onnx_strata.passes.loop.unroll_and_jam import UnrollAndJam
@@ -64,6 +65,7 @@ PASSES: dict[str, type[ModulePass]] = {
         PeelBorders,
         Vectorize,
         UnrollAndJam,
+        PrefetchWeights,
         OrderKernels,
         PlanBuffers,
     )
@@ -119,6 +121,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         PeelBorders(),
         *([Vectorize()] if target.lanes > 1 else []),
         UnrollAndJam(),
+        *([PrefetchWeights()] if target.cache else []),
         OrderKernels(overlap=not target.cache),
         PlanBuffers(overlap=not target.cache),
     ]

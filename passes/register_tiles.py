@@ -10,6 +10,8 @@ from onnx_strata.dialects.targets import Dot, Target
 
 _LATENCY = 4
 """Cycles from one multiply-add to the next on the same register; two start per cycle, and two loads."""
+_PER_COPY = 0.01
+"""The share of time that is worth giving up for one less shape of tile, which is code to build and to fetch."""
 _SCALAR_TILE = (4, 8)
 """For an unknown processor: a tile that C compilers turn into 128-bit vectors where the machine has them."""
 
@@ -19,16 +21,41 @@ def _step_cycles(rows: int, vectors: int) -> float:
     return max(rows * vectors / 2, (rows + vectors) / 2, _LATENCY) + 0.3 * vectors + 0.1 * rows if rows * vectors else 0
 
 
-def _pieces(total: int, tile: int) -> list[tuple[int, int]]:
-    return [(tile, total // tile), (total % tile, 1)]
+def _factor(extent: Dim) -> int:
+    """What the extent is always a multiple of."""
+    return math.gcd(*index.terms(index.lift(extent)).values()) or 1
 
 
-def product_tile(target: Target, rows: float, columns: float, width: int | None = None) -> tuple[int, int]:
+def smaller_heights(height: int, rows: Dim) -> list[int]:
+    """The tiles for the rows that are left over, where their number is not known until run time."""
+    unit = math.gcd(height, _factor(rows))
+    middle = -(-height // (3 * unit)) * unit
+    return sorted({middle, unit} - {height}, reverse=True)
+
+
+def _pieces(total: int, *tiles: int) -> list[tuple[int, int]]:
+    """How many of each tile it takes, and one more for what is left."""
+    pieces = []
+    for tile in tiles:
+        pieces.append((tile, total // tile))
+        total %= tile
+    return [*pieces, (total, 1)] if total else pieces
+
+
+def _likely(rows: Dim) -> list[int]:
+    """Some values that an extent may take."""
+    most, factor = int(min(index.largest(rows), 1 << 16)), _factor(rows)
+    if isinstance(rows, int):
+        return [most]
+    return [max(round(most / factor * 0.83**n), 1) * factor for n in range(12)]
+
+
+def product_tile(target: Target, rows: Dim, columns: float, width: int | None = None) -> tuple[int, int]:
     """(rows, columns) for an outer product, where each loaded vector serves every row. `width` fixes the columns."""
-    height, across = int(min(rows, 1 << 16)), int(min(columns, 1 << 16))
+    height, across = int(min(index.largest(rows), 1 << 16)), int(min(columns, 1 << 16))
     if target.portable:
         return min(height, _SCALAR_TILE[0]), width or min(across, _SCALAR_TILE[1] * (1 if height > 1 else 2))
-    count = math.ceil(across / target.lanes)
+    count, likely = math.ceil(across / target.lanes), _likely(rows)
     widths = [math.ceil(width / target.lanes)] if width else range(1, min(count, 8) + 1)
     tiles = [
         (r, v)
@@ -38,7 +65,10 @@ def product_tile(target: Target, rows: float, columns: float, width: int | None 
     ]
 
     def cycles(tile: tuple[int, int]) -> float:
-        return sum(m * n * _step_cycles(r, v) for r, m in _pieces(height, tile[0]) for v, n in _pieces(count, tile[1]))
+        heights = [tile[0], *([] if isinstance(rows, int) else smaller_heights(tile[0], rows))]
+        cuts, panels = [(total, _pieces(total, *heights)) for total in likely], _pieces(count, tile[1])
+        time = sum(m * n * _step_cycles(r, v) / max(total, 1) for total, cut in cuts for r, m in cut for v, n in panels)
+        return time * (1 + _PER_COPY * len(cuts[0][1]) * len(panels)) if target.cache else time
 
     best = min(tiles or [(1, widths[0])], key=cycles)
     return best[0], width or best[1] * target.lanes

@@ -116,6 +116,11 @@ STRATA_INLINE strata_i32v strata_i32v_from_i16v(strata_i32v x) { return ((x & 0x
 
 STRATA_INLINE strata_i32v strata_i32v_from_u16v(strata_i32v x) { return x & 0xffff; }
 
+/* Into the second-level cache. The address is worked out as a number, since it may lie past the array. */
+STRATA_INLINE void strata_prefetch(const void *array, ptrdiff_t element, size_t size) {
+    __builtin_prefetch((const void *)((uintptr_t)array + (uintptr_t)element * size), 0, 2);
+}
+
 STRATA_INLINE void strata_move(void *to, const void *from, size_t size) { memcpy(to, from, size); }
 
 STRATA_INLINE strata_f32v strata_f32v_from_i32v(strata_i32v x) { return __builtin_convertvector(x, strata_f32v); }

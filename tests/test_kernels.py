@@ -62,6 +62,25 @@ def test_matrix_products(a, b, constant):
     assert_matches(parse(f"({inputs}) => (float y) {{ y = MatMul(a, b) }}", **weights), targets=TARGETS)
 
 
+@pytest.mark.parametrize("target", HOST_TARGETS)
+def test_products_past_the_cache_at_any_number_of_rows(target):
+    model = parse("(float[n, 600] x) => (float y) { y = MatMul(x, w) }", w=(600, 450))
+    assert_matches(model, random_inputs(model, n=701), [target], dims={"n": 701})
+    session = load(model, target, dims={"n": (1, 701)})
+    for rows in (*range(1, 30), 300, 700, 701):
+        feeds = random_inputs(model, n=rows)
+        assert_same(session.run(None, feeds), run_onnx_runtime(model, feeds))
+
+
+def test_a_convolution_past_the_cache():
+    model = parse(
+        "(float[2, 3, 61, 59] x) => (float y) { a = Conv(x, v) y = Conv<pads = [2, 1, 0, 3]>(a, w) }",
+        v=(80, 3, 1, 1),
+        w=(40, 80, 2, 5),
+    )
+    assert_matches(model, targets=HOST_TARGETS)
+
+
 @pytest.mark.parametrize(
     "body",
     [

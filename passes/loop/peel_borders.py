@@ -14,7 +14,10 @@ from onnx_strata.passes.loop.rewriting import KernelPass, counted, counters_of, 
 
 @dataclass(frozen=True)
 class PeelBorders(KernelPass):
-    """Splits a loop over tiles into its borders and an interior, in which no tile tests for padding."""
+    """Splits a loop over tiles into its borders and an interior, in which no tile tests for padding.
+
+    Where the borders are not known until run time, each tile tests once whether it is in the interior.
+    """
 
     name = "peel-borders"
 
@@ -52,15 +55,16 @@ def _peel(op: ForOp) -> list[Statement] | None:
     if op.kind != "parallel" or op.extent == 1:
         return None
     inner, tiled = counters_of(body), counters_of(body, "jam", "vector")
-    first, end, settled = index.ZERO, index.lift(op.extent), {}
+    first, end, settled, margins = index.ZERO, index.lift(op.extent), {}, []
     for condition in find(loop.expressions_in(body), "nonneg"):
         stride = index.stride(condition.args[0], op.var)
         if not isinstance(stride, int) or stride == 0 or tiled.isdisjoint(condition.vars):
             continue
         rest = lowest(condition.args[0] - stride * op.var, inner)
-        if rest is None or rest.reads or any(v.op == "var" for v in rest.vars):
+        if rest is None or rest.reads:
             continue
         settled[condition] = index.TRUE
+        margins.append(rest + stride * op.var >= 0)
         if stride > 0:
             first = scalar.apply("max", first, -(rest // stride))
         else:
@@ -70,6 +74,9 @@ def _peel(op: ForOp) -> list[Statement] | None:
     if not settled or (first is end and index.largest(op.extent) > 2):
         return None
     interior = [each.mapped(lambda exprs: rewrite(exprs, given=settled)) for each in body]
+    if first.op != "const" or end.op != "const":
+        inside = scalar.all_of(margins)
+        return [ForOp.of(op.var, [loop.IfOp.of(inside, interior, loop.copied(body))], "parallel")]
 
     def part(start: Dim, stop: Dim, statements: Sequence[Statement]) -> list[Statement]:
         count = to_dim(index.lift(stop) - start)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.expr import Dim, Expr, find, substitute, to_dim
@@ -13,10 +14,21 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.loop.rewriting import KernelPass, counted, perfect_nest
 from onnx_strata.passes.loop.vectorize import VECTOR_TYPES
-from onnx_strata.passes.register_tiles import product_tile, stencil_tile
+from onnx_strata.passes.register_tiles import product_tile, smaller_heights, stencil_tile
 
 Inner = tuple[tuple[Expr, loop.Kind], ...]
 """The loops within a tile: each counter, and its kind."""
+
+_NEAR = 64 << 10
+"""Bytes of weights that each tile of rows can go through in turn at no cost."""
+
+
+class _Block(NamedTuple):
+    """An axis that is cut into blocks of so many `tiles`, which have `unit` steps each."""
+
+    axis: Expr
+    tiles: int
+    unit: int
 
 
 @dataclass(frozen=True)
@@ -54,8 +66,9 @@ class _Nest:
         self.reduce_loops = [op for op in loop.descend(body) if isinstance(op, ForOp) and op.kind == "reduce"]
         stores = [op.write for op in loop.descend(self.reduce_loops or body) if isinstance(op, loop.StoreOp)]
         self.stores = list(dict.fromkeys(stores))
-        buffers = {parameter.name for parameter in kernel.parameters}
-        self.loads = [load for load in find([write.args[0] for write in self.stores], "load") if load.attr in buffers]
+        self.sizes = {p.name: p.type.capacity * p.type.dtype.bits / 8 for p in kernel.parameters}
+        loads = find([write.args[0] for write in self.stores], "load")
+        self.loads = [load for load in loads if load.attr in self.sizes]
         self.guarded = {v for op in loop.descend(body) if isinstance(op, loop.IfOp) for v in op.condition.vars}
         self.vectors = self.target.lanes > 1 and all(write.dtype in VECTOR_TYPES for write in self.stores)
 
@@ -85,12 +98,30 @@ class _Nest:
             height, width = stencil_tile(self.target, _largest(row), _largest(column))
             return self._generate(self.axes, row, height, column, width)
         panel = next(filter(None, (_panel_width(load.args[0], column) for load in varying)), None)
-        height, width = product_tile(self.target, _largest(row), _largest(column), panel)
-        order = self.axes
+        height, width = product_tile(self.target, 1 if row is None else index.extent(row), _largest(column), panel)
         weights = 4 * _largest(column) * math.prod(_largest(op.var) for op in self.reduce_loops)
-        if self.target.cache and weights > self.target.cache // 4:  # one panel at a time meets all the rows
-            order = sorted(self.axes, key=lambda axis: 2 if axis in shared else axis is column)
-        return self._generate(order, row, height, column, width)
+        if not self.target.cache or weights <= _NEAR:
+            return self._generate(self.axes, row, height, column, width)
+        outside, block = self._block(shared, [load for load in self.loads if load not in varying], row, height)
+        order = sorted(self.axes, key=lambda axis: 2 if axis in shared and axis not in outside else axis is column)
+        return self._generate(order, row, height, column, width, block)
+
+    def _block(
+        self, rows: Sequence[Expr], loads: Sequence[Expr], row: Expr | None, height: int
+    ) -> tuple[Sequence[Expr], _Block | None]:
+        """A panel meets as many rows as stay in the cache. Gives the axes outside those, and the one that is cut."""
+        used = {axis for load in loads for axis in load.args[0].vars}
+        size = sum(self.sizes[name] for name in {load.attr for load in loads})
+        size /= math.prod(max(_largest(axis), 1) for axis in self.axes if axis in used and axis not in rows)
+        for n, axis in enumerate(rows):
+            blocks = math.ceil(size / (self.target.cache // 2))
+            if blocks <= 1:
+                return rows[:n], None
+            if axis is row or 2 * blocks <= _largest(axis):
+                unit = height if axis is row else 1
+                return rows[:n], _Block(axis, math.ceil(_largest(axis) / unit / blocks), unit)
+            size /= max(_largest(axis), 1)
+        return rows, None
 
     def _along_reduction(self, column: Expr | None) -> bool:
         """Whether vectors should run along the innermost reduction, and be summed across at its end."""
@@ -136,8 +167,19 @@ class _Nest:
         return [across if each is nest else each for each in self.body]
 
     def _generate(
-        self, order: Sequence[Expr], row: Expr | None, height: int, column: Expr | None, width: int
+        self,
+        order: Sequence[Expr],
+        row: Expr | None,
+        height: int,
+        column: Expr | None,
+        width: int,
+        block: _Block | None = None,
     ) -> list[Statement]:
+        part = None
+        if block is not None:
+            blocks = index.ceildiv(index.extent(block.axis), block.tiles * block.unit)
+            part = index.var("block", blocks), block.tiles
+
         def level(depth: int, values: dict[Expr, Expr], inner: Inner) -> list[Statement]:
             if depth == len(order):
                 return within_tile(inner, loop.copied(self.body, values))
@@ -146,10 +188,12 @@ class _Nest:
             def below(value: Expr, loops: Inner) -> list[Statement]:
                 return level(depth + 1, values | {axis: value}, inner + loops)
 
-            if axis is row:
-                return tiles(axis, height, 1, "u", below)
+            cut = part if block is not None and axis is block.axis else None
+            if axis is row or cut is not None:
+                return tiles(axis, height if axis is row else 1, 1, "u", below, cut)
             if axis is column:
-                return tiles(axis, width, self.target.lanes, "v", below)
+                panels = tiles(axis, width, self.target.lanes, "v", below)
+                return panels if part is None else [ForOp.of(part[0], panels, "parallel")]
             return [ForOp.of(axis, below(axis, ()), "parallel")]
 
         return level(0, {}, ())
@@ -162,9 +206,17 @@ def within_tile(inner: Inner, body: list[Statement]) -> list[Statement]:
 
 
 def tiles(
-    axis: Expr, size: int, lanes: int, name: str, body: Callable[[Expr, Inner], list[Statement]]
+    axis: Expr,
+    size: int,
+    lanes: int,
+    name: str,
+    body: Callable[[Expr, Inner], list[Statement]],
+    part: tuple[Expr, int] | None = None,
 ) -> list[Statement]:
-    """The loops over an axis in whole tiles of `size`, and over what is left. `name` counts within a tile."""
+    """The loops over an axis in whole tiles of `size`, and over what is left. `name` counts within a tile.
+
+    `part` restricts them to one block: its counter, and the tiles in each. What is left goes with the last.
+    """
     total = index.extent(axis)
     whole, rest = to_dim(total // size), to_dim(total % size)
 
@@ -177,11 +229,26 @@ def tiles(
         lane = index.var("l", scalar.apply("min", count - step * lanes, lanes))
         return body(start + step * lanes + lane, (*inner, (lane, "vector")))
 
-    loops = counted(axis.attr, whole, lambda n: tile(n * size, size), "parallel")
+    def run(start: Dim, count: Dim, step: int) -> list[Statement]:
+        return counted(axis.attr, count, lambda n: tile(start + n * step, step), "parallel")
+
+    start = whole * size
     if isinstance(rest, int):
-        return loops + counted(axis.attr, min(rest, 1), lambda _: tile(whole * size, rest), "parallel")
-
-    def single(n: Expr) -> list[Statement]:
-        return tile(whole * size + n * lanes, 1 if lanes == 1 else scalar.apply("min", rest - n * lanes, lanes))
-
-    return loops + counted(axis.attr, index.ceildiv(rest, lanes), single, "parallel")
+        last = run(start, min(rest, 1), rest)
+    elif lanes > 1:
+        last = counted(
+            axis.attr,
+            index.ceildiv(rest, lanes),
+            lambda n: tile(start + n * lanes, scalar.apply("min", rest - n * lanes, lanes)),
+            "parallel",
+        )
+    else:
+        last = []
+        for step in smaller_heights(size, total):
+            last += run(start, to_dim(rest // step), step)
+            start, rest = start + rest // step * step, to_dim(rest % step)
+    if part is None:
+        return run(0, whole, size) + last
+    block, each = part
+    own = run(block * each * size, to_dim(scalar.apply("min", whole - block * each, each)), size)
+    return own + [loop.IfOp.of(block >= index.extent(block) - 1, last)] if last else own

@@ -257,4 +257,4 @@ class _Assignment:
             ):
                 break
             rows.append(each)
-        return product_tile(self.target, steps(rows), steps([axis]))[1]
+        return product_tile(self.target, index.size(map(index.extent, rows)), steps([axis]))[1]

@@ -30,6 +30,7 @@ class StatementWriter:
             loop.IfOp: self._if,
             loop.WhileOp: self._while,
             loop.StoreOp: self._store,
+            loop.PrefetchOp: self._prefetch,
             loop.LocalOp: self._local,
         }
 
@@ -80,6 +81,11 @@ class StatementWriter:
     def _store(self, op: loop.StoreOp) -> list[str]:
         spelt = self.spell([op.write])
         return [*spelt.lines, spelt(op.write) + ";"]
+
+    def _prefetch(self, op: loop.PrefetchOp) -> list[str]:
+        (load,) = op.expressions()
+        spelt, buffer = self.spell(load.args[:1]), self._name(load)
+        return [*spelt.lines, f"strata_prefetch({buffer}, {spelt(load.args[0])}, sizeof *{buffer});"]
 
     def _local(self, op: loop.LocalOp) -> list[str]:
         return [f"{c_type(op.type.dtype)} {op.buffer}{''.join(f'[{max(int(n), 1)}]' for n in op.type.shape)};"]

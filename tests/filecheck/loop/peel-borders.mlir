@@ -8,3 +8,12 @@ loop.kernel @k (in x: f32[16], out y: f32[16]) {
 // CHECK: y[u] = x[u - 1 if u >= 1]
 // CHECK: loop.for i < 3 parallel
 // CHECK: y[i * 4 + u + 4] = x[i * 4 + u + 3]
+// Where the end is not known, a tile tests once whether all of it is inside.
+loop.kernel @bounded symbols(@n in 1 to 4) (in x: f32[@n * 4], out y: f32[@n * 4]) {
+  loop.for i < @n parallel { loop.for u < 4 jam {
+    loop.store y[i * 4 + u] = x[i * 4 + u + 1 if i * 4 + u + 1 < @n * 4]
+  } }
+}
+// CHECK: loop.if i + 2 <= @n
+// CHECK:   y[i * 4 + u] = x[i * 4 + u + 1]
+// CHECK: else

@@ -1,0 +1,267 @@
+"""The ops of the `loop` dialect that a kernel is made of. Use them through `loop`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self, get_args
+
+from xdsl.ir import Block, Operation, Region
+from xdsl.irdl import irdl_op_definition, prop_def, traits_def, var_region_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import NoTerminator
+
+from onnx_strata.dialects import index
+from onnx_strata.dialects.core import PyAttr, StrataOp, print_body
+from onnx_strata.dialects.dtypes import BOOL
+from onnx_strata.dialects.expr import Dim, Expr, substitute
+from onnx_strata.dialects.expr_parser import ExprParser
+from onnx_strata.dialects.expr_printer import Speller, spell
+from onnx_strata.dialects.types import TensorType, parse_tensor_type
+
+Kind = Literal["serial", "parallel", "reduce", "jam", "vector"]
+
+
+class Statement(StrataOp):
+    """An op of a kernel or of the program: expressions, other fields, and nested statements."""
+
+    held = prop_def(PyAttr)
+    fields = prop_def(PyAttr)
+    bodies = var_region_def()
+    traits = traits_def(NoTerminator())
+
+    @classmethod
+    def assemble(cls, exprs: Sequence[Expr], fields: Any = None, bodies: Iterable[Iterable[Operation]] = ()) -> Self:
+        properties = {"held": PyAttr(tuple(exprs)), "fields": PyAttr(fields)}
+        return cls.create(properties=properties, regions=[Region(Block(body)) for body in bodies])
+
+    def expressions(self) -> Sequence[Expr]:
+        return self.held.data
+
+    def statements(self, region: int = 0) -> list[Statement]:
+        return statements_of(self.regions[region].block)
+
+    def mapped(self, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Self:
+        """A copy with `change` applied to the expressions of this op and of those inside it."""
+        bodies = [[op.mapped(change) for op in self.statements(i)] for i in range(len(self.regions))]
+        copy = self.assemble(change(self.expressions()), self.fields.data, bodies)
+        copy.attributes = dict(self.attributes)
+        return copy
+
+    def _spelt(self, printer: Printer) -> list[str]:
+        speller = Speller(self.expressions())
+        printer.print_string("".join(f" {let} in" for let in speller.lets))
+        return [speller(expr) for expr in self.expressions()]
+
+
+def statements_of(block: Block) -> list[Statement]:
+    return list(block.ops)  # type: ignore[arg-type]
+
+
+def descend(statements: Iterable[Statement]) -> Iterator[Statement]:
+    """The statements and all those inside them, in order."""
+    for statement in statements:
+        yield from statement.walk()  # type: ignore[misc]
+
+
+def expressions_in(statements: Iterable[Statement]) -> list[Expr]:
+    return [expr for statement in descend(statements) for expr in statement.expressions()]
+
+
+def copied(statements: Iterable[Statement], values: Mapping[Expr, Expr] | None = None) -> list[Statement]:
+    """Copies of the statements, with `values` in place of variables."""
+    return [statement.mapped(lambda exprs: substitute(exprs, values or {})) for statement in statements]
+
+
+def replace_body(block: Block, statements: Iterable[Statement]) -> None:
+    """Gives `block` these statements, which belong to no block, in place of its own."""
+    fresh = list(statements)
+    for op in list(block.ops):
+        block.detach_op(op)
+    block.add_ops(fresh)
+
+
+def parse_block(exprs: ExprParser) -> list[Operation]:
+    with exprs.scope():
+        block = exprs.parser.parse_region([]).block
+    return [block.detach_op(op) for op in list(block.ops)]
+
+
+@irdl_op_definition
+class ForOp(Statement):
+    """Counts a variable from 0 to its extent. `kind` says what may be done to the loop.
+
+    serial: nothing. reduce: its body only accumulates into locals. parallel: its iterations are independent.
+    jam and vector: parallel, and chosen for `unroll-and-jam` and `vectorize`. `unroll` has the C compiler unroll it.
+    """
+
+    name = "loop.for"
+
+    @classmethod
+    def of(cls, variable: Expr, body: Iterable[Operation], kind: Kind = "serial", unroll: bool = False) -> Self:
+        return cls.assemble([variable], (kind, unroll), [body])
+
+    @property
+    def var(self) -> Expr:
+        return self.expressions()[0]
+
+    @property
+    def extent(self) -> Dim:
+        return index.extent(self.var)
+
+    @property
+    def kind(self) -> Kind:
+        return self.fields.data[0]
+
+    @property
+    def unroll(self) -> bool:
+        return self.fields.data[1]
+
+    def print(self, printer: Printer) -> None:
+        words = [self.kind] * (self.kind != "serial") + ["unroll"] * self.unroll
+        printer.print_string(" ".join(["", self.var.attr, "<", spell(self.extent), *words]))
+        print_body(printer, self.regions[0])
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        with exprs.scope():
+            variable = exprs.axis()
+            kind: Any = parser.parse_optional_keyword_in(get_args(Kind)) or "serial"
+            unroll = exprs.accept("unroll")
+            return cls.of(variable, parse_block(exprs), kind, unroll)
+
+
+def nest(variables: Sequence[Expr], body: Sequence[Statement], kind: Kind, unroll: bool = False) -> list[Statement]:
+    """`body` inside one loop per variable, the first outermost."""
+    statements = list(body)
+    for variable in reversed(variables):
+        statements = [ForOp.of(variable, statements, kind, unroll)]
+    return statements
+
+
+class Conditional(Statement):
+    @classmethod
+    def of(cls, condition: Expr, *bodies: Iterable[Operation]) -> Self:
+        return cls.assemble([condition], None, bodies)
+
+    @property
+    def condition(self) -> Expr:
+        return self.expressions()[0]
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self._spelt(printer)[0]}")
+        for position, region in enumerate(self.regions):
+            printer.print_string(" else" * position)
+            print_body(printer, region)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        with exprs.scope():
+            exprs.lets()
+            condition = exprs.typed(BOOL)
+        bodies = [parse_block(exprs)]
+        if cls is IfOp and exprs.accept("else"):
+            bodies.append(parse_block(exprs))
+        return cls.of(condition, *bodies)
+
+
+@irdl_op_definition
+class IfOp(Conditional):
+    """Runs its first region if the condition holds, and otherwise its second, if it has one."""
+
+    name = "loop.if"
+
+
+@irdl_op_definition
+class WhileOp(Conditional):
+    """Runs its region for as long as the condition holds."""
+
+    name = "loop.while"
+
+
+@irdl_op_definition
+class StoreOp(Statement):
+    """Writes one element or one vector."""
+
+    name = "loop.store"
+
+    @classmethod
+    def of(cls, write: Expr) -> Self:
+        return cls.assemble([write])
+
+    @property
+    def write(self) -> Expr:
+        return self.expressions()[0]
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self._spelt(printer)[0]}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        with exprs.scope():
+            exprs.lets()
+            name, _, rank = exprs.buffer()
+            return cls.of(exprs.write(name, rank))
+
+
+@irdl_op_definition
+class PrefetchOp(Statement):
+    """Asks for an element to be brought near. It has no other effect, and the element need not exist."""
+
+    name = "loop.prefetch"
+
+    @classmethod
+    def of(cls, load: Expr) -> Self:
+        return cls.assemble([load])
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self._spelt(printer)[0]}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        with exprs.scope():
+            exprs.lets()
+            if (load := exprs.expr()).op != "load":
+                parser.raise_error("loop.prefetch takes an element of a buffer")
+            return cls.of(load)
+
+
+@irdl_op_definition
+class LocalOp(Statement):
+    """Declares a variable, or a small array of them, until the end of its block. It starts undefined."""
+
+    name = "loop.local"
+
+    @classmethod
+    def of(cls, name: str, local_type: TensorType) -> Self:
+        return cls.assemble((), (name, local_type))
+
+    @property
+    def buffer(self) -> str:
+        return self.fields.data[0]
+
+    @property
+    def type(self) -> TensorType:
+        return self.fields.data[1]
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.buffer} : {self.type}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        name, local_type = parse_declaration(exprs)
+        exprs.buffers[name] = local_type.dtype, len(local_type.shape)
+        return cls.of(name, local_type)
+
+
+def parse_declaration(exprs: ExprParser) -> tuple[str, TensorType]:
+    name = exprs.parser.parse_identifier()
+    exprs.expect(":")
+    declared = parse_tensor_type(exprs)
+    exprs.buffers[name] = declared.dtype, 1
+    return name, declared

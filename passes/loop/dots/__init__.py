@@ -1,1 +1,1 @@
-"""The `use-dot-products` pass: finding an integer product, gathering its rows, and the tiles that multiply them."""
+"""The `use-dot-products` pass: gathering an integer product's rows, and the tiles that multiply them."""

@@ -11,9 +11,9 @@ from onnx_strata.dialects.loop import ForOp, IfOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Dot
 from onnx_strata.dialects.types import TensorType
-from onnx_strata.passes.loop.dots.product import Product
 from onnx_strata.passes.loop.merge_loops import joined
 from onnx_strata.passes.loop.peel_borders import lowest
+from onnx_strata.passes.loop.products import Product
 from onnx_strata.passes.loop.rewriting import counted
 from onnx_strata.passes.loop.tile import tiles, within_tile
 from onnx_strata.passes.tensor.quantized.linear import split_offset

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.constants import Constant
-from onnx_strata.dialects.core import PyAttr
 from onnx_strata.dialects.dtypes import I32
-from onnx_strata.dialects.expr import ACCESSES, Dim, Expr, rewrite, substitute, to_dim, walk
-from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
+from onnx_strata.dialects.expr import Dim, Expr, rewrite, substitute, to_dim, walk
+from onnx_strata.dialects.loop import ForOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Dot
 from onnx_strata.dialects.types import TensorType
-from onnx_strata.passes.base import Pass, erase, insert_before
+from onnx_strata.passes.base import Pass
 from onnx_strata.passes.loop.dots.patch import PATCH, Patch, stored_form, unrolled, vector_load
-from onnx_strata.passes.loop.dots.product import Product, find_product
+from onnx_strata.passes.loop.products import Product, Replacement, replace_products
 from onnx_strata.passes.loop.rewriting import counted
 from onnx_strata.passes.register_tiles import dot_tile
 
@@ -40,47 +37,19 @@ class UseDotProducts(Pass):
     levels = ("loop",)
 
     def run(self, module: ModuleOp) -> None:
-        settings, kernels = Settings.of(module), {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
-        statements = list(loop.descend(loop.program_of(module).statements()))
-        weights = {op.buffer: op for op in statements if isinstance(op, loop.WeightOp)}
-        calls = [op for op in statements if isinstance(op, loop.CallOp)]
-        callers, given = Counter(call.callee for call in calls), {name for call in calls for name in call.buffers}
-        for call in calls:
-            kernel = kernels[call.callee]
-            pairs = zip(kernel.parameters, call.buffers)
-            constants = {p.name: weights[name].constant.array.reshape(-1) for p, name in pairs if name in weights}
-            product = find_product(kernel, constants) if constants and callers[call.callee] == 1 else None
-            if product is not None and (tiling := _choose(product, settings)) is not None:
-                _install(kernel, call, tiling)
-        used = {name for call in calls for name in call.buffers}
-        used |= {e.attr for op in statements for e in walk(op.expressions()) if e.op in ACCESSES}
-        for name in (given - used) & set(weights):
-            erase(weights[name])
+        settings = Settings.of(module)
+        replace_products(module, I32, lambda product: _in_tiles(product, settings))
 
 
-def _choose(product: Product, settings: Settings) -> _Tiling | None:
+def _in_tiles(product: Product, settings: Settings) -> Replacement | None:
     weights = product.evaluate(product.weight, product.depth)
     for dot in settings.machine.dots:
         fits = dot.weights.limits[0] <= weights.min() and weights.max() <= dot.weights.limits[1]
         if fits and 2 * weights.shape[1] >= dot.lanes // 2 and (form := stored_form(product, dot)) is not None:
-            return _Tiling(product, weights, dot, form, settings)
+            tiling = _Tiling(product, weights, dot, form, settings)
+            patch = TensorType.of(dot.activations, [tiling.height, tiling.patch.length])
+            return Replacement(tiling.statements(), tiling.constants, {PATCH: patch})
     return None
-
-
-def _install(kernel: KernelOp, call: loop.CallOp, tiling: _Tiling) -> None:
-    """Gives the kernel its new body, and the call the new constants and the patch."""
-    loop.replace_body(kernel.body.block, tiling.statements())
-    used = {expr.attr for expr in walk(loop.expressions_in(kernel.statements())) if expr.op in ACCESSES}
-    pairs = [(p, buffer) for p, buffer in zip(kernel.parameters, call.buffers) if p.name in used]
-    for name, array in tiling.constants.items():
-        insert_before(call, weight := loop.WeightOp.of(f"{kernel.symbol}_{name}", Constant(array)))
-        pairs.append((loop.Parameter(name, weight.type), weight.buffer))
-    if PATCH in used:
-        own = TensorType.of(tiling.dot.activations, [tiling.height, tiling.patch.length])
-        insert_before(call, scratch := loop.BufferOp.of(f"{kernel.symbol}_{PATCH}", own))
-        pairs.append((loop.Parameter(PATCH, own, written=True), scratch.buffer))
-    kernel.set_parameters(replace(p, reuses=tuple(filter(used.__contains__, p.reuses))) for p, _ in pairs)
-    call.properties["fields"] = PyAttr((call.callee, tuple(buffer for _, buffer in pairs)))
 
 
 def _local(name: str, dtype: Any, count: int) -> Statement:

@@ -14,6 +14,6 @@ loop.kernel @bounded symbols(@n in 1 to 4) (in x: f32[@n * 4], out y: f32[@n * 4
     loop.store y[i * 4 + u] = x[i * 4 + u + 1 if i * 4 + u + 1 < @n * 4]
   } }
 }
-// CHECK: loop.if i + 2 <= @n
+// CHECK: loop.if i < @n - 1
 // CHECK:   y[i * 4 + u] = x[i * 4 + u + 1]
 // CHECK: else

@@ -23,6 +23,7 @@ from onnx_strata.passes.loop.share_kernels import ShareKernels
 from onnx_strata.passes.loop.tile import Tile
 from onnx_strata.passes.loop.unroll_and_jam import UnrollAndJam
 from onnx_strata.passes.loop.vectorize import Vectorize
+from onnx_strata.passes.loop.winograd.use_winograd import UseWinograd
 from onnx_strata.passes.merge_duplicates import MergeDuplicates
 from onnx_strata.passes.onnx.fold_scales import FoldScales
 from onnx_strata.passes.onnx.fuse_arithmetic import FuseArithmetic
@@ -58,6 +59,7 @@ PASSES: dict[str, type[ModulePass]] = {
         AssignLayouts,
         FitRamLimit,
         LowerToLoops,
+        UseWinograd,
         MergeLoops,
         UseDotProducts,
         ShareKernels,
@@ -114,6 +116,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         MergeDuplicates(),
         FitRamLimit(),
         LowerToLoops(),
+        *([UseWinograd()] if target.cache else []),
         MergeLoops(),
         UseDotProducts(),
         ShareKernels(),

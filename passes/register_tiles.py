@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from onnx_strata.dialects import index
 from onnx_strata.dialects.expr import Dim
@@ -16,9 +17,15 @@ _SCALAR_TILE = (4, 8)
 """For an unknown processor: a tile that C compilers turn into 128-bit vectors where the machine has them."""
 
 
-def _step_cycles(rows: int, vectors: int) -> float:
+def step_cycles(rows: int, vectors: int) -> float:
     """The cost of one step of the reduction. Weights come from farther away than the broadcast operand."""
     return max(rows * vectors / 2, (rows + vectors) / 2, _LATENCY) + 0.3 * vectors + 0.1 * rows if rows * vectors else 0
+
+
+def tiles_that_fit(target: Target, rows: int, widths: Sequence[int]) -> list[tuple[int, int]]:
+    """Each (rows, vectors) whose sums fit the registers beside the operands."""
+    tiles = [(r, v) for v in widths for r in range(1, min(rows, 14) + 1)]
+    return [(r, v) for r, v in tiles if r * v + min(r, 2) * v // 2 + 2 <= target.registers]
 
 
 def _factor(extent: Dim) -> int:
@@ -57,17 +64,12 @@ def product_tile(target: Target, rows: Dim, columns: float, width: int | None = 
         return min(height, _SCALAR_TILE[0]), width or min(across, _SCALAR_TILE[1] * (1 if height > 1 else 2))
     count, likely = math.ceil(across / target.lanes), _likely(rows)
     widths = [math.ceil(width / target.lanes)] if width else range(1, min(count, 8) + 1)
-    tiles = [
-        (r, v)
-        for v in widths
-        for r in range(1, min(height, 14) + 1)
-        if r * v + min(r, 2) * v // 2 + 2 <= target.registers
-    ]
+    tiles = tiles_that_fit(target, height, widths)
 
     def cycles(tile: tuple[int, int]) -> float:
         heights = [tile[0], *([] if isinstance(rows, int) else smaller_heights(tile[0], rows))]
         cuts, panels = [(total, _pieces(total, *heights)) for total in likely], _pieces(count, tile[1])
-        time = sum(m * n * _step_cycles(r, v) / max(total, 1) for total, cut in cuts for r, m in cut for v, n in panels)
+        time = sum(m * n * step_cycles(r, v) / max(total, 1) for total, cut in cuts for r, m in cut for v, n in panels)
         return time * (1 + _PER_COPY * len(cuts[0][1]) * len(panels)) if target.cache else time
 
     best = min(tiles or [(1, widths[0])], key=cycles)

@@ -1,0 +1,1 @@
+"""The `use-winograd` pass: its transforms, its cost model, and the kernel that it builds."""

@@ -1,0 +1,95 @@
+"""Finds the windows in a product, and estimates which filters and tiles would compute it fastest."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from onnx_strata.dialects import index
+from onnx_strata.dialects.dtypes import INDEX
+from onnx_strata.dialects.expr import Dim, Expr, find, walk
+from onnx_strata.dialects.targets import Target
+from onnx_strata.passes.loop.products import Product
+from onnx_strata.passes.loop.winograd.transforms import PAIRS, Filter
+from onnx_strata.passes.register_tiles import step_cycles, tiles_that_fit
+
+_FAR, _NEAR = 4.5, 24
+"""Bytes of weights that a core reads per cycle, from memory and from its cache."""
+_TRANSFORM = 3.0
+"""Cycles to take a vector to or from one point."""
+_WORTH_IT = 0.92
+
+
+def find_windows(product: Product) -> list[tuple[Expr, Expr]]:
+    """Each (row, tap) of which the activations depend only on the sum, if those are all but contiguous channels."""
+    *taps, channel = product.depth
+    nodes = [expr for expr in walk([product.x, product.guard]) if expr.dtype is not INDEX]
+    indices = [arg for expr in nodes for arg in expr.args if arg.dtype is INDEX]
+
+    def strides(axis: Expr) -> list[Dim | None]:
+        return [index.stride(each, axis) for each in indices]
+
+    contiguous = all(index.stride(load.args[0], channel) == 1 for load in find([product.x], "load"))
+    if product.groups or not contiguous or channel in product.guard.vars or any(None in strides(t) for t in taps):
+        return []
+    windows = [(row, tap) for tap in taps for row in product.rows if strides(row) == strides(tap)]
+    matched = len({row for row, _ in windows}) == len({tap for _, tap in windows}) == len(windows) == len(taps)
+    return windows if matched and len(windows) <= 2 else []
+
+
+@dataclass(frozen=True)
+class Plan:
+    filters: Sequence[Filter]
+    height: int
+    width: int
+    """The register tile: patches of the output by columns."""
+    block: int
+    """How many patches are transformed at a time."""
+    cycles: float
+
+
+def patch_counts(product: Product, windows: Sequence[tuple[Expr, Expr]], filters: Sequence[Filter]) -> list[Dim]:
+    """For each of the product's rows."""
+    outputs = {row: each.outputs for (row, _), each in zip(windows, filters)}
+    return [index.ceildiv(index.extent(row), outputs.get(row, 1)) for row in product.rows]
+
+
+def _count(axes: Sequence[Expr]) -> int:
+    return math.prod(axis.hi + 1 for axis in axes)
+
+
+def _overlapped(arithmetic: float, reading: float) -> float:
+    return max(arithmetic, reading) + 0.2 * min(arithmetic, reading)
+
+
+def choose_plan(product: Product, windows: Sequence[tuple[Expr, Expr]], target: Target, resident: bool) -> Plan | None:
+    """The best plan, if it beats the direct product. With `resident`, weights stay in the cache from run to run."""
+    weights, speed = _count([product.column, *product.depth]), _NEAR if resident else _FAR
+    direct = _overlapped(weights * _count(product.rows) / target.lanes / 2 * 1.1, 4 * weights / speed)
+    taps = [int(index.extent(tap)) for _, tap in windows]
+    options = [[Filter(points - n + 1, n) for points in PAIRS if points > n > 2] for n in taps]
+    plans = [plan for filters in itertools.product(*options) for plan in _plans(product, windows, filters, target, speed)]
+    best = min(plans, key=lambda plan: plan.cycles, default=None)
+    return best if best is not None and best.cycles < _WORTH_IT * direct else None
+
+
+def _plans(
+    product: Product, windows: Sequence[tuple[Expr, Expr]], filters: Sequence[Filter], target: Target, speed: float
+) -> Iterator[Plan]:
+    patches = math.prod(map(index.largest, patch_counts(product, windows, filters)))
+    points, channels = math.prod(each.points for each in filters), _count(product.depth[-1:])
+    vectors = math.ceil(_count([product.column]) / target.lanes)
+    transforms = patches * points * (math.ceil(channels / target.lanes) + vectors) * _TRANSFORM
+    for height, across in tiles_that_fit(target, patches, range(1, min(vectors, 4) + 1)):
+        panels, tiles = math.ceil(vectors / across), math.ceil(patches / height)
+        size = 4 * points * channels * panels * across * target.lanes
+        # Weights that leave the cache are read again for each block, which is worth larger blocks.
+        stay = size <= target.cache
+        room = (target.cache // 4 if stay else target.cache) // (4 * points * channels * height)
+        blocks = math.ceil(tiles / max(room, 1))
+        reading = size / speed + (blocks - 1) * size / (_NEAR if stay else _FAR)
+        products = points * panels * tiles * (channels * step_cycles(height, across) + height * across)
+        block = math.ceil(tiles / blocks) * height
+        yield Plan(filters, height, across * target.lanes, block, _overlapped(products, reading) + transforms)

@@ -90,7 +90,9 @@ class _Jam:
             return False
         tests = [c for inner in op.statements() if isinstance(inner, IfOp) for c in scalar.conjuncts(inner.condition)]
         own = {op.var, *self.counters}
-        crowded = index.size(map(index.extent, self.counters)) > 16  # it would keep operands from step to step, and spill
+        crowded = (
+            index.size(map(index.extent, self.counters)) > 16
+        )  # it would keep operands from step to step, and spill
         return not (counters_of(op.statements(), "reduce") or crowded) or any(
             test.vars <= own and not test.vars.isdisjoint(self.counters) for test in tests
         )

@@ -70,7 +70,9 @@ def choose_plan(product: Product, windows: Sequence[tuple[Expr, Expr]], target: 
     direct = _overlapped(weights * _count(product.rows) / target.lanes / 2 * 1.1, 4 * weights / speed)
     taps = [int(index.extent(tap)) for _, tap in windows]
     options = [[Filter(points - n + 1, n) for points in PAIRS if points > n > 2] for n in taps]
-    plans = [plan for filters in itertools.product(*options) for plan in _plans(product, windows, filters, target, speed)]
+    plans = [
+        plan for filters in itertools.product(*options) for plan in _plans(product, windows, filters, target, speed)
+    ]
     best = min(plans, key=lambda plan: plan.cycles, default=None)
     return best if best is not None and best.cycles < _WORTH_IT * direct else None
 

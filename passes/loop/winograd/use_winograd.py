@@ -24,7 +24,7 @@ from onnx_strata.passes.loop.winograd.transforms import Filter, transformed_weig
 
 _WEIGHTS, _FACTORS, _PRODUCTS = "panels", "factors", "products"
 _SKEW = 16
-"""Elements between the planes of a scratch buffer, so that a patch's points do not all fall into one set of the cache."""
+"""Elements between the planes of a scratch buffer, so that a patch's points fall into different sets of the cache."""
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,9 @@ class _Kernel:
             place = [index.var(f"q{n}", each.outputs) for n, each in enumerate(self.filters)]
             rows = {row: corner[row] + step for (row, _), step in zip(self.windows, place)}
             values, given = corner | rows | {product.column: left + c}, {product.total: scalar.load(result, place, F32)}
-            ending = [op.mapped(lambda exprs: rewrite(substitute(exprs, values), given=given)) for op in product.epilogue]
+            ending = [
+                op.mapped(lambda exprs: rewrite(substitute(exprs, values), given=given)) for op in product.epilogue
+            ]
             inside = scalar.all_of(position < index.extent(row) for row, position in rows.items())
             return statements + loop.nest(place, [IfOp.of(inside, ending)], "serial", True)
 

@@ -8,11 +8,11 @@ import onnx
 import pytest
 
 import onnx_strata
-from commands import compile_command, opt
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError, MismatchError, RunError, Status
 from onnx_strata.dialects.targets import c_compiler
-from support import ISO_C99, assert_same, load, parse, run_onnx_runtime
+from tests.commands import compile_command, opt
+from tests.support import ISO_C99, assert_same, load, parse, run_onnx_runtime
 
 RNG = np.random.default_rng(0)
 CACHE = {"state": {"present.*": "past.*"}, "dims": {"new": (1, 3), "old": (0, 8)}}
@@ -109,6 +109,29 @@ def test_no_buffer_or_kernel_copies_the_cache(op):
     assert_decodes(model, program.load(), [{"x": normal(1, 2, 1, 4)} for _ in range(3)])
 
 
+def test_scaled_and_repeated_keys_are_no_copy_of_the_cache():
+    model = parse(
+        """(float[1,1,1,16] x, float[1,3,1,16] q, float[1,1,old,16] "past.k") => (float y, float "present.k") {
+            "present.k" = Concat<axis=2>("past.k", x) all = Expand("present.k", heads)
+            t = Transpose<perm=[0,1,3,2]>(all) k = Mul(t, scale) s = MatMul(q, k) y = Softmax(s)
+        }""",
+        heads=[1, 3, 1, 1],
+        scale=np.float32(0.5),
+    )
+    program = onnx_strata.compile(model, target="native", state=CACHE["state"], dims={"old": (0, 999)}, verify=True)
+    assert program.summary.arena_bytes < 999 * 16 * 4
+
+
+def test_a_state_that_is_read_after_a_scatter_into_it():
+    model = parse(
+        """(float[1,2] x, int64[1,1] i, float[4,2] h) => (float y, float next) {
+            next = ScatterND(h, i, x) y = Sub(next, h)
+        }"""
+    )
+    calls = [{"x": normal(1, 2), "i": np.int64([[i]])} for i in (0, 3, 0)]
+    assert_streams(model, load(model, state={"next": "h"}), {"h": np.zeros((4, 2), np.float32)}, calls, {"h": 1})
+
+
 def test_errors_leave_a_cache_as_it_was():
     model = decoder(", int64[1] i", "g = Gather<axis=3>(s, i) m = Mul(s, g)")
     session, state = load(model, **CACHE), dict.fromkeys(["past.k", "past.v"], np.zeros((1, 2, 0, 4), np.float32))
@@ -156,6 +179,8 @@ def test_the_cache_of_group_query_attention():
     ]
     start = dict.fromkeys(["past.k", "past.v"], np.zeros((1, 2, 0, 8), np.float32))
     assert_streams(model, load(model, **CACHE), start, calls, {"past.k": 1, "past.v": 2})
+    program = onnx_strata.compile(model, state=CACHE["state"], dims={"new": 1, "old": (0, 4000)})
+    assert program.summary.arena_bytes < 2 * 4000 * 8 * 4
 
 
 def masked():

@@ -8,17 +8,18 @@ process, and each time is the median of its runs.
 """
 
 import argparse
-from functools import partial
 from pathlib import Path
 
 import onnx_strata
 from benchmarks.measuring import CFLAGS, compile_cost, keywords, print_row, runtime_session
-from benchmarks.published import pytorch, scikit_learn
+from benchmarks.published import decoder, pytorch, scikit_learn, silero
 from onnx_strata.comparison import interleaved
 
 FAMILIES = [
     pytorch,
     scikit_learn,
+    silero,
+    decoder,
 ]
 MODELS = {name: make for family in FAMILIES for name, make in family.MODELS.items()}
 
@@ -33,7 +34,7 @@ def measure(case, args):
     sessions = [ours, runtime_session(case.file, optimise=True)]
     if case.fixed_flags is not None and not args.quick:
         sessions.append(load(case, case.fixed_flags))
-    mine, peer, *fixed = interleaved([partial(each.run, None, case.feeds) for each in sessions], args.seconds)
+    mine, peer, *fixed = interleaved([case.call(each) for each in sessions], args.seconds)
     row = {"error": error if isinstance(error, str) else f"{error:.0e}"}
     row |= {"C, ms": f"{mine * 1e3:.3f}", "ONNX Runtime, ms": f"{peer * 1e3:.3f}", "speed": f"{peer / mine:.2f}"}
     if not args.quick:

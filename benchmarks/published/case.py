@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from benchmarks.measuring import relative_error
@@ -20,6 +21,11 @@ class Case:
     """Where `flags` bound a dimension: the same, with it fixed at its size in `feeds`."""
     error: Callable | None = None
     """(our session, ONNX Runtime's without optimisations) -> a number or a text, where one run on `feeds` won't do."""
+    stepper: Callable | None = None
+    """session -> the function to time, for a model whose calls follow on from one another."""
+
+    def call(self, session):
+        return self.stepper(session) if self.stepper else partial(session.run, None, self.feeds)
 
     def measure_error(self, ours, reference):
         if self.error:

@@ -8,9 +8,12 @@ from typing import NamedTuple, TypeAlias
 
 from onnx_strata.dialects.dtypes import DType
 from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.dialects.index import ZERO
+from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.language import (
     Tensor,
     cast,
+    clamp,
     compute,
     elementwise,
     equal,
@@ -23,6 +26,7 @@ from onnx_strata.passes.formulas.language import (
     sqrt,
     sum_over,
     tanh,
+    update,
     where,
 )
 from onnx_strata.passes.formulas.movement import concat
@@ -66,6 +70,12 @@ def stored(past: Tensor | None, new: Tensor, length: Dim, start: Callable[[Expr]
     """
     if past is not None:
         require_shape(past, replaced(new.shape, 2, past.shape[2]), "the past")
+        if new.shape[0] == 1:  # as an update of the past, which a state can take in place
+            tail = current().extent(length - clamp(start(ZERO), 0, length), limited=False)
+            shape = replaced(new.shape, 2, length)
+            kept = past if past.shape[2] == length else update(shape, past.shape, lambda *i: (i, past.at(*i)))
+            extents = replaced(new.shape, 2, tail)
+            return update(kept, extents, lambda b, h, j, d: ([b, h, length - tail + j, d], new[b, h, j, d]))
 
     def element(b: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
         fresh = new[b, h, j - start(b), d]

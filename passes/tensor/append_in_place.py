@@ -22,6 +22,7 @@ class AppendInPlace(Pass):
     """Leaves no copy of a state that only grows: the new elements are written behind the old ones, and read there.
 
     They are no part of the state until its extents are stored, so a call that fails in between does no harm.
+    Where an old element is read after that, `lower-to-loops` still makes a copy.
     """
 
     name = "append-in-place"
@@ -71,7 +72,7 @@ def _append(graph: GraphOp, state: SSAValue, new: SSAValue) -> None:
     if _corner_source(view := past.owner) is not state or not (isinstance(view, ComputeOp) and view.is_plain()):
         return
     shape = tensor_type(present).shape
-    if not all(_is_outside(op, _corner(first)) for op in appends) or not _is_known(graph, shape, appends[0]):
+    if not _is_known(graph, shape, appends[0]):
         return
     # The first write must not pass the capacity, so the checks that guard the store come before it.
     fits = [index.lift(n) <= room for n, room in zip(shape, tensor_type(state).shape)]
@@ -89,11 +90,6 @@ def _append(graph: GraphOp, state: SSAValue, new: SSAValue) -> None:
     axes = [index.var(f"i{d}", n) for d, n in enumerate(shape)]
     read = scalar.write(None, axes, scalar.load(grown, axes, tensor_type(state).dtype))
     replace(appends[-1], ComputeOp.of(axes, [read], [present.type]))
-
-
-def _is_outside(op: ComputeOp, corner: Sequence[Dim]) -> bool:
-    """Whether it writes no element of the corner."""
-    return any(index.proves(i - n) for i, n in zip(scalar.subscripts(op.writes[0]), corner))
 
 
 def _is_known(graph: GraphOp, shape: Sequence[Dim], at: ComputeOp) -> bool:

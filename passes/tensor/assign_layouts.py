@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from onnx_strata.dialects import index, scalar
-from onnx_strata.dialects.core import ConstantOp, GraphOp, constant_of
+from onnx_strata.dialects.core import ConstantOp, constant_of
 from onnx_strata.dialects.expr import Dim, Expr, find, rewrite, substitute
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.settings import Settings
@@ -25,6 +25,7 @@ from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import Pass, erase, erase_dead, insert_before
 from onnx_strata.passes.register_tiles import product_tile
 from onnx_strata.passes.tensor.axes import Nest, address, steps
+from onnx_strata.passes.tensor.caches import is_cache
 
 _WORTH_A_COPY = 4
 """An operand that is read this often is worth transposing at run time."""
@@ -71,14 +72,6 @@ def _free_values(ops: Sequence[ComputeOp]) -> set[SSAValue]:
             if all(isinstance(user, ComputeOp) and free.issuperset(_written_into(user, value)) for user in users):
                 free.add(value)
     return free
-
-
-def _is_state(value: SSAValue) -> bool:
-    """A state has room for far more than a call may read, so a copy of it does not pay."""
-    while isinstance(op := value.owner, ComputeOp) and (start := op.destination(op.results.index(value))):
-        value = start
-    graph = value.owner.parent_op() if isinstance(value.owner, Block) else None
-    return isinstance(graph, GraphOp) and value in graph.block.args[len(graph.block.args) - graph.grouping.states :]
 
 
 def _with_last(shape: Sequence[Dim], dimension: int) -> _Layout:
@@ -183,6 +176,8 @@ class _Assignment:
     def _fitness(self, nest: Nest, axis: Expr, fixed: Sequence[Expr]) -> float:
         """Roughly the share of the machine's peak that vectors along `axis` would reach."""
         count, depth = min(steps([axis]), 1 << 20), min(steps(nest.reduced), 1 << 20)
+        if any(is_cache(load.attr) and axis not in load.vars for load in nest.hot_loads()):
+            count = max(index.lift(index.extent(axis)).lo, 1)  # most calls add a single position
         score = count / (math.ceil(max(count, 1) / self.lanes) * self.lanes) * (0.5 if axis in nest.guarded() else 1)
         if axis in nest.reduced:
             score = max(score, 0.5) * depth / (depth + 3 * self.lanes)
@@ -199,7 +194,7 @@ class _Assignment:
     def _can_transpose(self, nest: Nest, load: Expr, axis: Expr) -> bool:
         contiguous = _contiguous_dimension(scalar.subscripts(load), axis) is not None
         reads = steps([*nest.axes, *nest.reduced]) / max(tensor_type(load.attr).capacity, 1)
-        return contiguous and bool(nest.reduced) and reads >= _WORTH_A_COPY and not _is_state(load.attr)
+        return contiguous and bool(nest.reduced) and reads >= _WORTH_A_COPY and not is_cache(load.attr)
 
     def _prepare_operands(self, op: ComputeOp, nest: Nest, axis: Expr) -> None:
         hot, changes = nest.hot_loads(), {}

@@ -19,6 +19,7 @@ from onnx_strata.dialects.expr import Expr, find, substitute, walk
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import tensor_type
 from onnx_strata.passes.base import Pass, blocks_of, erase_dead, insert_before
+from onnx_strata.passes.tensor.caches import views_cache
 
 MOST_OPERANDS = 120
 """C99 promises 127 parameters."""
@@ -31,7 +32,8 @@ class FuseElementwise(Pass):
     """Leaves no tensor that its readers could compute on the way at no extra cost.
 
     Views go into every reader. Elementwise ops go into the op that reads them, as a further result of it where others
-    need them too, and a reduction goes into the elementwise ops after it, which become its epilogue.
+    need them too, and a reduction goes into the elementwise ops after it, which become its epilogue. One
+    operation on a cache, such as scaling the keys, goes into every reader too, since its result would be a copy.
     """
 
     name = "fuse-elementwise"
@@ -191,7 +193,7 @@ class _Fusion:
         readers, others = list(self.readers.get(value, ())), list(self._other_uses(value))
         roomy = [group for group in readers if self._has_room(group, op)]
         work = _work(write.args[0])
-        if not work:
+        if not work or (work == 1 and not op.reductions and any(map(views_cache, op.operands))):
             takers = roomy
         elif len(readers) == 1 and not others:
             takers = [group for group in roomy if self._suits(group, op)]

@@ -30,7 +30,7 @@ _STATE = (
     "in use up to the current extents. The struct holds no pointer, so a copy of it is a checkpoint."
 )
 _AFTER_ERROR = (
-    "An error leaves the state as it was, apart from elements that the model itself overwrites in it with a scatter."
+    "An error leaves the state as it was, apart from single elements that the model overwrites, as a scatter does."
 )
 _IN_ARENA = (
     "The rest of the arena may hold anything on entry. A call overwrites the inputs, so write all of them before each "

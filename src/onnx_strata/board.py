@@ -141,6 +141,9 @@ class Board:
             written = write_files(Path(folder), {**files, **caller})
             self._image = build_image([file for file in written if file.suffix == ".c"], target, cflags)
 
+    def lend(self, buffer: Any) -> Any:
+        return buffer
+
     def run(self, arguments: Sequence[Any]) -> tuple[int, Measurement | None]:
         """What the function returns for these buffers, and what it took."""
         reply = self._call(self._parameters, arguments)

@@ -14,7 +14,7 @@ import numpy as np
 
 from onnx_strata.c.interface import Argument, Interface
 from onnx_strata.c.storage import from_memory, to_memory
-from onnx_strata.dialects import dtypes
+from onnx_strata.dialects import dtypes, index
 from onnx_strata.dialects.diagnostics import RunError, Status, suggest
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.parts import from_parts, to_dictionaries, to_parts
@@ -88,8 +88,12 @@ class Exchange:
             read: Any = partial(self._decoded, argument, data, argument.described)
             return partial(np.empty, self._interface.size_of(argument), np.uint8), read
         dtype, shape = data.dtype.numpy, self._fields[argument.name]
-        make = partial(np.empty, data.shape if data.is_static else data.capacity, dtype)
-        read = np.asarray if data.is_static else lambda memory: np.ndarray(shape.tolist(), dtype, memory)
+        if all(isinstance(extent, int) for extent in data.shape[1:]):
+            make = partial(np.empty, tuple(int(index.largest(extent)) for extent in data.shape), dtype)
+            read = np.asarray if data.is_static else lambda memory: memory[: shape.item(0)]
+        else:
+            make = partial(np.empty, data.capacity, dtype)
+            read = lambda memory: np.ndarray(shape.tolist(), dtype, memory)  # noqa: E731
         if isinstance(own, MapType):
             keys = own.keys
             return make, lambda memory: to_dictionaries(keys, read(memory))

@@ -84,7 +84,7 @@ class Session:
         if not self._settings.profile:
             raise CompileError("the model was compiled without a profile", help="compile it with profile=True")
         totals = np.zeros((len(self._timed_calls), 2), np.uint64)
-        self._run(input_feed, self._timed(), totals.reshape(-1))
+        self._run(input_feed, self._timed(), self._machine.lend(totals.reshape(-1)))
         return [
             profiling.Timing(f"net_{call.callee}", spell_nodes(call.nodes), *row)
             for call, row in zip(self._timed_calls, totals.tolist())
@@ -114,7 +114,7 @@ class Session:
         if offsets:
             for argument, data in zip(self._interface.inputs, held):
                 exchange.arena[offsets[argument.name] :][: data.nbytes] = np.frombuffer(data, np.uint8)
-        arguments = [*leading, *context] if offsets else [*leading, *context, *held, *room]
+        arguments = [*leading, *context] if offsets else [*leading, *context, *map(machine.lend, held + room)]
         if self._states:
             with self._lock:
                 status, measurement = machine.run(arguments)
@@ -140,7 +140,8 @@ class Session:
     def _join(self) -> tuple[Exchange, list[Any]]:
         """Gives this thread its exchange, and the arguments that come before the inputs."""
         exchange = Exchange(self._interface)
-        self._threads.own = exchange, [exchange.arena, *[exchange.dims] * self._has_dims, *self._weights, *self._states]
+        context = [exchange.arena, *[exchange.dims] * self._has_dims, *self._weights, *self._states]
+        self._threads.own = exchange, list(map(self._machine.lend, context))
         return self._threads.own
 
     def _error(self, status: Status) -> RunError:

@@ -61,10 +61,12 @@ class Library:
             build_library([file for file in written if file.suffix == ".c"], library, target, cflags)
             self._library: Any = self._ffi.dlopen(str(library))
         self._function = getattr(self._library, function)
+        self.lend: Any = self._ffi.from_buffer
+        """Makes a buffer an argument of `run`, for any number of calls."""
 
     def run(self, arguments: Sequence[Any]) -> tuple[int, None]:
         """What the function returns for these buffers. Only a board has a measurement to go with it."""
-        return self._function(*map(self._ffi.from_buffer, arguments)), None
+        return self._function(*arguments), None
 
     def reset(self, state: Any, seed: int) -> None:
         self._library.net_reset(self._ffi.from_buffer(state), seed)

@@ -230,3 +230,30 @@ def test_an_extent_computed_in_floats_keeps_their_rounding(scale):
     session = load(model, dims={"n": (7, 210)})
     for n in range(7, 211):
         assert session.run(None, feeds(x=(1, n)))[0].shape == (1, int(np.float32(n) * np.float32(scale)))
+
+
+@pytest.mark.parametrize("bound", [10, {"frames": 10}])
+@pytest.mark.parametrize("kind", ["int64", "float"])
+def test_a_length_computed_from_the_data_of_a_bounded_extent_derives_its_bound(kind, bound):
+    graph = f"""({kind}[1] count) => ({kind}[f] frames, {kind}[s] samples) {{
+        n = Squeeze(count)  frames = Range(zero, n, one)  m = Mul(n, hop)  samples = Range(zero, m, one)
+    }}"""
+    number = np.int64 if kind == "int64" else np.float32
+    model = parse(graph, zero=number(0), one=number(1), hop=number(256))
+    session = load(model, max_extent=bound)
+    for count in 0, 3, 10:
+        given = {"count": number([count])}
+        assert_same(session.run(None, given), run_onnx_runtime(model, given))
+    with pytest.raises(RunError, match="'frames' is past its bound of 10"):
+        session.run(None, {"count": number([11])})
+
+
+def test_a_float_multiple_of_a_quotient_is_an_integer_expression():
+    graph = """(float[1, 1, n] x) => (float y) {
+        p = MaxPool<kernel_shape = [4], strides = [4]>(x)  s = Shape(p)  f = Cast<to = 1>(s)  m = Mul(f, scales)
+        w = Floor(m)  i = Cast<to = 7>(w)  y = Resize(p, , , i)
+    }"""
+    model = parse(graph, scales=np.float32([1, 1, 2]))
+    session = load(model, dims={"n": (4, 99)})
+    assert session.get_outputs()[0].shape[2] == "(@n floordiv 4) * 2"
+    assert_runs(session, model, x=(1, 1, 39))

@@ -20,8 +20,8 @@ from onnx_strata.dialects.expr import Dim, Expr, find, rewrite, substitute, to_d
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import tensor_type
+from onnx_strata.passes.formulas.computed_extents import derived_bound, in_integers
 from onnx_strata.passes.formulas.value_ranges import ranged
-from onnx_strata.passes.formulas.whole_extents import in_integers
 
 SMALL = 64
 """Tensors up to this size are followed element by element, which is what dissolves shape chains."""
@@ -118,14 +118,18 @@ class Builder:
     def symbols_since(self, mark: int) -> set[Expr]:
         return set(itertools.islice(self._symbols.values(), mark, None))
 
-    def limit(self, own: float = math.inf) -> float:
-        """The bound of the current node's data-dependent extent: its own, unless the options give a tighter one."""
+    def limit(self, own: float = math.inf, derived: float = 0) -> float:
+        """The bound of the current node's data-dependent extent: its own, unless the options give a tighter one.
+
+        `derived` is what it reaches when other extents are at their bounds, which the bound for all does not cut.
+        """
         named = [self.settings.max_extents[name] for name in self.outputs if name in self.settings.max_extents]
         if named or own < scalar.INDEX_LIMIT // 2:
             return min([*named, own])
         declared = [self.declared[name] for name in self.outputs if name in self.declared]
         fixed = [max(map(int, shape)) for shape in declared if shape and all(isinstance(dim, int) for dim in shape)]
-        return self.settings.max_extent or max(fixed, default=math.inf)
+        given = self.settings.max_extent or max(fixed, default=0 if derived else math.inf)
+        return max(given, derived)
 
     def extent(self, value: Dim, limited: bool = True) -> Dim:
         """`value` as an extent. One that depends on data becomes a symbol, and is checked against its bounds.
@@ -135,7 +139,8 @@ class Builder:
         if not isinstance(value, Expr) or not value.reads:
             return to_dim(in_integers(value) if isinstance(value, Expr) else value)
         if value not in self._extents:
-            lo, hi = max(value.lo, 0), self.limit(ranged(value).hi) if limited else value.hi
+            lo = max(value.lo, 0)
+            hi = self.limit(ranged(value).hi, derived_bound(value, self._extents)) if limited else value.hi
             if math.isinf(hi) and self.bounded:
                 raise self.unbounded([value], "the output's size")
             self.check(value >= 0, Status.SHAPE, "an extent is negative")

@@ -20,7 +20,7 @@ from onnx_strata.dialects.index import FALSE
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import Shape, TensorType, spell_shape, tensor_type
 from onnx_strata.passes.formulas.builder import SMALL, current
-from onnx_strata.passes.formulas.whole_extents import in_integers
+from onnx_strata.passes.formulas.computed_extents import in_integers
 
 where = scalar.select
 cast = scalar.cast

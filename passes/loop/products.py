@@ -92,6 +92,10 @@ class Replacement(NamedTuple):
     scratch: Mapping[str, TensorType]
 
 
+_Made = dict[tuple[loop.WeightOp, Constant], loop.WeightOp]
+"""The new constants by the weights that they come from, so that layers that share those share them too."""
+
+
 def replace_products(module: ModuleOp, dtype: DType, rule: Callable[[Product], Replacement | None]) -> None:
     """Offers `rule` each product with sums of `dtype`, unless its kernel is called with several sets of weights."""
     kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
@@ -99,26 +103,29 @@ def replace_products(module: ModuleOp, dtype: DType, rule: Callable[[Product], R
     weights = {op.buffer: op for op in statements if isinstance(op, loop.WeightOp)}
     calls = [op for op in statements if isinstance(op, loop.CallOp)]
     callers, given = Counter(call.callee for call in calls), {name for call in calls for name in call.buffers}
+    made: _Made = {}
     for call in calls:
         kernel = kernels[call.callee]
         own = {p.name: weights[name] for p, name in zip(kernel.parameters, call.buffers) if name in weights}
         constants = {name: op.constant.array.reshape(-1) for name, op in own.items()}
         product = _find_product(kernel, constants, dtype) if own and callers[call.callee] == 1 else None
         if product is not None and (replacement := rule(product)) is not None:
-            _install(kernel, call, replacement, max(own.values(), key=lambda op: op.type.capacity))
+            _install(kernel, call, replacement, max(own.values(), key=lambda op: op.type.capacity), made)
     used = {name for call in calls for name in call.buffers}
     used |= {e.attr for op in statements for e in walk(op.expressions()) if e.op in ACCESSES}
     for name in (given - used) & set(weights):
         erase(weights[name])
 
 
-def _install(kernel: KernelOp, call: loop.CallOp, new: Replacement, old: loop.WeightOp) -> None:
+def _install(kernel: KernelOp, call: loop.CallOp, new: Replacement, old: loop.WeightOp, made: _Made) -> None:
     """The new constants are declared where the `old` weights are, which keeps all in the order of their use."""
     loop.replace_body(kernel.body.block, new.statements)
     used = {expr.attr for expr in walk(loop.expressions_in(kernel.statements())) if expr.op in ACCESSES}
     pairs = [(p, buffer) for p, buffer in zip(kernel.parameters, call.buffers) if p.name in used]
     for name, array in new.constants.items():
-        insert_before(old, weight := loop.WeightOp.of(f"{kernel.symbol}_{name}", Constant(array)))
+        if (weight := made.get(key := (old, Constant(array)))) is None:
+            weight = made[key] = loop.WeightOp.of(f"{kernel.symbol}_{name}", key[1])
+            insert_before(old, weight)
         pairs.append((loop.Parameter(name, weight.type), weight.buffer))
     for name in filter(used.__contains__, new.scratch):
         insert_before(call, scratch := loop.BufferOp.of(f"{kernel.symbol}_{name}", new.scratch[name]))

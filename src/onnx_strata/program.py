@@ -55,11 +55,12 @@ class Summary:
     """Of a quantised model, the nodes that compute in floats."""
 
     def __str__(self) -> str:
+        more = f", and {len(self.float_nodes) - 20} more" * (len(self.float_nodes) > 20)
         return (
             f"arena {self.arena_bytes} bytes, weights {self.weight_bytes} bytes, "
             f"{self.multiply_adds} multiply-adds, "
             f"{self.kernels} kernel{'s' * (self.kernels != 1)} in {self.calls} call{'s' * (self.calls != 1)}"
-        ) + f"\nin floating point: {', '.join(self.float_nodes)}" * bool(self.float_nodes)
+        ) + f"\nin floating point: {', '.join(self.float_nodes[:20])}{more}" * bool(self.float_nodes)
 
 
 class Program:

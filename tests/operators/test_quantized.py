@@ -11,7 +11,7 @@ import pytest
 import onnx_strata
 from node_lists import assert_status, compare, integers, model_of, normal
 from onnx_strata.dialects.diagnostics import CompileError, Status
-from support import load, run_onnx_runtime
+from support import assert_matches, load, parse, run_onnx_runtime
 
 MS = "com.microsoft"
 BOTH = ("generic", "native")
@@ -298,3 +298,12 @@ def test_refusals(node, message):
     weights = {"s": np.float32(1), "s3": scales(1, 3), "z": np.uint8(0), "signed": np.int8(0)}
     with pytest.raises(CompileError, match=message):
         onnx_strata.compile(quantized_model([node], {"x": X, "q": Q}, **weights))
+
+
+def test_layers_that_share_their_weights_share_the_packed_form():
+    graph = (
+        "(uint8[4, 64] a, uint8[4, 64] b) => (int32 y, int32 z) { y = MatMulInteger(a, w)  z = MatMulInteger(b, w) }"
+    )
+    model = parse(graph, w=np.random.default_rng(0).integers(-64, 64, (64, 64), np.int8))
+    assert onnx_strata.compile(model).summary.weight_bytes < 1.5 * 64 * 64
+    assert_matches(model)

@@ -1,0 +1,135 @@
+"""Kokoro text to speech, dynamically quantised.
+
+A value near a tie rounds either way, the layers after it spread that, and soon the durations differ. So two correct
+programs give different waveforms, and the comparison has two parts:
+
+- By stage. In a copy of the model, each stage starts from ONNX Runtime's values, so no difference can spread.
+- As a whole, by length and mean spectrum. The yardstick is ONNX Runtime against itself, with each quantiser's input
+  moved by a few units in the last place.
+"""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+from huggingface_hub import hf_hub_download
+from onnx import helper, numpy_helper
+
+import onnx_strata
+from benchmarks.measuring import CFLAGS, keywords, runtime_session
+from benchmarks.published.case import Case
+
+_PHONEMES = [0, 50, 157, 43, 135, 16, 53, 135, 46, 16, 43, 102, 16, 56, 156, 57, 135, 6, 16, 102, 62, 61, 4, 0]
+_FLAGS = "--max-extent 512 --dim sequence_length="
+_BOUNDED = f"{_FLAGS}1..64"
+_QUANTISER, _LSTM = "DynamicQuantizeLinear", "DynamicQuantizeLSTM"
+
+
+def feeds():
+    """The voices are files of their own, so the style is drawn."""
+    style = np.random.default_rng(0).normal(0, 0.15, (1, 256)).astype(np.float32)
+    return {"input_ids": np.array([_PHONEMES]), "style": style, "speed": np.float32([1])}
+
+
+def cuts(graph):
+    """The values at which stages end, each with its kind.
+
+    Besides quantisers, two steps amplify rounding: the sine of a phase of thousands of turns, and the angle of a bin
+    that holds next to nothing.
+    """
+    makers = {name: node for node in graph.node for name in node.output}
+    found = {}
+    for node in graph.node:
+        if node.op_type == _QUANTISER:
+            found |= {node.input[0]: "floats", node.output[0]: "steps"}
+        elif node.op_type == _LSTM:
+            found |= {node.input[0]: "floats", node.output[0]: "LSTM"}
+        elif node.op_type == "STFT":
+            found[node.output[0]] = "floats"
+        elif node.op_type == "Sin" and makers[node.input[0]].op_type == "Transpose":
+            found[node.input[0]] = "floats"
+    return {name: kind for name, kind in found.items() if name in makers}
+
+
+def with_outputs(model, names):
+    exposed = onnx.ModelProto()
+    exposed.CopyFrom(model)
+    exposed.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    return exposed
+
+
+def forced(model, values):
+    """A copy that outputs these values, and goes on with inputs in their place. They keep their run-time extents."""
+    copy = with_outputs(model, values)
+    del copy.graph.node[:]
+    for node in model.graph.node:
+        copy.graph.node.append(node)
+        copy.graph.node[-1].input[:] = [f"{name}/forced" if name in values else name for name in node.input]
+        for name in (name for name in node.output if name in values):
+            dtype = helper.np_dtype_to_tensor_dtype(values[name].dtype)
+            copy.graph.input.append(helper.make_tensor_value_info(f"{name}/given", dtype, [values[name].size]))
+            copy.graph.node.append(helper.make_node("Shape", [name], [f"{name}/shape"]))
+            copy.graph.node.append(helper.make_node("Reshape", [f"{name}/given", f"{name}/shape"], [f"{name}/forced"]))
+    return copy
+
+
+def stage_errors(model):
+    """(kind, name, error) for each stage: in steps for a quantiser, and else as a share of the largest value."""
+    kinds = {model.graph.output[0].name: "floats"} | (inner := cuts(model.graph))
+    expected = dict(zip(kinds, runtime_session(with_outputs(model, inner), optimise=False).run(None, feeds())))
+    given = {name: expected[name] for name in inner}
+    ours = onnx_strata.compile(forced(model, given), target="native", **keywords(_BOUNDED)).load(CFLAGS)
+    actual = ours.run(None, feeds() | {f"{name}/given": value.ravel() for name, value in given.items()})
+    for (name, kind), value in zip(kinds.items(), actual):
+        unit = 1 if kind == "steps" else np.abs(expected[name]).max()
+        yield kind, name, np.abs(value.astype(float) - expected[name]).max() / unit
+
+
+def nudged(model, units):
+    """A copy with each quantiser's input larger by this many units in the last place."""
+    copy = with_outputs(model, ())
+    copy.graph.initializer.append(numpy_helper.from_array(np.float32(1 + units * 2.0**-23), "nudge"))
+    del copy.graph.node[:]
+    for node in model.graph.node:
+        if quantises := node.op_type == _QUANTISER:
+            copy.graph.node.append(helper.make_node("Mul", [node.input[0], "nudge"], [f"{node.output[0]}/nudged"]))
+        copy.graph.node.append(node)
+        if quantises:
+            copy.graph.node[-1].input[0] = f"{node.output[0]}/nudged"
+    return copy
+
+
+def mean_spectrum(waveform):
+    """In decibels, over windows of 256 samples."""
+    frames = np.lib.stride_tricks.sliding_window_view(waveform.ravel(), 256)[::128]
+    return 10 * np.log10((np.abs(np.fft.rfft(frames * np.hanning(256))) ** 2).mean(0))
+
+
+def distance(actual, expected):
+    """The share by which the lengths differ, and the root mean square between the mean spectra."""
+    decibels = mean_spectrum(actual) - mean_spectrum(expected)
+    return abs(actual.size / expected.size - 1), np.sqrt(np.mean(decibels**2))
+
+
+def error(file, ours, reference):
+    model, worst = onnx.load(file), {}
+    for kind, _, found in stage_errors(model):
+        worst[kind] = np.maximum(worst.get(kind, 0), found)
+    (expected,), (actual,) = reference.run(None, feeds()), ours.run(None, feeds())
+    others = (runtime_session(nudged(model, units), optimise=False).run(None, feeds())[0] for units in range(1, 7))
+    length, spectrum = distance(actual, expected)
+    own_length, own_spectrum = np.max([distance(other, expected) for other in others], 0)
+    return (
+        f"by stage: floats {worst['floats']:.0e}, quantisers {worst['steps']:.0f} steps, LSTMs {worst['LSTM']:.0e}; "
+        f"whole: length {length:.1%} and spectrum {spectrum:.1f} dB, "
+        f"where rounding moves ONNX Runtime's by up to {own_length:.1%} and {own_spectrum:.1f} dB"
+    )
+
+
+def kokoro(folder):
+    file = Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx", local_dir=folder))
+    return Case(file, feeds(), _BOUNDED, f"{_FLAGS}{len(_PHONEMES)}", partial(error, file))
+
+
+MODELS = {"kokoro": kokoro}

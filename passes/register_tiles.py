@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 from onnx_strata.dialects import index
-from onnx_strata.dialects.expr import Dim
+from onnx_strata.dialects.expr import Dim, substitute
 from onnx_strata.dialects.targets import Dot, Target
 
 _LATENCY = 4
 """Cycles from one multiply-add to the next on the same register; two start per cycle, and two loads."""
 _PER_COPY = 0.01
 """The share of time that is worth giving up for one less shape of tile, which is code to build and to fetch."""
+_FAR_ROWS = 0.15
+"""The share of time that is lost when a tile's rows are not neighbours."""
 _SCALAR_TILE = (4, 8)
 """For an unknown processor: a tile that C compilers turn into 128-bit vectors where the machine has them."""
 
@@ -26,6 +30,12 @@ def tiles_that_fit(target: Target, rows: int, widths: Sequence[int]) -> list[tup
     """Each (rows, vectors) whose sums fit the registers beside the operands."""
     tiles = [(r, v) for v in widths for r in range(1, min(rows, 14) + 1)]
     return [(r, v) for r, v in tiles if r * v + min(r, 2) * v // 2 + 2 <= target.registers]
+
+
+def at_share(extent: Dim, share: float) -> int:
+    """The extent where each symbol is that share of its bound, and each counter is 0."""
+    values = {v: max(v.lo, math.ceil(v.hi * share)) * (v.op == "symbol") for v in index.lift(extent).vars}
+    return index.largest(substitute([index.lift(extent)], {v: index.lift(n) for v, n in values.items()})[0])
 
 
 def _factor(extent: Dim) -> int:
@@ -57,23 +67,39 @@ def _likely(rows: Dim) -> list[int]:
     return [max(round(most / factor * 0.83**n), 1) * factor for n in range(12)]
 
 
-def product_tile(target: Target, rows: Dim, columns: float, width: int | None = None) -> tuple[int, int]:
-    """(rows, columns) for an outer product, where each loaded vector serves every row. `width` fixes the columns."""
-    height, across = int(min(index.largest(rows), 1 << 16)), int(min(columns, 1 << 16))
+class ProductTile(NamedTuple):
+    along: int
+    """Which of the axes that were offered its rows run along."""
+    height: int
+    width: int
+
+
+def product_tile(target: Target, axes: Sequence[Dim], columns: float, width: int | None = None) -> ProductTile:
+    """The tile for an outer product, where each loaded vector serves every row. `width` fixes the columns.
+
+    `axes` are the extents of those that the rows can run along, the nearest in memory first.
+    """
+    axes, across = axes or [1], int(min(columns, 1 << 16))
     if target.portable:
-        return min(height, _SCALAR_TILE[0]), width or min(across, _SCALAR_TILE[1] * (1 if height > 1 else 2))
-    count, likely = math.ceil(across / target.lanes), _likely(rows)
+        height = min(index.largest(axes[0]), _SCALAR_TILE[0])
+        return ProductTile(0, height, width or min(across, _SCALAR_TILE[1] * (1 if height > 1 else 2)))
+    count = math.ceil(across / target.lanes)
     widths = [math.ceil(width / target.lanes)] if width else range(1, min(count, 8) + 1)
-    tiles = tiles_that_fit(target, height, widths)
+    _, along, height, vectors = min(
+        (_cycles(target, rows, count, *tile) * (1 + _FAR_ROWS * (n > 0)), n, *tile)
+        for n, rows in enumerate(axes)
+        for tile in tiles_that_fit(target, _likely(rows)[0], widths) or [(1, widths[0])]
+    )
+    return ProductTile(along, height, width or vectors * target.lanes)
 
-    def cycles(tile: tuple[int, int]) -> float:
-        heights = [tile[0], *([] if isinstance(rows, int) else smaller_heights(tile[0], rows))]
-        cuts, panels = [(total, _pieces(total, *heights)) for total in likely], _pieces(count, tile[1])
-        time = sum(m * n * step_cycles(r, v) / max(total, 1) for total, cut in cuts for r, m in cut for v, n in panels)
-        return time * (1 + _PER_COPY * len(cuts[0][1]) * len(panels)) if target.cache else time
 
-    best = min(tiles or [(1, widths[0])], key=cycles)
-    return best[0], width or best[1] * target.lanes
+@lru_cache(maxsize=1 << 12)
+def _cycles(target: Target, rows: Dim, count: int, height: int, vectors: int) -> float:
+    """Per row and step of the reduction, for `count` vectors of columns."""
+    heights = [height, *([] if isinstance(rows, int) else smaller_heights(height, rows))]
+    cuts, panels = [(total, _pieces(total, *heights)) for total in _likely(rows)], _pieces(count, vectors)
+    time = sum(m * n * step_cycles(r, v) / max(total, 1) for total, cut in cuts for r, m in cut for v, n in panels)
+    return time / len(cuts) * (1 + _PER_COPY * len(cuts[0][1]) * len(panels) * bool(target.cache))
 
 
 def stencil_tile(target: Target, rows: float, columns: float) -> tuple[int, int]:

@@ -10,13 +10,14 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.dtypes import INDEX
-from onnx_strata.dialects.expr import Dim, Expr, find, substitute
+from onnx_strata.dialects.expr import Dim, Expr, find
 from onnx_strata.dialects.loop import ForOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass, insert_before
 from onnx_strata.passes.loop.peel_borders import lowest
 from onnx_strata.passes.loop.rewriting import counters_of
+from onnx_strata.passes.register_tiles import at_share
 
 _LINE = 64
 _SMALLEST = 16 << 10
@@ -97,21 +98,24 @@ class _Stream:
         found: list[tuple[ForOp, Dim]] = []
         for op in statements:
             if op.regions and self._loads([op]):
-                steps = op.extent if isinstance(op, ForOp) else 1
-                steps = index.largest(steps) if any(v.op == "var" for v in index.lift(steps).vars) else steps
-                inner = [(each, n * steps) for each, n in self._readers(op.statements())]
-                inner += [(each, 0) for n in range(1, len(op.regions)) for each, _ in self._readers(op.statements(n))]
-                found += inner or [(op, steps)] * (isinstance(op, ForOp) and not op.unroll and steps != 1)  # type: ignore[list-item]
+                inner = self._readers(op.statements())
+                if isinstance(op, ForOp):
+                    inner = [(each, (index.largest(n) if op.var in index.lift(n).vars else n)) for each, n in inner]
+                    own = [] if op.unroll or op.extent == 1 else [(op, op.extent)]
+                    inner = [(each, n * op.extent) for each, n in inner] or own
+                elif len(op.regions) > 1:
+                    inner += [(each, 0) for each, _ in self._readers(op.statements(1))]
+                found += inner
         return found
 
     def _install(self, statements: Sequence[Statement], first: Expr, end: Expr) -> None:
         readers, size = self._readers(statements), int(end - first)
         steps = index.lift(sum(steps for _, steps in readers))
         # Extents are mostly well below their bounds, which leaves fewer steps to share the work.
-        (usual,) = substitute([steps], {s: index.lift(max(s.lo, math.ceil(s.hi / 2))) for s in index.symbols([steps])})
-        lines = math.ceil(size / max(int(usual), 1) / self.line)
-        if not readers or lines > _MOST_LINES:
+        least, lines = (math.ceil(size / max(at_share(steps, share), 1) / self.line) for share in (1, 1 / 4))
+        if not readers or least > _MOST_LINES:
             return
+        lines = min(lines, least + 2)
         names = [f"{self.name}_ahead", f"{self.name}_pace"]
         ahead, pace = (scalar.load(name, (), INDEX) for name in names)
         wanted = scalar.apply("min", index.ceildiv(size, scalar.apply("max", steps, 1)), lines * self.line)

@@ -24,7 +24,7 @@ _NEAR = 64 << 10
 
 
 class _Block(NamedTuple):
-    """An axis that is cut into blocks of so many `tiles`, which have `unit` steps each."""
+    """An axis that is cut into blocks of up to so many `tiles`, which have `unit` steps each."""
 
     axis: Expr
     tiles: int
@@ -93,12 +93,17 @@ class _Nest:
         varying = [load for load in self.loads if column in load.args[0].vars]
         outer = len(varying) < len(self.loads) and bool(varying)
         shared = [axis for axis in self.axes[:-1] if any(axis not in load.args[0].vars for load in varying)]
-        row = next(reversed(shared if shared or outer else self.axes[:-1]), None)
         if not outer:
+            row = next(reversed(shared or self.axes[:-1]), None)
             height, width = stencil_tile(self.target, _largest(row), _largest(column))
             return self._generate(self.axes, row, height, column, width)
         panel = next(filter(None, (_panel_width(load.args[0], column) for load in varying)), None)
-        height, width = product_tile(self.target, 1 if row is None else index.extent(row), _largest(column), panel)
+        extents = [index.extent(axis) for axis in reversed(shared)]
+        along, height, width = product_tile(self.target, extents, _largest(column), panel)
+        row = shared[-1 - along] if shared else None
+        if row is not None and along:  # the tile's loop goes inside the others
+            shared = [*(axis for axis in shared if axis is not row), row]
+            self.axes = sorted(self.axes, key=lambda axis: 2 * (axis is column) + (axis is row))
         weights = 4 * _largest(column) * math.prod(_largest(op.var) for op in self.reduce_loops)
         if not self.target.cache or weights <= _NEAR:
             return self._generate(self.axes, row, height, column, width)
@@ -114,7 +119,7 @@ class _Nest:
         size = sum(self.sizes[name] for name in {load.attr for load in loads})
         size /= math.prod(max(_largest(axis), 1) for axis in self.axes if axis in used and axis not in rows)
         for n, axis in enumerate(rows):
-            blocks = math.ceil(size / (self.target.cache // 2))
+            blocks = math.ceil(size / (self.target.cache * 3 // 4))
             if blocks <= 1:
                 return rows[:n], None
             if axis is row or 2 * blocks <= _largest(axis):
@@ -178,7 +183,8 @@ class _Nest:
         part = None
         if block is not None:
             blocks = index.ceildiv(index.extent(block.axis), block.tiles * block.unit)
-            part = index.var("block", blocks), block.tiles
+            whole = index.extent(block.axis) // block.unit
+            part = index.var("block", blocks), index.ceildiv(whole, scalar.apply("max", blocks, 1))
 
         def level(depth: int, values: dict[Expr, Expr], inner: Inner) -> list[Statement]:
             if depth == len(order):
@@ -211,7 +217,7 @@ def tiles(
     lanes: int,
     name: str,
     body: Callable[[Expr, Inner], list[Statement]],
-    part: tuple[Expr, int] | None = None,
+    part: tuple[Expr, Dim] | None = None,
 ) -> list[Statement]:
     """The loops over an axis in whole tiles of `size`, and over what is left. `name` counts within a tile.
 

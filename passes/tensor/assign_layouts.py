@@ -242,14 +242,10 @@ class _Assignment:
         others = [address(load) for load in nest.hot_loads() if load is not weights]
         if not others or any(axis in position.vars for position in others):
             return None
-        rows: list[Expr] = []
+        runs: list[list[Expr]] = []
         for each in reversed([each for each in nest.axes if each not in weights.vars or each in nest.guarded()]):
-            inner = index.stride(others[0], rows[-1]) if rows else 0
-            if rows and (
-                each in nest.guarded()
-                or inner is None
-                or index.stride(others[0], each) != inner * index.extent(rows[-1])
-            ):
-                break
-            rows.append(each)
-        return product_tile(self.target, index.size(map(index.extent, rows)), steps([axis]))[1]
+            inner = index.stride(others[0], runs[-1][-1]) if runs and each not in nest.guarded() else None
+            if inner is None or index.stride(others[0], each) != inner * index.extent(runs[-1][-1]):
+                runs.append([])
+            runs[-1].append(each)  # `merge-loops` makes one loop of a run
+        return product_tile(self.target, [index.size(map(index.extent, run)) for run in runs], steps([axis])).width

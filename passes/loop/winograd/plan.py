@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,13 +15,15 @@ from onnx_strata.dialects.expr import Dim, Expr, find, walk
 from onnx_strata.dialects.targets import Target
 from onnx_strata.passes.loop.products import Product
 from onnx_strata.passes.loop.winograd.transforms import PAIRS, Filter
-from onnx_strata.passes.register_tiles import step_cycles, tiles_that_fit
+from onnx_strata.passes.register_tiles import at_share, step_cycles, tiles_that_fit
 
 _FAR, _NEAR = 4.5, 24
 """Bytes of weights that a core reads per cycle, from memory and from its cache."""
 _TRANSFORM = 3.0
 """Cycles to take a vector to or from one point."""
-_WORTH_IT = 0.92
+_WORTH_IT = 0.85
+_SHARES = (1 / 8, 1)
+"""The shares of their bounds at which run-time extents are tried."""
 
 
 def find_windows(product: Product) -> list[tuple[Expr, Expr]]:
@@ -47,7 +51,8 @@ class Plan:
     """The register tile: patches of the output by columns."""
     block: int
     """How many patches are transformed at a time."""
-    cycles: float
+    cycles: Sequence[float]
+    """At each of `_SHARES`."""
 
 
 def patch_counts(product: Product, windows: Sequence[tuple[Expr, Expr]], filters: Sequence[Filter]) -> list[Dim]:
@@ -67,31 +72,39 @@ def _overlapped(arithmetic: float, reading: float) -> float:
 def choose_plan(product: Product, windows: Sequence[tuple[Expr, Expr]], target: Target, resident: bool) -> Plan | None:
     """The best plan, if it beats the direct product. With `resident`, weights stay in the cache from run to run."""
     weights, speed = _count([product.column, *product.depth]), _NEAR if resident else _FAR
-    direct = _overlapped(weights * _count(product.rows) / target.lanes / 2 * 1.1, 4 * weights / speed)
+    rows = index.size(map(index.extent, product.rows))
+    direct = [_overlapped(weights * at_share(rows, n) / target.lanes * 0.55, 4 * weights / speed) for n in _SHARES]
     taps = [int(index.extent(tap)) for _, tap in windows]
     options = [[Filter(points - n + 1, n) for points in PAIRS if points > n > 2] for n in taps]
-    plans = [
-        plan for filters in itertools.product(*options) for plan in _plans(product, windows, filters, target, speed)
-    ]
-    best = min(plans, key=lambda plan: plan.cycles, default=None)
-    return best if best is not None and best.cycles < _WORTH_IT * direct else None
+    plans = [p for filters in itertools.product(*options) for p in _plans(product, windows, filters, target, speed)]
+
+    def share(plan: Plan) -> float:
+        return statistics.mean(map(operator.truediv, plan.cycles, direct))
+
+    best = min(plans, key=share, default=None)
+    return best if best is not None and share(best) < _WORTH_IT else None
 
 
 def _plans(
     product: Product, windows: Sequence[tuple[Expr, Expr]], filters: Sequence[Filter], target: Target, speed: float
 ) -> Iterator[Plan]:
-    patches = math.prod(map(index.largest, patch_counts(product, windows, filters)))
+    counts = [at_share(index.size(patch_counts(product, windows, filters)), n) for n in _SHARES]
     points, channels = math.prod(each.points for each in filters), _count(product.depth[-1:])
     vectors = math.ceil(_count([product.column]) / target.lanes)
-    transforms = patches * points * (math.ceil(channels / target.lanes) + vectors) * _TRANSFORM
-    for height, across in tiles_that_fit(target, patches, range(1, min(vectors, 4) + 1)):
-        panels, tiles = math.ceil(vectors / across), math.ceil(patches / height)
+    transforms = points * (math.ceil(channels / target.lanes) + vectors) * _TRANSFORM
+    for height, across in tiles_that_fit(target, counts[-1], range(1, min(vectors, 4) + 1)):
+        panels = math.ceil(vectors / across)
         size = 4 * points * channels * panels * across * target.lanes
         # Weights that leave the cache are read again for each block, which is worth larger blocks.
         stay = size <= target.cache
-        room = (target.cache // 4 if stay else target.cache) // (4 * points * channels * height)
-        blocks = math.ceil(tiles / max(room, 1))
-        reading = size / speed + (blocks - 1) * size / (_NEAR if stay else _FAR)
-        products = points * panels * tiles * (channels * step_cycles(height, across) + height * across)
-        block = math.ceil(tiles / blocks) * height
-        yield Plan(filters, height, across * target.lanes, block, _overlapped(products, reading) + transforms)
+        room = max((target.cache // 4 if stay else target.cache) // (4 * points * channels * height), 1)
+        most = math.ceil(counts[-1] / height)
+        block = math.ceil(most / math.ceil(most / room)) * height
+
+        def cycles(patches: int) -> float:
+            reading = size / speed + (math.ceil(patches / block) - 1) * size / (_NEAR if stay else _FAR)
+            tiles = points * panels * math.ceil(patches / height)
+            products = tiles * (channels * step_cycles(height, across) + height * across)
+            return _overlapped(products, reading) + patches * transforms
+
+        yield Plan(filters, height, across * target.lanes, block, [cycles(patches) for patches in counts])

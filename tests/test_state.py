@@ -276,3 +276,39 @@ def test_a_state_is_not_fed():
 def test_refusals(options, message):
     with pytest.raises(CompileError, match=message):
         onnx_strata.compile(decoder(), **CACHE | options)
+
+
+def test_a_merged_decoder_grows_in_place_once_its_branch_is_fixed():
+    model = parse(
+        """(float[1,8] x, float[old,8] h, bool[1] cached) => (float y, float next) {
+            y, next = If(cached) <
+                then_branch = a () => (float s, float c) { c = Concat<axis=0>(h, x) s = ReduceSum(c) },
+                else_branch = b () => (float s, float c) { c = Identity(x) s = ReduceSum(c) }>
+        }"""
+    )
+    options = {"state": {"next": "h"}, "dims": {"old": (0, 999)}, "verify": True}
+    assert onnx_strata.compile(model, **options).summary.arena_bytes > 999 * 8 * 4
+    assert onnx_strata.compile(model, input_values={"cached": True}, **options).summary.arena_bytes < 999
+
+
+def test_a_copy_is_a_checkpoint_and_a_lower_extent_drops_the_newest(tmp_path):
+    model = parse("(float[1] x, float[old] h) => (float y) { c = Concat<axis=0>(h, x) y = ReduceSum(c) }")
+    onnx_strata.compile(model, state={"c": "h"}, dims={"old": (0, 9)}).write(tmp_path / "net.c")
+    (tmp_path / "main.c").write_text("""
+        #include <stdio.h>
+        #include "net.h"
+        static _Alignas(NET_ARENA_ALIGN) char arena[NET_ARENA_SIZE];
+        static void add(net_state *state, float x) {
+            float y = 0;
+            const int status = net_run(arena, state, &x, &y);
+            printf("%g ", status ? -status : y);
+        }
+        int main(void) {
+            net_state a, b;
+            net_reset(&a, 0), add(&a, 1), add(&a, 2), b = a, add(&a, 4), add(&b, 8);
+            a.state_1[0] = 1, add(&a, 16);
+            a.state_1[0] = INT64_MAX, add(&a, 32);
+        }
+    """)
+    subprocess.run([*c_compiler(), "main.c", "net.c", "-lm"], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "a.out"], capture_output=True).stdout == b"1 3 7 11 17 -4 "

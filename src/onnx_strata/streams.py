@@ -37,11 +37,10 @@ class Stream:
             state, held = self._start(sizes)
             for step in range(STEPS):
                 attempts = itertools.chain(*(self._guesses(each, held) for each in (sizes, least)))
-                for guess, ranges in itertools.product(attempts, RANGES):
-                    feeds = random_feeds(self._inputs, guess, ranges, words, seed=step) | state
+                for guess in attempts:
                     try:
-                        expected = reference.run(feeds)
-                    except (UnavailableError, RunError) as error:
+                        feeds, expected = self._call(reference, guess, state, words, seed=step)
+                    except UnavailableError as error:
                         refusal = str(error)
                         continue
                     if (following := self._extents(self._next(expected))) is not None:
@@ -65,6 +64,19 @@ class Stream:
             yield sample._replace(feeds=feeds, continues=step > 0)
             with suppress(UnavailableError, RunError):  # the run of the C reports it
                 state = self._next(reference.run(feeds))
+
+    def _call(
+        self, reference: Reference, sizes: Mapping[Expr, int], state: dict[str, Any], words: Sequence[str], seed: int
+    ) -> tuple[dict[str, Any], list[Any]]:
+        """The first random feeds that the reference accepts, and its outputs."""
+        refusal = ""
+        for ranges in RANGES:
+            feeds = random_feeds(self._inputs, sizes, ranges, words, seed) | state
+            try:
+                return feeds, reference.run(feeds)
+            except (UnavailableError, RunError) as error:
+                refusal = str(error)
+        raise UnavailableError(refusal)
 
     def _start(self, sizes: Mapping[Expr, int]) -> tuple[dict[str, Any], dict[Expr, int]]:
         """The state after a reset, and its extents."""
@@ -94,7 +106,7 @@ class Stream:
             plain | {total: past + new}
             for total in free
             for past in pasts
-            for new in [*(plain[other] for other in sizes if other is not total), 1]
+            for new in dict.fromkeys([*(plain[other] for other in sizes if other is not total), 1])
             if total.lo <= past + new <= total.hi
         ]
         return [*sums[:_MOST_GUESSES], plain]

@@ -22,7 +22,7 @@ _FAR, _NEAR = 4.5, 24
 _TRANSFORM = 3.0
 """Cycles to take a vector to or from one point."""
 _WORTH_IT = 0.85
-_SHARES = (1 / 8, 1)
+_SHARES = (1 / 4, 1)
 """The shares of their bounds at which run-time extents are tried."""
 
 
@@ -79,7 +79,7 @@ def choose_plan(product: Product, windows: Sequence[tuple[Expr, Expr]], target: 
     plans = [p for filters in itertools.product(*options) for p in _plans(product, windows, filters, target, speed)]
 
     def share(plan: Plan) -> float:
-        return statistics.mean(map(operator.truediv, plan.cycles, direct))
+        return statistics.geometric_mean(map(operator.truediv, plan.cycles, direct))
 
     best = min(plans, key=share, default=None)
     return best if best is not None and share(best) < _WORTH_IT else None

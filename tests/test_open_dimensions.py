@@ -80,8 +80,8 @@ def test_axes_of_one_name_that_the_model_relates_are_one_extent(body):
 
 
 def test_equal_demands_on_height_and_width_do_not_make_an_image_square():
-    model = parse("(float[1, 2, unk, unk] x) => (float y) { y = SpaceToDepth<blocksize = 2>(x) }")
-    assert_runs(load(model, dims={"unk": (2, 8)}), model, x=(1, 2, 4, 8))
+    model = parse("(float[1, 2, side, side] x) => (float y) { y = SpaceToDepth<blocksize = 2>(x) }")
+    assert_runs(load(model, dims={"side": (2, 8)}), model, x=(1, 2, 4, 8))
 
 
 @pytest.mark.parametrize(
@@ -257,3 +257,15 @@ def test_a_float_multiple_of_a_quotient_is_an_integer_expression():
     session = load(model, dims={"n": (4, 99)})
     assert session.get_outputs()[0].shape[2] == "(@n floordiv 4) * 2"
     assert_runs(session, model, x=(1, 1, 39))
+
+
+def test_a_name_that_only_says_unknown_relates_nothing():
+    model = parse("(float[unk, unk] a, float[unk, unk] b) => (float y) { y = Add(a, b) }")
+    assert_runs(load(model, dims={"unk": (1, 5)}), model, a=(3, 1), b=(1, 5))
+    with pytest.raises(CompileError, match="dimension 1 of input 'b'"):
+        onnx_strata.compile(model, input_shapes={"a": (3, 4)})
+
+
+def test_the_error_asks_for_the_name_that_an_expression_follows_from():
+    with pytest.raises(CompileError, match="dimension 'past' of input 'cache'"):
+        onnx_strata.compile(decoder("past + 1"), dims={"new": 1})

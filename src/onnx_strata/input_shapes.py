@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -19,11 +20,12 @@ from onnx_strata.dialects.expr import Dim, Expr, substitute
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import UNKNOWN, TensorType, dims_of, element_of, with_shape
 from onnx_strata.dimension_names import Range, names_in, range_of, without_addend
-from onnx_strata.namesakes import separate_namesakes
+from onnx_strata.namesakes import APART, separate_namesakes
 
 Extent: TypeAlias = int | tuple[int, int]
 """A fixed extent, or the lowest and the highest."""
 
+_PLACEHOLDERS = ("unk", "unknown", "none", "dynamic")
 _PARTS = "strata.named_extents"
 """The module's entry for the ranges of the names that other dimensions' expressions mention."""
 
@@ -57,6 +59,7 @@ def set_input_shapes(
         if unknown := [name for name in given if name not in known]:
             raise CompileError(f"the model has no {kind} named '{unknown[0]}'", help=suggest(unknown[0], sorted(known)))
     given_dims = {name: _as_dim(name, extent) for name, extent in (dims or {}).items()}
+    _scatter_placeholders(module, dims or {})
     chosen: dict[Expr, Dim] = {named[name]: dim for name, dim in given_dims.items() if name in named}
     shaped = {}
     for name, extents in (input_shapes or {}).items():
@@ -85,6 +88,23 @@ def set_input_shapes(
         set_module_entry(module, _PARTS, {**module_entry(module, _PARTS), **ranges})
 
 
+def _scatter_placeholders(module: ModuleOp, dims: Mapping[str, Extent]) -> None:
+    """A name that only says "unknown" claims nothing, so each axis with one is an extent of its own."""
+    seen = Counter[str]()
+    for name, value in zip(graph_of(module).input_names, graph_of(module).block.args):
+        if not isinstance(value.type, TensorType):
+            continue
+        shape = list(value.type.shape)
+        for axis, written in enumerate(map(_name, shape)):
+            if written.lower() in _PLACEHOLDERS and math.isinf(index.largest(shape[axis])):
+                seen[written] += 1
+                own = written + f"{APART}{seen[written]}" * (seen[written] > 1)
+                shape[axis] = (
+                    _as_dim(own, dims[written]) if written in dims else index.symbol(f"{UNNAMED}{name}.{axis}")
+                )
+        value._type = with_shape(value.type, shape)
+
+
 def _substitute(module: ModuleOp, chosen: Mapping[Expr, Dim]) -> None:
     values = {symbol: index.lift(dim) for symbol, dim in chosen.items()}
     for value in [*graph_of(module).block.args, *(result for op in module.walk() for result in op.results)]:
@@ -99,6 +119,7 @@ def close_input_shapes(module: ModuleOp) -> list[str]:
     """Gives defaults to what is still open, and tells unrelated axes of one name apart. Returns a note for each."""
     _empty_unread(module)
     ranges = {name: tuple(ends) for name, ends in module_entry(module, _PARTS).items()}
+    _scatter_placeholders(module, {})
     notes = _derive(module, ranges)
     notes += _default_to_one(module, ranges)
     notes += _derive(module, ranges)
@@ -164,16 +185,15 @@ def _types(module: ModuleOp) -> Sequence[Attribute]:
 
 
 def refuse_open_inputs(graph: GraphOp) -> None:
-    for name, own in zip(graph.input_names, map(element_of, graph.block.arg_types)):
-        for dim in dims_of([own]):
-            if math.isinf(index.largest(dim)):
-                flags = f"fix it with {_flag(dim, name, own, 'N')}, or bound it with {_flag(dim, name, own, '1..N')}"
-                other = (
-                    "--dim does the same by name"
-                    if "--input-shape" in flags
-                    else "--input-shape does the same for one input"
-                )
-                raise CompileError(f"{_describe(dim, name, own)} is open", help=f"{flags}; {other}")
+    inputs = zip(graph.input_names, map(element_of, graph.block.arg_types))
+    found = [(dim, name, own) for name, own in inputs for dim in dims_of([own]) if math.isinf(index.largest(dim))]
+    if found:  # a plain name first, since the expressions may follow from it
+        dim, name, own = min(found, key=lambda each: bool(names_in(_name(each[0]))))
+        flags = f"fix it with {_flag(dim, name, own, 'N')}, or bound it with {_flag(dim, name, own, '1..N')}"
+        other = (
+            "--dim does the same by name" if "--input-shape" in flags else "--input-shape does the same for one input"
+        )
+        raise CompileError(f"{_describe(dim, name, own)} is open", help=f"{flags}; {other}")
 
 
 def _name(dim: Dim) -> str:

@@ -70,7 +70,6 @@ def test_axes_of_one_name_may_differ_unless_the_model_relates_them():
         "y = Add(a, b)",
         "y = Concat<axis = 1>(a, b)",
         "s = Shape(a)  y = Reshape(b, s)",
-        "s = Shape<end = 1>(a)  r = Constant<value_ints = [-1]>()  t = Concat<axis = 0>(s, r)  y = Reshape(b, t)",
         "p = Add(a, c)  q = Mul(b, c)  y = Concat<axis = 0>(p, q)",
     ],
 )
@@ -269,3 +268,33 @@ def test_a_name_that_only_says_unknown_relates_nothing():
 def test_the_error_asks_for_the_name_that_an_expression_follows_from():
     with pytest.raises(CompileError, match="dimension 'past' of input 'cache'"):
         onnx_strata.compile(decoder("past + 1"), dims={"new": 1})
+
+
+@pytest.mark.parametrize(
+    ("body", "lengths"),
+    [
+        ("s = Shape(b)  t = Slice(a, zero, s)  y = Add(t, b)", (7, 3, 1)),
+        ("t = Slice(a, one, end)  y = Add(t, b)", (7, 6, 1)),
+        ("t = Concat<axis = 0>(a, b)  y = Add(t, c)", (3, 1, 4)),
+        ("t = Tile(a, two)  y = Add(t, b)", (3, 6, 1)),
+        ("s = Shape(a)  t = Concat<axis = 0>(s, rest)  y = Reshape(b, t)", (2, 6, 1)),
+    ],
+)
+def test_a_relation_other_than_equality_leaves_namesakes_apart(body, lengths):
+    numbers = {"zero": [0], "one": [1], "two": [2], "end": [99], "rest": [-1]}
+    model = parse(f"(float[n] a, float[n] b, float[n] c) => (float y) {{ {body} }}", **numbers)
+    assert_runs(load(model, dims={"n": (1, 9)}), model, **dict(zip("abc", lengths)))
+
+
+@pytest.mark.parametrize("mask", ["Identity(mask)", "Slice(first, zero, length{n}, one)"])
+def test_the_caches_of_a_decoder_share_their_length(mask):
+    def layer(n):
+        return f"""K{n} = Concat<axis = 0>(k{n}, x{n})  V{n} = Concat<axis = 0>(v{n}, x{n})  t{n} = Transpose(K{n})
+            s{n} = MatMul(x{n}, t{n})  {"first = Relu(s0)" * (n == 0)}  length{n} = Shape<end = 1>(K{n})
+            m{n} = {mask.format(n=n)}  p{n} = Add(s{n}, m{n})  x{n + 1} = MatMul(p{n}, V{n})  """
+
+    caches = ", ".join(f"float[past, 4] {kind}{n}" for n in range(3) for kind in "kv")
+    body = "".join(map(layer, range(3)))
+    model = parse(f"(float[new, 4] x0, float[total] mask, {caches}) => (float x3) {{ {body} }}", zero=[0], one=[1])
+    session = load(model, dims={"new": (1, 4), "past": (0, 8), "total": (1, 12)})
+    assert input_shapes(session)[2:] == [["past", 4]] * 6

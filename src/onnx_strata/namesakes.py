@@ -1,14 +1,14 @@
 """Finds which of the input axes that share a name the model really relates.
 
 Exporters reuse names such as `sequence` or `N` on axes that have nothing to do with each other. So each axis gets a
-symbol of its own, and the formulas run. Two namesakes become one again where a formula would compare them at run time.
+symbol of its own, and the formulas run. Two namesakes become one again where a formula would check that they are equal.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import product
+from itertools import combinations
 
 from networkx.utils import UnionFind
 from xdsl.dialects.builtin import ModuleOp
@@ -18,7 +18,7 @@ from onnx_strata.dialects import index
 from onnx_strata.dialects.core import ShapeOp, declared_shapes, graph_of
 from onnx_strata.dialects.diagnostics import CompileError, Status
 from onnx_strata.dialects.dtypes import BOOL, I64
-from onnx_strata.dialects.expr import Expr, substitute, walk
+from onnx_strata.dialects.expr import Expr, find, rewrite, substitute, walk
 from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType, with_shape
@@ -113,26 +113,45 @@ class _Relations(Builder):
             return
         for test in walk([condition], lambda expr: expr.dtype is BOOL):
             if test.op in ("zero", "nonneg") and not test.reads:
-                self._compare(test.args[0])
+                self._merge_alike(test.args[0])
+                for difference in _unbroadcast(test.args[0]) if test.op == "zero" else ():
+                    self._merge_equal(difference, find([difference], "min"))
         if len(set(self.leaders().values())) == len(set(self._declared.values())):
             raise _AllRelated
 
-    def _compare(self, difference: Expr) -> None:
-        """Namesakes are one if they stand on different sides, or if each is compared with the same other extent."""
-        terms = index.terms(difference).items()
-        left, right = (
-            set(index.symbols(atom for atoms, factor in terms if factor * sign > 0 for atom in atoms))
-            for sign in (1, -1)
-        )
-        own = [symbol for symbol in index.symbols([difference]) if symbol in self._declared]
-        pairs = [(a, b) for a, b in product(own, own) if (a in left, a in right) != (b in left, b in right)]
-        if left and right and len(left | right) > 1:
-            for symbol in own:
-                (form,) = substitute([difference], {symbol: self._declared[symbol]})
-                pairs.append((symbol, self._compared.setdefault(form, symbol)))
-        for a, b in pairs:
-            if self._declared[a] is self._declared[b]:
+    def _merge_equal(self, difference: Expr, slices: Sequence[Expr] = ()) -> None:
+        """Two namesakes are one if that is what makes the difference zero. A slice's min(a, b) - b is zero for more."""
+        cut = {symbol for atom in slices for symbol in atom.vars}
+        own = [symbol for symbol in index.symbols([difference]) if symbol in self._declared and symbol not in cut]
+        sides = _sides(difference)
+        for a, b in combinations(own, 2):
+            opposed = self._declared[a] is self._declared[b] and any((a in side) != (b in side) for side in sides)
+            if opposed and substitute([difference], {a: b}) == [index.ZERO]:
                 self._groups.union(a, b)
+
+    def _merge_alike(self, difference: Expr) -> None:
+        """Namesakes are one if each is compared with another extent in the same way, as each layer's cache is."""
+        symbols = index.symbols([difference])
+        if len(symbols) > 1 and all(_sides(difference)):
+            for symbol in filter(self._declared.__contains__, symbols):
+                (form,) = substitute([difference], {symbol: self._declared[symbol]})
+                if (first := self._compared.setdefault(form, symbol)) is not symbol:
+                    self._groups.union(symbol, first)
+                    self._merge_equal(difference)  # the layers cut a mask that has the first cache's length
+
+
+def _sides(difference: Expr) -> list[set[Expr]]:
+    """The symbols in the terms that are added, and those in the terms that are subtracted."""
+    terms = index.terms(difference).items()
+    return [{*index.symbols(atom for atoms, n in terms if n * sign > 0 for atom in atoms)} for sign in (1, -1)]
+
+
+def _unbroadcast(difference: Expr) -> Iterator[Expr]:
+    """The difference, and the same with each operand's extent in place of the result of a broadcast."""
+    yield difference
+    for atom in index.atoms(difference):
+        for operand in atom.args[-2:] if atom.op in ("max", "select") else ():
+            yield rewrite([difference], given={atom: operand})[0]
 
 
 class _MergingTracer(Tracer):

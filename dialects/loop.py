@@ -148,6 +148,24 @@ class CallOp(Statement):
 
 
 @irdl_op_definition
+class BarrierOp(Statement):
+    """Waits until all threads are here."""
+
+    name = "loop.barrier"
+
+    @classmethod
+    def of(cls) -> Self:
+        return cls.assemble(())
+
+    def print(self, printer: Printer) -> None:
+        pass
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return cls.of()
+
+
+@irdl_op_definition
 class BindOp(Statement):
     """Gives symbols their values, all at once."""
 
@@ -222,18 +240,21 @@ class Parameter:
     """The parameters that this one may share its memory with: each element is read before it is written."""
     restrict: bool = False
     """Whether, in every call, nothing that is written is reached both through it and through another parameter."""
+    scratch: bool = False
+    """Whether it only holds what the kernel works on, and nothing that a step of a parallel loop leaves for later."""
 
     def __str__(self) -> str:
         words = ["out" if self.written else "in", f"{self.name}:", str(self.type), *["restrict"] * self.restrict]
+        words += ["scratch"] * self.scratch
         return " ".join(words + [f"reuses({', '.join(self.reuses)})"] * bool(self.reuses))
 
     @staticmethod
     def parse(exprs: ExprParser) -> Parameter:
         written = exprs.parser.parse_keyword_in(("in", "out")) == "out"
         name, declared = parse_declaration(exprs)
-        restrict = exprs.accept("restrict")
+        restrict, scratch = exprs.accept("restrict"), exprs.accept("scratch")
         reuses = exprs.list_of(exprs.parser.parse_identifier) if exprs.accept("reuses") else ()
-        return Parameter(name, declared, written, tuple(reuses), restrict)
+        return Parameter(name, declared, written, tuple(reuses), restrict, scratch)
 
 
 @irdl_op_definition
@@ -374,6 +395,11 @@ def kernels_of(module: ModuleOp) -> list[KernelOp]:
     return [op for op in module.ops if isinstance(op, KernelOp)]
 
 
+def has_threads(module: ModuleOp) -> bool:
+    """Whether a team of threads runs the program, which `use-threads` decides."""
+    return any(isinstance(op, ForOp) and op.kind == "threads" for k in kernels_of(module) for op in k.statements())
+
+
 def program_of(module: ModuleOp) -> ProgramOp:
     for op in module.ops:
         if isinstance(op, ProgramOp):
@@ -395,6 +421,7 @@ LOOP = Dialect(
         BufferOp,
         WeightOp,
         CallOp,
+        BarrierOp,
         BindOp,
         CheckOp,
     ],

@@ -16,7 +16,7 @@ from onnx_strata.dialects.expr import ACCESSES, WRITES, Expr, walk
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType, dims_of
 
-_PROGRAM_ONLY = (loop.BufferOp, loop.WeightOp, loop.CallOp, loop.BindOp, loop.CheckOp)
+_PROGRAM_ONLY = (loop.BufferOp, loop.WeightOp, loop.CallOp, loop.BarrierOp, loop.BindOp, loop.CheckOp)
 
 
 class _Buffer(NamedTuple):

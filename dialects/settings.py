@@ -13,6 +13,7 @@ from onnx_strata.dialects.targets import Target, find_target
 
 KEY = "strata.settings"
 WEIGHT_MODES = ("auto", "inline", "source", "incbin", "external")
+MOST_THREADS = 1024
 GOALS = ("speed", "size")
 
 
@@ -26,6 +27,7 @@ class Settings:
     ram_limit: int | None = None
     """The most bytes that the arena may have."""
     profile: bool = False
+    threads: int = 1
     max_extent: int = 0
     """The bound of a data-dependent extent that has none of its own; 0 for none."""
     max_extents: dict[str, int] = field(default_factory=dict)
@@ -53,6 +55,12 @@ class Settings:
             raise CompileError(f"unknown weights mode '{self.weights}'", help=suggest(self.weights, WEIGHT_MODES))
         if self.optimize not in GOALS:
             raise CompileError(f"cannot optimise for '{self.optimize}'", help=suggest(self.optimize, GOALS))
+        if not isinstance(self.threads, int) or not 1 <= self.threads <= MOST_THREADS:
+            raise CompileError(
+                f"the number of threads must be from 1 to the limit of {MOST_THREADS}, not {self.threads!r}"
+            )
+        if self.threads > 1 and self.machine.board:
+            raise CompileError(f"{self.target} has one core, and no OpenMP", help="leave out --threads")
         limits = [] if self.ram_limit is None else [self.ram_limit]
         for bound in (self.max_extent, self.max_string, self.max_sequence, *limits, *self.max_extents.values()):
             if not isinstance(bound, int) or bound < 0:
@@ -61,6 +69,11 @@ class Settings:
     @property
     def machine(self) -> Target:
         return find_target(self.target)
+
+    @property
+    def cflags(self) -> tuple[str, ...]:
+        """What the C compiler needs to build for these settings."""
+        return (*self.machine.cflags, *["-fopenmp"] * (self.threads > 1))
 
     @property
     def compact(self) -> bool:

@@ -19,7 +19,7 @@ from onnx_strata.dialects.expr_parser import ExprParser
 from onnx_strata.dialects.expr_printer import Speller, spell
 from onnx_strata.dialects.types import TensorType, parse_tensor_type
 
-Kind = Literal["serial", "parallel", "reduce", "jam", "vector"]
+Kind = Literal["serial", "parallel", "reduce", "jam", "vector", "threads"]
 
 
 class Statement(StrataOp):
@@ -93,6 +93,7 @@ class ForOp(Statement):
 
     serial: nothing. reduce: its body only accumulates into locals. parallel: its iterations are independent.
     jam and vector: parallel, and chosen for `unroll-and-jam` and `vectorize`. `unroll` has the C compiler unroll it.
+    threads: each step is one thread's share of a kernel, and the first step is the first thread's.
     """
 
     name = "loop.for"

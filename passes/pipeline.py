@@ -20,6 +20,7 @@ from onnx_strata.passes.loop.peel_borders import PeelBorders
 from onnx_strata.passes.loop.plan_buffers import PlanBuffers, is_planned
 from onnx_strata.passes.loop.prefetch_weights import PrefetchWeights
 from onnx_strata.passes.loop.share_kernels import ShareKernels
+from onnx_strata.passes.loop.threads.use_threads import UseThreads
 from onnx_strata.passes.loop.tile import Tile
 from onnx_strata.passes.loop.unroll_and_jam import UnrollAndJam
 from onnx_strata.passes.loop.vectorize import Vectorize
@@ -67,8 +68,9 @@ PASSES: dict[str, type[ModulePass]] = {
         PeelBorders,
         Vectorize,
         UnrollAndJam,
-        PrefetchWeights,
         OrderKernels,
+        UseThreads,
+        PrefetchWeights,
         PlanBuffers,
     )
 }
@@ -124,7 +126,8 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         PeelBorders(),
         *([Vectorize()] if target.lanes > 1 else []),
         UnrollAndJam(),
-        *([PrefetchWeights()] if target.cache else []),
         OrderKernels(overlap=not target.cache),
+        *([] if target.board else [UseThreads()]),
+        *([PrefetchWeights()] if target.cache else []),
         PlanBuffers(overlap=not target.cache),
     ]

@@ -9,7 +9,7 @@ from commands import compile_command
 from onnx_strata import CompileError, RunError, Status
 from onnx_strata.board import Board
 from onnx_strata.c.interface import Parameter
-from onnx_strata.dialects.targets import TARGETS
+from onnx_strata.dialects.settings import Settings
 from support import BOARD_TARGETS, assert_same, load, parse, random_inputs, require_board, run_onnx_runtime
 
 RELU = "(float[4] x) => (float[4] y) { y = Relu(x) }"
@@ -48,7 +48,7 @@ def test_verify_runs_on_the_board(tmp_path):
 def run_by_hand(body, target="cortex-m4"):
     require_board()
     files = {"net.h": b"int net_run(void *arena);", "net.c": f"int net_run(void *arena) {{ {body} }}".encode()}
-    return Board(files, [Parameter("arena", "void", 16, 16, True)], TARGETS[target]).run([np.zeros(16, np.uint8)])
+    return Board(files, [Parameter("arena", "void", 16, 16, True)], Settings(target)).run([np.zeros(16, np.uint8)])
 
 
 @pytest.mark.parametrize("target", BOARD_TARGETS)

@@ -95,6 +95,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--optimize", metavar="GOAL", help="speed (the default), or size for shorter code")
     add("--io-in-arena", action="store_true", default=None, help="keep the inputs and outputs in the arena")
     add("--ram-limit", type=_count, metavar="BYTES", help="trade time for memory until the arena fits")
+    add("--threads", type=_count, metavar="N", help="share the work among N threads; build with -fopenmp")
     add("--profile", action="store_true", default=None, help="time each kernel through a clock that you supply")
 
 
@@ -126,7 +127,7 @@ def pipeline_options(args: argparse.Namespace) -> dict[str, Any]:
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, as keywords of `onnx_strata.compile`."""
     keys = ("target", "max_string", "max_sequence", "weights", "strict_float", "optimize", "io_in_arena", "ram_limit")
-    options = {key: getattr(args, key) for key in (*keys, "profile")}
+    options = {key: getattr(args, key) for key in (*keys, "threads", "profile")}
     options |= {"dims": dict(args.dim), "input_shapes": dict(args.input_shape), "max_extent": dict(args.max_extent)}
     options |= {"input_values": _once_each("--input-value", args.input_value), "outputs": tuple(args.outputs)}
     options |= {"state": _once_each("--state", args.state)}

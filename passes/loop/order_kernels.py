@@ -40,6 +40,8 @@ class OrderKernels(Pass):
         program, settings = loop.program_of(module), Settings.of(module)
         if any(isinstance(op, loop.BufferOp) and op.offset is not None for op in program.walk()):
             raise CompileError("order-kernels would break the buffers' places", help="run it before plan-buffers")
+        if loop.has_threads(module):
+            raise CompileError("order-kernels would move calls past barriers", help="run it before use-threads")
         overlaps = find_overlaps(module, self.overlap)
         ordering = _Ordering(module, overlaps)
         inputs, outputs = loop.port_data("input", program.inputs), loop.port_data("output", program.outputs)

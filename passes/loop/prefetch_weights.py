@@ -87,7 +87,7 @@ class _Stream:
         starts = [found[0] for op in readers if (found := self._range([op]))]
         return len(set(starts)) < len(starts) or any(
             isinstance(op, ForOp)
-            and not op.unroll
+            and not (op.unroll or op.kind == "threads")
             and index.largest(op.extent) > 1
             and all(op.var not in load.vars for load in self._loads([op]))
             for op in readers
@@ -99,7 +99,7 @@ class _Stream:
         for op in statements:
             if op.regions and self._loads([op]):
                 inner = self._readers(op.statements())
-                if isinstance(op, ForOp):
+                if isinstance(op, ForOp) and op.kind != "threads":
                     inner = [(each, (index.largest(n) if op.var in index.lift(n).vars else n)) for each, n in inner]
                     own = [] if op.unroll or op.extent == 1 else [(op, op.extent)]
                     inner = [(each, n * op.extent) for each, n in inner] or own

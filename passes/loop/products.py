@@ -129,6 +129,6 @@ def _install(kernel: KernelOp, call: loop.CallOp, new: Replacement, old: loop.We
         pairs.append((loop.Parameter(name, weight.type), weight.buffer))
     for name in filter(used.__contains__, new.scratch):
         insert_before(call, scratch := loop.BufferOp.of(f"{kernel.symbol}_{name}", new.scratch[name]))
-        pairs.append((loop.Parameter(name, scratch.type, written=True), scratch.buffer))
+        pairs.append((loop.Parameter(name, scratch.type, written=True, scratch=True), scratch.buffer))
     kernel.set_parameters(replace(p, reuses=tuple(filter(used.__contains__, p.reuses))) for p, _ in pairs)
     call.properties["fields"] = PyAttr((call.callee, tuple(buffer for _, buffer in pairs)))

@@ -166,8 +166,13 @@ class _Vectorizer:
             if expr.dtype not in _NARROW or lowest <= expr.args[0].lo <= expr.args[0].hi <= highest:
                 return value
             return ((value - lowest) & (highest - lowest)) + lowest if lowest else value & highest
-        if expr.op == "add" and expr.dtype is F32 and not self.strict and args[0].op == "load" and args[1].op == "mul":
-            return scalar.apply("fma", *args[1].args, args[0])
+        # A C compiler would choose which products to fuse, and differently from one copy of a loop to the next.
+        if expr.op in ("add", "sub") and expr.dtype is F32 and not self.strict:
+            (a, b), adds = args, expr.op == "add"
+            if b.op == "mul":
+                return scalar.apply("fma", b.args[0], b.args[1] if adds else -b.args[1], a)
+            if a.op == "mul":
+                return scalar.apply("fma", *a.args, b if adds else -b)
         return scalar.rebuild(expr, tuple(args))
 
     def _is_contiguous(self, load: Expr) -> bool:

@@ -17,6 +17,7 @@ import numpy as np
 
 from onnx_strata.c.interface import Parameter
 from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Target
 from onnx_strata.files import write_files
 
@@ -117,10 +118,11 @@ class Board:
         self,
         files: Mapping[str, bytes | bytearray],
         parameters: Sequence[Parameter],
-        target: Target,
+        settings: Settings,
         cflags: Sequence[str] = (),
         function: str = "net_run",
     ) -> None:
+        target = settings.machine
         self._target, self._parameters, count = target, parameters, len(parameters)
         self._state = [parameter for parameter in parameters if parameter.name == "state"]
         words = [(name, "<u8") for name in ("resets", "seed", "status", "instructions", "stack")]

@@ -41,7 +41,7 @@ class Session:
 
     def __init__(self, module: ModuleOp, cflags: Sequence[str] = ()) -> None:
         self._settings, self._interface = Settings.of(module), Interface.of(module)
-        target, files = self._settings.machine, print_c(module)
+        files = print_c(module)
         self._weights = []
         if self._interface.has_weights:
             self._weights = [aligned(len(file := files.pop("net_weights.bin")), self._interface.arena_alignment)]
@@ -54,13 +54,13 @@ class Session:
         self._unread = {name: blank([*map(int, own.shape)], own.dtype) for name, own in unread.items()}
         self._has_dims = self._interface.has_dims
         self._places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
-        load = Board if target.board else Library
-        self._machine = load(files, parameters, target, cflags)
+        load = Board if self._settings.machine.board else Library
+        self._machine = load(files, parameters, self._settings, cflags)
         if self._settings.profile:
             self._timed_calls = timed_calls(loop.program_of(module))
             totals = Parameter("totals", "uint64_t", 16 * len(self._timed_calls), 8, True)
             files["timed.c"] = profiling.timed_caller(self._interface)
-            self._timed = cache(lambda: load(files, [totals, *parameters], target, cflags, profiling.FUNCTION))
+            self._timed = cache(lambda: load(files, [totals, *parameters], self._settings, cflags, profiling.FUNCTION))
         self._states = [np.zeros(parameter.size, np.uint8) for parameter in parameters if parameter.name == "state"]
         self._lock = threading.Lock()
         self.reset()

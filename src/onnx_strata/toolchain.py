@@ -14,13 +14,14 @@ import cffi
 
 from onnx_strata.c.interface import Parameter
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.targets import Target, c_compiler, runs_here
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.targets import c_compiler, runs_here
 from onnx_strata.files import write_files
 
 
-def build_library(sources: Sequence[Path], library: Path, target: Target, cflags: Sequence[str] = ()) -> None:
+def build_library(sources: Sequence[Path], library: Path, settings: Settings, cflags: Sequence[str] = ()) -> None:
     """Builds a shared library from C files that stand in its folder."""
-    flags = ["-O2", *target.cflags, *shlex.split(os.environ.get("CFLAGS", "")), *cflags]
+    flags = ["-O2", *settings.cflags, *shlex.split(os.environ.get("CFLAGS", "")), *cflags]
     command = [
         *c_compiler(),
         *flags,
@@ -48,18 +49,20 @@ class Library:
         self,
         files: Mapping[str, bytes | bytearray],
         parameters: Sequence[Parameter],
-        target: Target,
+        settings: Settings,
         cflags: Sequence[str] = (),
         function: str = "net_run",
     ) -> None:
-        if not runs_here(target):
-            raise CompileError(f"this machine cannot run code for {target.name}", help="use --target=native")
+        if not runs_here(settings.machine):
+            raise CompileError(f"this machine cannot run code for {settings.target}", help="use --target=native")
         self._ffi: Any = cffi.FFI()
         self._ffi.cdef(f"int {function}({', '.join(['void *'] * len(parameters))}); void net_reset(void *, uint64_t);")
         with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
             written, library = write_files(Path(folder), files), Path(folder, "net.so")
-            build_library([file for file in written if file.suffix == ".c"], library, target, cflags)
-            self._library: Any = self._ffi.dlopen(str(library))
+            build_library([file for file in written if file.suffix == ".c"], library, settings, cflags)
+            # OpenMP's idle threads would crash if its library were unloaded under them.
+            flags = os.RTLD_NOW | (os.RTLD_NODELETE if settings.threads > 1 else 0)
+            self._library: Any = self._ffi.dlopen(str(library), flags)
         self._function = getattr(self._library, function)
         self.lend: Any = self._ffi.from_buffer
         """Makes a buffer an argument of `run`, for any number of calls."""

@@ -18,6 +18,7 @@ from xdsl.dialects.builtin import ModuleOp
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.dtypes import DType
 from onnx_strata.dialects.expr import ACCESSES, WRITES, Expr, walk
+from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.loop.memory.ranges import Range, Ranges
 
 _MOST_RUNS = 1 << 12
@@ -77,7 +78,7 @@ class Overlaps:
 
 def find_overlaps(module: ModuleOp, wanted: bool) -> Overlaps | None:
     """None keeps buffers apart. This is where all passes decide that, so that they agree."""
-    return Overlaps(module) if wanted else None
+    return Overlaps(module) if wanted and Settings.of(module).threads == 1 else None
 
 
 def _may_alias(a: DType, b: DType) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from onnx_strata.dialects import index
 from onnx_strata.dialects.dtypes import INDEX
 from onnx_strata.dialects.expr import Dim, Expr, find, walk
-from onnx_strata.dialects.targets import Target
+from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.loop.products import Product
 from onnx_strata.passes.loop.winograd.transforms import PAIRS, Filter
 from onnx_strata.passes.register_tiles import at_share, step_cycles, tiles_that_fit
@@ -69,14 +69,16 @@ def _overlapped(arithmetic: float, reading: float) -> float:
     return max(arithmetic, reading) + 0.2 * min(arithmetic, reading)
 
 
-def choose_plan(product: Product, windows: Sequence[tuple[Expr, Expr]], target: Target, resident: bool) -> Plan | None:
+def choose_plan(
+    product: Product, windows: Sequence[tuple[Expr, Expr]], settings: Settings, resident: bool
+) -> Plan | None:
     """The best plan, if it beats the direct product. With `resident`, weights stay in the cache from run to run."""
     weights, speed = _count([product.column, *product.depth]), _NEAR if resident else _FAR
-    rows = index.size(map(index.extent, product.rows))
+    target, rows = settings.machine, index.size(map(index.extent, product.rows))
     direct = [_overlapped(weights * at_share(rows, n) / target.lanes * 0.55, 4 * weights / speed) for n in _SHARES]
     taps = [int(index.extent(tap)) for _, tap in windows]
     options = [[Filter(points - n + 1, n) for points in PAIRS if points > n > 2] for n in taps]
-    plans = [p for filters in itertools.product(*options) for p in _plans(product, windows, filters, target, speed)]
+    plans = [p for filters in itertools.product(*options) for p in _plans(product, windows, filters, settings, speed)]
 
     def share(plan: Plan) -> float:
         return statistics.geometric_mean(map(operator.truediv, plan.cycles, direct))
@@ -86,8 +88,9 @@ def choose_plan(product: Product, windows: Sequence[tuple[Expr, Expr]], target: 
 
 
 def _plans(
-    product: Product, windows: Sequence[tuple[Expr, Expr]], filters: Sequence[Filter], target: Target, speed: float
+    product: Product, windows: Sequence[tuple[Expr, Expr]], filters: Sequence[Filter], settings: Settings, speed: float
 ) -> Iterator[Plan]:
+    target = settings.machine
     counts = [at_share(index.size(patch_counts(product, windows, filters)), n) for n in _SHARES]
     points, channels = math.prod(each.points for each in filters), _count(product.depth[-1:])
     vectors = math.ceil(_count([product.column]) / target.lanes)
@@ -99,7 +102,8 @@ def _plans(
         stay = size <= target.cache
         room = max((target.cache // 4 if stay else target.cache) // (4 * points * channels * height), 1)
         most = math.ceil(counts[-1] / height)
-        block = math.ceil(most / math.ceil(most / room)) * height
+        blocks = math.ceil(most / room)
+        block = math.ceil(most / blocks) * height
 
         def cycles(patches: int) -> float:
             reading = size / speed + (math.ceil(patches / block) - 1) * size / (_NEAR if stay else _FAR)
@@ -107,4 +111,6 @@ def _plans(
             products = tiles * (channels * step_cycles(height, across) + height * across)
             return _overlapped(products, reading) + patches * transforms
 
-        yield Plan(filters, height, across * target.lanes, block, [cycles(patches) for patches in counts])
+        # The cost is that of one thread, so that the filters, and with them the results, are the same for any number.
+        shared = math.ceil(blocks / settings.threads) * settings.threads if stay else blocks
+        yield Plan(filters, height, across * target.lanes, math.ceil(most / shared) * height, list(map(cycles, counts)))

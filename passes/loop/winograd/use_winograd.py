@@ -47,7 +47,7 @@ class UseWinograd(Pass):
 
         def rule(product: Product) -> Replacement | None:
             windows = find_windows(product)
-            if not windows or (plan := choose_plan(product, windows, target, resident)) is None:
+            if not windows or (plan := choose_plan(product, windows, settings, resident)) is None:
                 return None
             weights = product.evaluate(product.weight, product.depth)[0]
             return _Kernel(product, windows, plan, target.lanes).build(weights) if np.isfinite(weights).all() else None
@@ -101,17 +101,17 @@ class _Kernel:
             tiles = index.ceildiv(count, plan.height)
 
             def panel(n: Expr) -> list[Statement]:
-                body = counted("point", self.points, lambda point: self._multiply(n, point, tiles), "parallel")
-                return body + counted("patch", count, lambda t: self._gather(first, t, n * plan.width), "parallel")
+                body = counted("point", self.points, lambda point: self._multiply(n, point, tiles), "serial")
+                return body + counted("patch", count, lambda t: self._gather(first, t, n * plan.width), "serial")
 
             # The last tile is filled up with the last patch.
-            body = counted("patch", tiles * plan.height, lambda t: self._spread(first, t, count - 1), "parallel")
-            return body + counted("panel", panels, panel, "serial")
+            body = counted("patch", tiles * plan.height, lambda t: self._spread(first, t, count - 1), "serial")
+            return body + counted("panel", panels, panel, "parallel")
 
         padded = np.pad(transformed_weights(weights, self.filters), [(0, -self.columns % plan.width), (0, 0), (0, 0)])
         packed = padded.reshape(panels, plan.width, self.points, self.channels).transpose(0, 2, 3, 1)
         return Replacement(
-            counted("block", index.ceildiv(patches, plan.block), block, "serial"),
+            counted("block", index.ceildiv(patches, plan.block), block, "parallel"),
             {_WEIGHTS: np.ascontiguousarray(packed)},
             {name: TensorType.of(F32, [self.points, size]) for name, size in self.planes.items()},
         )
@@ -169,7 +169,7 @@ class _Kernel:
             ]
             return loop.nest([row, vector], [ForOp.of(lane, body, "vector")], "jam")
 
-        return counted("tile", tiles, tile, "parallel")
+        return counted("tile", tiles, tile, "serial")
 
     def _gather(self, first: Expr, slot: Expr, left: Expr) -> list[Statement]:
         product, corner = self.product, self._corner(first + slot)

@@ -39,11 +39,13 @@ class EntryWriter(StatementWriter):
             loop.WeightOp: lambda _: [],
             loop.BufferOp: self._buffer,
             loop.CallOp: self._call,
+            loop.BarrierOp: lambda _: ["STRATA_BARRIER"],
             loop.BindOp: self._bind,
             loop.CheckOp: self._check,
         }
 
-    def function(self, program: loop.ProgramOp) -> list[str]:
+    def function(self, program: loop.ProgramOp, team: bool) -> list[str]:
+        """With `team`, every thread runs the program."""
         everything = list(loop.descend(program.statements()))
         used = {name for op in everything if isinstance(op, loop.CallOp) for name in op.buffers}
         used |= {load.attr for load in find(loop.expressions_in(program.statements()), "load")}
@@ -59,15 +61,30 @@ class EntryWriter(StatementWriter):
             body.append("uint32_t start;" if self._timed else "(void)profile;")
         body += self._read_shapes()
         body += self.block([op for op in program.statements() if not self._is_port(op)])
-        body += [*self._write_shapes(), f"return {status_macro(self.prefix, Status.OK)};"]
-        return [*self._around([*indented(body), "}"]), *self._reset()]
+        ending = self._write_shapes()
+        body += ["if (STRATA_THREAD == 0) {", *indented(ending), "}"] if team and ending else ending
+        body.append(f"return {status_macro(self.prefix, Status.OK)};")
+        lines = profile.spell_helpers(self.prefix) if self._timed else []
+        if team:
+            lines += [*self._function(f"static int {self.prefix}_run_share", body), ""]
+            body = self._start_team()
+        if not self.interface.settings.profile:
+            return [*lines, *self._function(f"int {self.prefix}_run", body), *self._reset()]
+        lines += self._function(f"int {self.prefix}_run_profiled", body)
+        return [*lines, *profile.spell_rest(self.prefix, self.interface, list(self._timed)), *self._reset()]
 
-    def _around(self, body: list[str]) -> list[str]:
-        prefix, interface = self.prefix, self.interface
-        if not interface.settings.profile:
-            return wrapped_call(f"STRATA_CODE int {prefix}_run", interface.declarations(prefix), " {") + body
-        head = profile.spell_helpers(prefix) * bool(self._timed) + profile.spell_head(prefix, interface)
-        return head + body + profile.spell_rest(prefix, interface, list(self._timed))
+    def _function(self, head: str, body: Sequence[str]) -> list[str]:
+        first = [f"{self.prefix}_profile *profile"] * self.interface.settings.profile
+        parameters = [*first, *self.interface.declarations(self.prefix)]
+        return [*wrapped_call(f"STRATA_CODE {head}", parameters, " {"), *indented(body), "}"]
+
+    def _start_team(self) -> list[str]:
+        """All threads come to the same status."""
+        arguments = ["STRATA_THREAD == 0 ? profile : NULL"] * self.interface.settings.profile
+        arguments += [parameter.name for parameter in self.interface.parameters()]
+        call = wrapped_call(f"const int own = {self.prefix}_run_share", arguments, ";")
+        region = ["{", *indented([*call, "if (STRATA_THREAD == 0) status = own;"]), "}"]
+        return ["int status = 0;", f"STRATA_TEAM({self.interface.settings.threads})", *region, "return status;"]
 
     def _is_port(self, op: loop.Statement) -> bool:
         return isinstance(op, loop.BufferOp) and op.buffer in self.interface.offsets

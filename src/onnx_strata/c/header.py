@@ -65,7 +65,7 @@ def _provenance(module: ModuleOp, weights: str) -> list[str]:
             )
         )
     rows.append(("options", " ".join(flag for key, value in options.items() for flag in _flags(key, value))))
-    rows.append(("build", " ".join(["cc -O2", *settings.machine.cflags, "-c, and link with -lm"])))
+    rows.append(("build", " ".join(["cc -O2", *settings.cflags, "-c, and link with -lm"])))
     return [f"  {label:<9} {text}" for label, text in rows if text]
 
 

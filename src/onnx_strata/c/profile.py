@@ -18,11 +18,6 @@ def timed_calls(program: loop.ProgramOp) -> list[loop.CallOp]:
     return [op for op in loop.descend(program.statements()) if isinstance(op, loop.CallOp)]
 
 
-def _head(prefix: str, interface: Interface, before: str, after: str) -> list[str]:
-    parameters = [f"{prefix}_profile *profile", *interface.declarations(prefix)]
-    return wrapped_call(f"{before}int {prefix}_run_profiled", parameters, after)
-
-
 def spell_declarations(prefix: str, interface: Interface, count: int) -> list[str]:
     macro = f"{prefix.upper()}_PROFILE_COUNT"
     size = macro if count else "1"
@@ -35,16 +30,14 @@ def spell_declarations(prefix: str, interface: Interface, count: int) -> list[st
         f"}} {prefix}_profile;",
         "",
         *comment([f"As {prefix}_run, and adds each kernel's ticks and runs to the profile, unless that is null."]),
-        *_head(prefix, interface, "", ";"),
+        *wrapped_call(
+            f"int {prefix}_run_profiled", [f"{prefix}_profile *profile", *interface.declarations(prefix)], ";"
+        ),
         "",
         "/* An entry's kernel, and the ONNX nodes that it computes there. Null if there is no such entry. */",
         f"const char *{prefix}_profile_kernel(int entry);",
         f"const char *{prefix}_profile_nodes(int entry);",
     ]
-
-
-def spell_head(prefix: str, interface: Interface) -> list[str]:
-    return _head(prefix, interface, "STRATA_CODE ", " {")
 
 
 def spell_timing(call: Sequence[str], entry: int) -> list[str]:

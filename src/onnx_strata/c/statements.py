@@ -53,7 +53,7 @@ class StatementWriter:
     @staticmethod
     def _is_scope(op: loop.Statement) -> bool:
         """Whether it is a loop of one trip that does not use its counter."""
-        once = isinstance(op, loop.ForOp) and op.extent == 1
+        once = isinstance(op, loop.ForOp) and op.extent == 1 and op.kind != "threads"
         return once and all(op.expressions()[0] not in expr.vars for expr in loop.expressions_in(op.statements()))
 
     def _for(self, op: loop.ForOp) -> list[str]:
@@ -61,7 +61,8 @@ class StatementWriter:
             return ["{", *indented(self.block(op.statements())), "}"]
         extent, i = index.lift(op.extent), op.var.attr
         spelt = self.spell([extent])
-        head = f"{'STRATA_UNROLL ' * op.unroll}for (ptrdiff_t {i} = 0; {i} < {spelt(extent, 4)}; {i}++) {{"
+        first, step = ("STRATA_THREAD", " += STRATA_THREADS") if op.kind == "threads" else ("0", "++")
+        head = f"{'STRATA_UNROLL ' * op.unroll}for (ptrdiff_t {i} = {first}; {i} < {spelt(extent, 4)}; {i}{step}) {{"
         return [*spelt.lines, head, *indented(self.block(op.statements())), "}"]
 
     def _if(self, op: loop.IfOp) -> list[str]:

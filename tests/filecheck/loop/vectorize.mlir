@@ -5,4 +5,4 @@ loop.kernel @k (in x: f32[10], in s: f32[1], out y: f32[5]) {
 }
 // CHECK:      loop.for l < 5 {
 // CHECK-NEXT:   loop.store lanes1[l] = x[l * 2]
-// CHECK:      y[0 : 5 of 8] = exp(x[0 : 5 of 8]) * f32x8(s[0]) - lanes1[0 : 5 of 8]
+// CHECK:      y[0 : 5 of 8] = fma(exp(x[0 : 5 of 8]), f32x8(s[0]), neg(lanes1[0 : 5 of 8]))

@@ -1,0 +1,83 @@
+"""Gives each thread its share of the steps of a kernel's parallel loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnx_strata.dialects import index, loop
+from onnx_strata.dialects.dtypes import INDEX
+from onnx_strata.dialects.expr import ACCESSES, WRITES, Expr, walk
+from onnx_strata.dialects.loop import ForOp, IfOp, KernelOp, Statement
+from onnx_strata.passes.register_tiles import at_share
+
+_PER_CYCLE = 8
+"""Nodes of expressions. A multiply-add with its operands has five."""
+_USUAL = 1 / 4
+"""The share of their bounds that run-time extents are taken at."""
+
+
+def cycles(statements: Sequence[Statement]) -> float:
+    """Roughly how long they take."""
+    total = 0.0
+    for op in statements:
+        own = sum(expr.dtype is not INDEX for expr in walk(op.expressions())) / _PER_CYCLE
+        inner = max((cycles(op.statements(n)) for n in range(len(op.regions))), default=0)
+        total += own + inner * (max(at_share(op.extent, _USUAL), 1) if isinstance(op, ForOp) else 1)
+    return total
+
+
+class Split(NamedTuple):
+    statements: list[Statement]
+    cycles: float
+    """Of the thread with the most to do."""
+
+
+class Splitter:
+    """What only writes locals and scratch buffers is done by every thread that comes to it."""
+
+    def __init__(self, kernel: KernelOp, thread: Expr) -> None:
+        self.thread, self.count = thread, int(index.extent(thread))
+        self.results = {p.name for p in kernel.parameters if p.written and not p.scratch}
+        accesses = [e for e in walk(loop.expressions_in(kernel.statements())) if e.op in ACCESSES]
+        self.rereads = any(e.attr in self.results and e.op not in WRITES for e in accesses)
+        self._turn = 0
+
+    def _writes(self, op: Statement) -> bool:
+        return any(isinstance(each, loop.StoreOp) and each.write.attr in self.results for each in loop.descend([op]))
+
+    def block(self, statements: Sequence[Statement]) -> Split | None:
+        """None if some write is in no parallel loop, or if a statement may read what another wrote."""
+        writing = [self._writes(op) for op in statements]
+        if self.rereads and sum(writing) > 1:
+            return None
+        parts = [self._one(op) if w else Split(loop.copied([op]), cycles([op])) for op, w in zip(statements, writing)]
+        found = [part for part in parts if part is not None]
+        if len(found) < len(parts):
+            return None
+        return Split([op for part in found for op in part.statements], sum(part.cycles for part in found))
+
+    def _one(self, op: Statement) -> Split | None:
+        if isinstance(op, ForOp) and op.kind == "parallel":
+            return self._loop(op)
+        if not isinstance(op, IfOp) or op.condition.reads:
+            return None
+        branches = [part for n in range(len(op.regions)) if (part := self.block(op.statements(n))) is not None]
+        if len(branches) < len(op.regions):
+            return None
+        return Split([IfOp.of(op.condition, *(b.statements for b in branches))], max(b.cycles for b in branches))
+
+    def _loop(self, op: ForOp) -> Split:
+        """Its own steps are shared out, unless sharing those inside it balances clearly better."""
+        steps, body = max(at_share(op.extent, _USUAL), 1), op.statements()
+        longest = math.ceil(steps / self.count) * cycles(body)
+        uneven = math.ceil(steps / self.count) * self.count > 1.1 * steps
+        if uneven and (inside := self.block(body)) is not None and 1.05 * steps * inside.cycles < longest:
+            return Split([ForOp.of(op.var, inside.statements, op.kind)], steps * inside.cycles)
+        # Loops of a few steps take turns at which thread gets the odd one.
+        self._turn += uneven
+        share = (self.thread + self._turn * (steps < self.count)) % self.count
+        first, end = (index.lift(op.extent) * n // self.count for n in (share, share + 1))
+        counter = index.var(op.var.attr, end - first)
+        return Split([ForOp.of(counter, loop.copied(body, {op.var: first + counter}), op.kind)], longest)

@@ -1,0 +1,29 @@
+/* The team of threads that runs a model. Without OpenMP, one thread does every share. */
+
+#define STRATA_PRAGMA(text) _Pragma(#text)
+
+#ifdef _OPENMP
+#define STRATA_TEAM(count) STRATA_PRAGMA(omp parallel num_threads(count))
+#else
+#define STRATA_TEAM(count)
+#endif
+
+#ifdef _OPENMP
+#define STRATA_BARRIER _Pragma("omp barrier")
+#else
+#define STRATA_BARRIER
+#endif
+
+#ifdef _OPENMP
+#include <omp.h>
+#define STRATA_THREAD omp_get_thread_num()
+#else
+#define STRATA_THREAD 0
+#endif
+
+/* The team may be smaller than was asked for. */
+#ifdef _OPENMP
+#define STRATA_THREADS omp_get_num_threads()
+#else
+#define STRATA_THREADS 1
+#endif

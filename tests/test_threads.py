@@ -1,0 +1,84 @@
+"""`--threads`: the same bits from any number of threads, and from none."""
+
+import numpy as np
+import pytest
+
+import onnx_strata
+from onnx_strata import CompileError, RunError
+from onnx_strata.dialects import loop
+from support import ISO_C99, assert_same, load, parse, random_inputs, run_onnx_runtime
+
+EVERYWHERE = {"disable_pass": "use-threads", "insert_pass_before": {"plan-buffers": "use-threads{cycles=0}"}}
+"""Shares even the smallest kernels."""
+
+LAYERS = parse(
+    """(float[n, 3, 21, 19] x) => (float y, float s) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, first)
+        b = Conv<pads = [1, 1, 1, 1]>(a, dense)
+        r = Add(a, b)
+        d = Conv<group = 40, strides = [2, 2], pads = [1, 1, 1, 1]>(r, depthwise)
+        c = CumSum(d, axis)
+        p = MaxPool<kernel_shape = [2, 2]>(c)
+        y = MatMul(p, last)
+        s = Softmax(y)
+    }""",
+    first=(40, 3, 3, 3),
+    dense=(40, 40, 3, 3),
+    depthwise=(40, 1, 3, 3),
+    axis=np.int64(1),
+    last=np.linspace(-1e-3, 1e-3, 9 * 70, dtype=np.float32).reshape(9, 70),
+)
+
+
+@pytest.mark.parametrize("batch", [2, (1, 3)])
+@pytest.mark.parametrize("target", ["generic", "native"])
+def test_the_same_bits_from_any_number(target, batch):
+    feeds = random_inputs(LAYERS, n=2)
+    alone = load(LAYERS, target, dims={"n": batch}).run(None, feeds)
+    assert_same(alone, run_onnx_runtime(LAYERS, feeds))
+    for threads in (2, 5):
+        assert_same(load(LAYERS, target, dims={"n": batch}, threads=threads, **EVERYWHERE).run(None, feeds), alone, 0)
+
+
+def test_it_is_iso_c_without_openmp():
+    program, feeds = onnx_strata.compile(LAYERS, threads=3, **EVERYWHERE), random_inputs(LAYERS, n=1)
+    assert loop.has_threads(program.module)
+    assert_same(program.load([*ISO_C99, "-fno-openmp"]).run(None, feeds), run_onnx_runtime(LAYERS, feeds))
+
+
+def test_control_flow_extents_from_data_and_errors():
+    model = parse(
+        """(float[50, 50] x, int64 trips, int64[3] rows) => (float y) {
+            last = Loop(trips, , x) <body = body (int64 i, bool c, float[50, 50] h) => (bool on, float[50, 50] next) {
+                product = MatMul(h, w)
+                next = Tanh(product)
+                total = ReduceMax<keepdims = 0>(next)
+                on = Greater(total, zero)
+            }>
+            picked = Gather(last, rows)
+            positive = Greater(picked, zero)
+            places = NonZero(positive)
+            y = Cast<to = 1>(places)
+        }""",
+        w=np.roll(np.eye(50, dtype=np.float32), 1, 0),
+        zero=np.float32(0),
+    )
+    session = load(model, "native", threads=3, profile=True, **EVERYWHERE)
+    feeds = random_inputs(model) | {"trips": np.array(30)}
+    assert_same(session.run(None, feeds), run_onnx_runtime(model, feeds))
+    assert max(timing.runs for timing in session.profile(feeds)) == 30
+    with pytest.raises(RunError, match="index"):
+        session.run(None, feeds | {"rows": np.array([0, 50, 1])})
+
+
+def test_a_small_model_starts_no_threads():
+    model = parse("(float[4, 4] x) => (float y) { y = MatMul(x, w) }", w=(4, 4))
+    assert not loop.has_threads(onnx_strata.compile(model, threads=4).module)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"threads": 0}, "from 1 to"), ({"threads": 2, "target": "cortex-m4"}, "one core")]
+)
+def test_refusals(options, message):
+    with pytest.raises(CompileError, match=message):
+        onnx_strata.compile(LAYERS, **options)

@@ -307,3 +307,19 @@ def test_layers_that_share_their_weights_share_the_packed_form():
     model = parse(graph, w=np.random.default_rng(0).integers(-64, 64, (64, 64), np.int8))
     assert onnx_strata.compile(model).summary.weight_bytes < 1.5 * 64 * 64
     assert_matches(model)
+
+
+@pytest.mark.parametrize(
+    "product",
+    ["MatMulInteger(x, matrix, zero)", "ConvInteger<pads = [1, 1]>(x, filters, zero)"],
+    ids=["matrix", "conv"],
+)
+def test_any_number_of_rows_at_run_time(product):
+    rng, shape = np.random.default_rng(0), "n, 40" if "matrix" in product else "1, 8, n"
+    weights = {"matrix": rng.integers(0, 99, (40, 70), np.uint8), "filters": rng.integers(0, 99, (70, 8, 3), np.uint8)}
+    model = parse(f"(uint8[{shape}] x, uint8 zero) => (int32 y) {{ y = {product} }}", **weights)
+    session = load(model, "native", dims={"n": (1, 27)})
+    for n in range(1, 28):
+        size = (n, 40) if "matrix" in product else (1, 8, n)
+        feeds = {"x": rng.integers(0, 256, size, np.uint8), "zero": np.array(9, np.uint8)}
+        np.testing.assert_array_equal(session.run(None, feeds)[0], run_onnx_runtime(model, feeds)[0])

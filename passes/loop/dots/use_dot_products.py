@@ -65,6 +65,7 @@ class _Tiling:
         self.product, self.dot, self.settings = product, dot, settings
         self.rows, self.columns = index.size(map(index.extent, product.rows)), weights.shape[1]
         self.height, self.width = dot_tile(dot, self.rows, self.columns)
+        self._fills_up = isinstance(to_dim(self.rows % self.height), Expr) and dot.lanes > 1 and self.height > 2
         self.padded = int(index.ceildiv(self.columns, dot.lanes)) * dot.lanes
         self.group = index.flatten(product.groups, [index.extent(axis) for axis in product.groups])
         self.patch = Patch(product, dot, form, self.height, settings)
@@ -99,13 +100,19 @@ class _Tiling:
         return [op.mapped(lambda exprs: rewrite(exprs, given={old: new})) for op in product.epilogue]
 
     def _place(self, row: Expr) -> dict[Expr, Expr]:
+        """The axes of a row. A strip that is not full repeats its last."""
+        row = scalar.apply("min", row, self.rows - 1) if self._fills_up else row
         return dict(zip(self.product.rows, index.unflatten(row, [index.extent(axis) for axis in self.product.rows])))
 
     def statements(self) -> list[Statement]:
         whole, rest = to_dim(self.rows // self.height), to_dim(self.rows % self.height)
-        body = counted("row", whole, lambda n: self._strip(n * self.height, self.height), "serial")
-        count, height = (min(rest, 1), rest) if isinstance(rest, int) else (rest, 1)
-        body += counted("row", count, lambda n: self._strip(whole * self.height + n, height), "serial")
+        strips, (count, height) = whole, (min(rest, 1), rest) if isinstance(rest, int) else (rest, 1)
+        if self._fills_up:
+            # Each strip streams all the weights, so two rows that are left over cost less in one that is not full.
+            strips = (self.rows + self.height - 2) // self.height
+            count = scalar.apply("min", scalar.apply("max", self.rows - strips * self.height, 0), 1)
+        body = counted("row", strips, lambda n: self._strip(n * self.height, self.height), "serial")
+        body += counted("row", count, lambda n: self._strip(strips * self.height + n, height), "serial")
         return ([] if self.patch.in_place else self.patch.prepare()) + loop.nest(self.product.groups, body, "serial")
 
     def _strip(self, top: Expr, height: int) -> list[Statement]:
@@ -172,7 +179,12 @@ class _Tiling:
             lane = index.var("l", scalar.apply("min", width - n * lanes, lanes))
             return element(r, n) if lanes == 1 else [ForOp.of(lane, element(r, n * lanes + lane), "vector")]
 
-        return over("v", int(index.ceildiv(width, lanes)), lambda n: over("u", height, lambda r: vector(r, n)))
+        def rows(n: Expr) -> list[Statement]:
+            if self._fills_up and height > 1:
+                return counted("u", scalar.apply("min", self.rows - top, height), lambda r: vector(r, n), "serial")
+            return over("u", height, lambda r: vector(r, n))
+
+        return over("v", int(index.ceildiv(width, lanes)), rows)
 
 
 def _unrolled_over(name: str, count: int, body: Callable[[Expr], Sequence[Statement]]) -> list[Statement]:

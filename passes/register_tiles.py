@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from onnx_strata.dialects.targets import Dot, Target
 
 _LATENCY = 4
 """Cycles from one multiply-add to the next on the same register; two start per cycle, and two loads."""
+_PER_WEIGHT = 1.8
+"""Cycles for a vector to come from the second-level cache."""
 _PER_COPY = 0.01
 """The share of time that is worth giving up for one less shape of tile, which is code to build and to fetch."""
 _FAR_ROWS = 0.15
@@ -64,7 +67,8 @@ def _likely(rows: Dim) -> list[int]:
     most, factor = int(min(index.largest(rows), 1 << 16)), _factor(rows)
     if isinstance(rows, int):
         return [most]
-    return [max(round(most / factor * 0.83**n), 1) * factor for n in range(12)]
+    least = min(max(rows.lo, factor), most)
+    return sorted({max(round(most / factor * 0.83**n) * factor, least) for n in range(12)}, reverse=True)
 
 
 class ProductTile(NamedTuple):
@@ -98,8 +102,15 @@ def _cycles(target: Target, rows: Dim, count: int, height: int, vectors: int) ->
     """Per row and step of the reduction, for `count` vectors of columns."""
     heights = [height, *([] if isinstance(rows, int) else smaller_heights(height, rows))]
     cuts, panels = [(total, _pieces(total, *heights)) for total in _likely(rows)], _pieces(count, vectors)
-    time = sum(m * n * step_cycles(r, v) / max(total, 1) for total, cut in cuts for r, m in cut for v, n in panels)
-    return time / len(cuts) * (1 + _PER_COPY * len(cuts[0][1]) * len(panels) * bool(target.cache))
+    nearest = _PER_WEIGHT if target.cache else 0
+
+    def step(r: int, v: int) -> float:
+        return max(step_cycles(r, v), nearest * v)
+
+    time = statistics.geometric_mean(
+        sum(m * n * step(r, v) for r, m in cut for v, n in panels) / max(total, 1) or 1 for total, cut in cuts
+    )
+    return time * (1 + _PER_COPY * len(cuts[0][1]) * len(panels) * bool(target.cache))
 
 
 def stencil_tile(target: Target, rows: float, columns: float) -> tuple[int, int]:

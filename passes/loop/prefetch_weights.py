@@ -30,7 +30,7 @@ _MOST_LINES = 8
 class PrefetchWeights(Pass):
     """Fetches the next panel of weights, a little at each step, while the tiles of a product reuse the present one.
 
-    After a kernel's last panel come the next kernel's weights. Weights that all stay in the cache are left alone.
+    After a kernel's last panel come the next kernel's weights. Weights that about fit the cache are left alone.
     """
 
     name = "prefetch-weights"
@@ -39,7 +39,7 @@ class PrefetchWeights(Pass):
     def run(self, module: ModuleOp) -> None:
         cache, statements = Settings.of(module).machine.cache, list(loop.descend(loop.program_of(module).statements()))
         sizes = {op.buffer: op.constant.array.nbytes for op in statements if isinstance(op, loop.WeightOp)}
-        if not 0 < cache < sum(sizes.values()):
+        if not cache or sum(sizes.values()) <= 2 * cache:
             return
         given = {op.callee: op.buffers for op in statements if isinstance(op, loop.CallOp)}
         for kernel in loop.kernels_of(module):
@@ -113,7 +113,8 @@ class _Stream:
         steps = index.lift(sum(steps for _, steps in readers))
         # Extents are mostly well below their bounds, which leaves fewer steps to share the work.
         least, lines = (math.ceil(size / max(at_share(steps, share), 1) / self.line) for share in (1, 1 / 4))
-        if not readers or least > _MOST_LINES:
+        step = self._range(readers[0][0].statements()) if readers else None
+        if step is None or least > _MOST_LINES or at_share(steps, 1) * int(step[1] - step[0]) < 2 * size:
             return
         lines = min(lines, least + 2)
         names = [f"{self.name}_ahead", f"{self.name}_pace"]

@@ -16,6 +16,7 @@ from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import constant_of, graph_of, name_of, nodes_of
 from onnx_strata.dialects.dtypes import BOOL, INDEX
 from onnx_strata.dialects.expr import Expr, find, substitute, walk
+from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import tensor_type
 from onnx_strata.passes.base import Pass, blocks_of, erase_dead, insert_before
@@ -42,7 +43,7 @@ class FuseElementwise(Pass):
     def run(self, module: ModuleOp) -> None:
         erase_dead(module)
         for block in blocks_of(graph_of(module)):
-            _Fusion(block).run()
+            _Fusion(block, spacious=bool(Settings.of(module).machine.cache)).run()
         erase_dead(module)
 
 
@@ -126,9 +127,16 @@ def _work(body: Expr) -> int:
     return sum(map(counts, walk([body])))
 
 
+def _folds(view: Expr) -> bool:
+    """Whether it turns back or stops at an edge, as reflected padding does. That is too much for an innermost loop."""
+    indices = [position for load in find([view], "load") for position in scalar.subscripts(load)]
+    return any(e.op in ("min", "max") and any(v.op == "var" for v in e.vars) for e in walk(indices))
+
+
 class _Fusion:
-    def __init__(self, block: Block) -> None:
-        self.block = block
+    def __init__(self, block: Block, spacious: bool) -> None:
+        """With `spacious`, memory is cheaper than time."""
+        self.block, self.spacious = block, spacious
         self.ops = list(block.ops)
         self.position = {inner: n for n, op in enumerate(self.ops) for inner in op.walk()}
         self.writes = {op: op.writes for op in self.ops if isinstance(op, ComputeOp)}
@@ -194,7 +202,8 @@ class _Fusion:
         roomy = [group for group in readers if self._has_room(group, op)]
         work = _work(write.args[0])
         if not work or (work == 1 and not op.reductions and any(map(views_cache, op.operands))):
-            takers = roomy
+            folded = self.spacious and _folds(write)
+            takers = [group for group in roomy if not (folded and group.reduces and group.repeats(value))]
         elif len(readers) == 1 and not others:
             takers = [group for group in roomy if self._suits(group, op)]
         elif not others and work <= 2 and self._rereads(op) and all(self._suits(g, op) for g in readers):

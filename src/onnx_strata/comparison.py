@@ -25,13 +25,19 @@ from onnx_strata.samples import first_accepted, first_run, sizes_to_try
 from onnx_strata.toolchain import build_library
 
 
-def interleaved(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    """The median time of each call. They take turns in short bursts, whose first run only warms the caches."""
+def interleaved(calls: Sequence[Callable[[], object]], seconds: float, settle: float = 0) -> list[float]:
+    """The median time of each call. They take turns in short bursts, whose first run only warms the caches.
+
+    With `settle`, so do all runs in that many seconds, in which the others' threads stop waiting for work.
+    """
     times: list[list[float]] = [[] for _ in calls]
     end = time.perf_counter() + seconds
     while time.perf_counter() < end or len(times[0]) < 15:
         for call, own in zip(calls, times):
+            start = time.perf_counter()
             call()
+            while time.perf_counter() < start + settle:
+                call()
             for _ in range(5):
                 start = time.perf_counter()
                 call()

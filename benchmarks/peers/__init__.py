@@ -1,0 +1,1 @@
+"""The generated C beside ONNX Runtime and OpenVINO."""

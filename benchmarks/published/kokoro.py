@@ -4,8 +4,8 @@ A value near a tie rounds either way, the layers after it spread that, and soon 
 programs give different waveforms, and the comparison has two parts:
 
 - By stage. In a copy of the model, each stage starts from ONNX Runtime's values, so no difference can spread.
-- As a whole, by length and mean spectrum. The yardstick is ONNX Runtime against itself, with each quantiser's input
-  moved by a few units in the last place.
+- As a whole, by length and mean spectrum, over several inputs. The yardstick is ONNX Runtime against itself, with each
+  quantiser's input moved by a few units in the last place.
 """
 
 from functools import partial
@@ -23,13 +23,15 @@ from benchmarks.published.case import Case
 _PHONEMES = [0, 50, 157, 43, 135, 16, 53, 135, 46, 16, 43, 102, 16, 56, 156, 57, 135, 6, 16, 102, 62, 61, 4, 0]
 _FLAGS = "--max-extent 512 --dim sequence_length="
 _BOUNDED = f"{_FLAGS}1..64"
+_BINS, _SAMPLES = 11, 12
 _QUANTISER, _LSTM = "DynamicQuantizeLinear", "DynamicQuantizeLSTM"
 
 
-def feeds():
-    """The voices are files of their own, so the style is drawn."""
-    style = np.random.default_rng(0).normal(0, 0.15, (1, 256)).astype(np.float32)
-    return {"input_ids": np.array([_PHONEMES]), "style": style, "speed": np.float32([1])}
+def feeds(seed=0):
+    """The voices are files of their own, so the style is drawn. Each seed starts the phonemes at another place."""
+    style = np.random.default_rng(seed).normal(0, 0.15, (1, 256)).astype(np.float32)
+    ids = np.pad(np.roll(_PHONEMES[1:-1], seed), 1)
+    return {"input_ids": ids[None], "style": style, "speed": np.float32([1])}
 
 
 def cuts(graph):
@@ -100,6 +102,21 @@ def nudged(model, units):
     return copy
 
 
+def with_real_ends(model):
+    """A copy whose STFT has no imaginary part in its first and last bin, as is exact for a real signal.
+
+    ONNX Runtime leaves rounding noise there, whose sign the model turns into an angle of pi or -pi.
+    """
+    copy = with_outputs(model, ())
+    ((place, node),) = ((n, node) for n, node in enumerate(copy.graph.node) if node.op_type == "STFT")
+    mask = np.ones((_BINS, 2), np.float32)
+    mask[[0, -1], 1] = 0
+    copy.graph.initializer.append(numpy_helper.from_array(mask, "real_ends"))
+    name, node.output[0] = node.output[0], "noisy_ends"
+    copy.graph.node.insert(place + 1, helper.make_node("Mul", ["noisy_ends", "real_ends"], [name]))
+    return copy
+
+
 def mean_spectrum(waveform):
     """In decibels, over windows of 256 samples."""
     frames = np.lib.stride_tricks.sliding_window_view(waveform.ravel(), 256)[::128]
@@ -107,23 +124,28 @@ def mean_spectrum(waveform):
 
 
 def distance(actual, expected):
-    """The share by which the lengths differ, and the root mean square between the mean spectra."""
+    """The share by which it is longer, and the root mean square between the mean spectra."""
     decibels = mean_spectrum(actual) - mean_spectrum(expected)
-    return abs(actual.size / expected.size - 1), np.sqrt(np.mean(decibels**2))
+    return actual.size / expected.size - 1, np.sqrt(np.mean(decibels**2))
+
+
+def whole_errors(model, ours):
+    """For our program and for the yardstick, `distance` on each sample."""
+    exact = with_real_ends(model)
+    sessions = [runtime_session(exact, optimise=False), ours, runtime_session(nudged(exact, 3), optimise=False)]
+    expected, *others = ([session.run(None, feeds(seed))[0] for seed in range(_SAMPLES)] for session in sessions)
+    return [np.array(list(map(distance, actual, expected))) for actual in others]
 
 
 def error(file, ours, reference):
     model, worst = onnx.load(file), {}
     for kind, _, found in stage_errors(model):
         worst[kind] = np.maximum(worst.get(kind, 0), found)
-    (expected,), (actual,) = reference.run(None, feeds()), ours.run(None, feeds())
-    others = (runtime_session(nudged(model, units), optimise=False).run(None, feeds())[0] for units in range(1, 7))
-    length, spectrum = distance(actual, expected)
-    own_length, own_spectrum = np.max([distance(other, expected) for other in others], 0)
+    (length, spectrum), (own_length, own_spectrum) = (np.abs(each).mean(0) for each in whole_errors(model, ours))
     return (
         f"by stage: floats {worst['floats']:.0e}, quantisers {worst['steps']:.0f} steps, LSTMs {worst['LSTM']:.0e}; "
         f"whole: length {length:.1%} and spectrum {spectrum:.1f} dB, "
-        f"where rounding moves ONNX Runtime's by up to {own_length:.1%} and {own_spectrum:.1f} dB"
+        f"where rounding moves ONNX Runtime's by {own_length:.1%} and {own_spectrum:.1f} dB"
     )
 
 

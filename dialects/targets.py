@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from onnx_strata.dialects.diagnostics import CompileError, suggest
@@ -59,29 +59,48 @@ _AVX2 = ("__AVX2__", "__FMA__")
 _AVX512 = ("__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__")
 _ARM = ("-mthumb", "-mfloat-abi=hard")
 
+_X86_V4 = Target(
+    "x86-64-v4",
+    lanes=16,
+    registers=32,
+    cache=1 << 20,
+    cflags=("-march=x86-64-v4",),
+    headers=("avx512.h", "x86.h"),
+    macros=_AVX2 + _AVX512,
+    dots=(Dot(I16, I16, depth=2, lanes=16, sums=24, tile=(12, 4)),),
+)
+_X86_V3 = Target(
+    "x86-64-v3",
+    lanes=8,
+    registers=16,
+    cache=1 << 19,
+    cflags=("-march=x86-64-v3",),
+    headers=("avx2.h", "x86.h"),
+    macros=_AVX2,
+    dots=(Dot(I16, I16, depth=2, lanes=8, sums=12, tile=(8, 2)),),
+)
+
+
+def _with_vnni(base: Target, flag: str, macro: str, header: str) -> Target:
+    """The same processor with a dot product of bytes, and with that of 16-bit pairs as one instruction."""
+    (pairs,) = base.dots
+    return replace(
+        base,
+        name=f"{base.name}-vnni",
+        cflags=(*base.cflags, flag),
+        headers=(header, *base.headers),
+        macros=(*base.macros, macro),
+        dots=(replace(pairs, activations=U8, weights=I8, depth=4), pairs),
+    )
+
+
 TARGETS = {
     target.name: target
     for target in (
-        Target(
-            "x86-64-v4",
-            lanes=16,
-            registers=32,
-            cache=1 << 20,
-            cflags=("-march=x86-64-v4",),
-            headers=("avx512.h", "x86.h"),
-            macros=_AVX2 + _AVX512,
-            dots=(Dot(I16, I16, depth=2, lanes=16, sums=24, tile=(12, 4)),),
-        ),
-        Target(
-            "x86-64-v3",
-            lanes=8,
-            registers=16,
-            cache=1 << 19,
-            cflags=("-march=x86-64-v3",),
-            headers=("avx2.h", "x86.h"),
-            macros=_AVX2,
-            dots=(Dot(I16, I16, depth=2, lanes=8, sums=12, tile=(8, 2)),),
-        ),
+        _with_vnni(_X86_V4, "-mavx512vnni", "__AVX512VNNI__", "avx512_vnni.h"),
+        _X86_V4,
+        _with_vnni(_X86_V3, "-mavxvnni", "__AVXVNNI__", "avx_vnni.h"),
+        _X86_V3,
         Target(
             "generic",
             dots=tuple(Dot(each, I8, depth=1, lanes=1, sums=4, tile=(2, 2)) for each in (I8, U8, I16)),

@@ -21,12 +21,27 @@ STRATA_INLINE strata_f32v strata_floor_f32v(strata_f32v x) { __asm__(STRATA_ROUN
 
 STRATA_INLINE strata_f32v strata_ceil_f32v(strata_f32v x) { __asm__(STRATA_ROUND " $10, %0, %0" : "+v"(x)); return x; }
 
+/* Adds to each lane the products of its two int16 in a with those in b. */
+STRATA_INLINE strata_i32v strata_add_pairs(strata_i32v sums, strata_i32v a, strata_i32v b) {
+    strata_i32v products;
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+    return sums;
+}
+
+/* Four bytes in every lane. */
+STRATA_INLINE strata_i32v strata_splat_bytes(const void *p) {
+    int32_t bytes;
+    memcpy(&bytes, p, sizeof bytes);
+    return strata_splat_i32v(bytes);
+}
+
 /* Adds x[0] w[2 l] + x[1] w[2 l + 1] to each lane l. */
 STRATA_INLINE strata_i32v strata_dot_i16_i16(strata_i32v sums, const int16_t *x, const int16_t *w) {
-    int32_t pair;
-    strata_i32v products;
-    memcpy(&pair, x, sizeof pair);
-    const strata_i32v weights = strata_load_i32v((const int32_t *)(const void *)w, STRATA_LANES);
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(strata_splat_i32v(pair)), "v"(weights));
+    return strata_add_pairs(sums, strata_splat_bytes(x), strata_load_i32v((const int32_t *)(const void *)w, STRATA_LANES));
+}
+
+/* Adds x[0] w[4 l] + ... + x[3] w[4 l + 3] to each lane l. */
+STRATA_INLINE strata_i32v strata_dot_u8_i8(strata_i32v sums, const uint8_t *x, const int8_t *w) {
+    STRATA_VNNI("vpdpbusd", sums, strata_splat_bytes(x), strata_load_i32v((const int32_t *)(const void *)w, STRATA_LANES));
     return sums;
 }

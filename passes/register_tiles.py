@@ -36,7 +36,8 @@ def tiles_that_fit(target: Target, rows: int, widths: Sequence[int]) -> list[tup
 
 
 def at_share(extent: Dim, share: float) -> int:
-    """The extent where each symbol is that share of its bound, and each counter is 0."""
+    """The extent where the product of its symbols is that share of its bound, and each counter is 0."""
+    share **= 1 / max(len(index.symbols([extent])), 1)
     values = {v: max(v.lo, math.ceil(v.hi * share)) * (v.op == "symbol") for v in index.lift(extent).vars}
     return index.largest(substitute([index.lift(extent)], {v: index.lift(n) for v, n in values.items()})[0])
 

@@ -49,14 +49,20 @@ class Target:
     """What the C compiler predefines on a host that can run it."""
     dots: tuple[Dot, ...] = ()
     """Its integer dot products, the fastest first. A depth of 1 stands for plain C."""
+    by_element: bool = False
+    """Whether a multiply-add takes an operand from one lane of a register, which each row then has to load."""
     portable: bool = False
     """Whether the processor is unknown, so that loops are shaped for the C compiler to vectorise, and not unrolled."""
     board: str = ""
     """QEMU's machine, for a target that no host runs."""
+    emulated: bool = False
+    """Whether a host that cannot run it does so in QEMU, as a program for AArch64 Linux."""
 
 
 _AVX2 = ("__AVX2__", "__FMA__")
 _AVX512 = ("__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__")
+_NEON = ("__AARCH64EL__", "__ARM_NEON")
+_NEON_HALFWORDS = Dot(I16, I16, depth=2, lanes=4, sums=20, tile=(10, 2))
 _ARM = ("-mthumb", "-mfloat-abi=hard")
 
 _X86_V4 = Target(
@@ -102,6 +108,29 @@ TARGETS = {
         _with_vnni(_X86_V3, "-mavxvnni", "__AVXVNNI__", "avx_vnni.h"),
         _X86_V3,
         Target(
+            "aarch64-dotprod",
+            lanes=4,
+            registers=32,
+            cache=1 << 19,
+            cflags=("-march=armv8.2-a+dotprod",),
+            headers=("neon_dot.h", "neon.h"),
+            macros=(*_NEON, "__ARM_FEATURE_DOTPROD"),
+            dots=(Dot(I8, I8, depth=4, lanes=4, sums=24, tile=(12, 4)), _NEON_HALFWORDS),
+            by_element=True,
+            emulated=True,
+        ),
+        Target(
+            "aarch64",
+            lanes=4,
+            registers=32,
+            cache=1 << 19,
+            headers=("neon.h",),
+            macros=_NEON,
+            dots=(Dot(I8, I8, depth=2, lanes=4, sums=20, tile=(10, 4)), _NEON_HALFWORDS),
+            by_element=True,
+            emulated=True,
+        ),
+        Target(
             "generic",
             dots=tuple(Dot(each, I8, depth=1, lanes=1, sums=4, tile=(2, 2)) for each in (I8, U8, I16)),
             portable=True,
@@ -133,16 +162,24 @@ def c_compiler() -> list[str]:
 
 
 @cache
-def _host_macros() -> frozenset[str]:
-    command = [*c_compiler(), "-march=native", "-dM", "-E", "-x", "c", os.devnull]
-    try:
-        return frozenset(subprocess.run(command, capture_output=True, text=True).stdout.split())
-    except OSError as error:
-        raise CompileError(f"cannot run the C compiler: {error}", help="install one, or name it in CC") from error
+def _host_macros(*compiler: str) -> frozenset[str]:
+    """What the compiler predefines for this processor. For Arm, some Clangs know only the second flag, or neither."""
+    for flags in (["-march=native"], ["-mcpu=native"], []):
+        try:
+            listed = subprocess.run([*compiler, *flags, "-dM", "-E", "-x", "c", os.devnull], capture_output=True)
+        except OSError as error:
+            raise CompileError(f"cannot run the C compiler: {error}", help="install one, or name it in CC") from error
+        if not listed.returncode:
+            return frozenset(listed.stdout.decode(errors="replace").split())
+    return frozenset()
 
 
 def runs_here(target: Target) -> bool:
-    return not target.board and (not target.macros or _host_macros().issuperset(target.macros))
+    return not target.board and (not target.macros or _host_macros(*c_compiler()).issuperset(target.macros))
+
+
+def runs_in_qemu(target: Target) -> bool:
+    return bool(target.board) or (target.emulated and not runs_here(target))
 
 
 def find_target(name: str) -> Target:

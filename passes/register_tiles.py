@@ -32,6 +32,8 @@ def step_cycles(rows: int, vectors: int) -> float:
 def tiles_that_fit(target: Target, rows: int, widths: Sequence[int]) -> list[tuple[int, int]]:
     """Each (rows, vectors) whose sums fit the registers beside the operands."""
     tiles = [(r, v) for v in widths for r in range(1, min(rows, 14) + 1)]
+    if target.by_element:  # compilers load a few rows ahead
+        return [(r, v) for r, v in tiles if r * v + v + min(r, 4) <= target.registers]
     return [(r, v) for r, v in tiles if r * v + min(r, 2) * v // 2 + 2 <= target.registers]
 
 
@@ -106,6 +108,8 @@ def _cycles(target: Target, rows: Dim, count: int, height: int, vectors: int) ->
     nearest = _PER_WEIGHT if target.cache else 0
 
     def step(r: int, v: int) -> float:
+        if target.by_element:  # instructions, for cores that start up to four multiply-adds a cycle
+            return max(r * v, 4 * _LATENCY) + r + v
         return max(step_cycles(r, v), nearest * v)
 
     time = statistics.geometric_mean(

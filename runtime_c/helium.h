@@ -4,7 +4,7 @@
 #error "This file was generated for cortex-m55: build it with -mcpu=cortex-m55 -mthumb -mfloat-abi=hard."
 #endif
 #include <arm_mve.h>
-#define STRATA_INLINE static inline __attribute__((always_inline))
+#define STRATA_INLINE static inline __attribute__((always_inline, unused))
 
 #define STRATA_LANES 4
 

@@ -1,6 +1,6 @@
 /* Vectors of STRATA_LANES 32-bit elements, for any target. A vector of bool is -1 or 0 in each lane of a strata_i32v. */
 
-#define STRATA_INLINE static inline __attribute__((always_inline))
+#define STRATA_INLINE static inline __attribute__((always_inline, unused))
 
 typedef float strata_f32v __attribute__((vector_size(4 * STRATA_LANES)));
 

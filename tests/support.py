@@ -15,6 +15,7 @@ WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 ISO_C99 = ["-std=c99", "-pedantic-errors", *WARNINGS]
 HOST_TARGETS = [name for name, target in TARGETS.items() if runs_here(target)]
 BOARD_TARGETS = [name for name, target in TARGETS.items() if target.board]
+EMULATED_TARGETS = [name for name, target in TARGETS.items() if target.emulated and not runs_here(target)]
 
 
 def require(*programs):
@@ -25,6 +26,10 @@ def require(*programs):
 
 def require_board():
     require("arm-none-eabi-gcc", "qemu-system-arm")
+
+
+def require_emulator():
+    require("aarch64-linux-gnu-gcc", "qemu-aarch64")
 
 
 def parse(graph, opset=17, domains=None, **weights):
@@ -64,6 +69,8 @@ def load(model, target="generic", **options):
     """The loaded program. Its C must build without a warning, and for generic as ISO C99."""
     if target in BOARD_TARGETS:
         require_board()
+    if target in EMULATED_TARGETS:
+        require_emulator()
     return onnx_strata.compile(model, target=target, **options).load(ISO_C99 if target == "generic" else WARNINGS)
 
 

@@ -1,23 +1,31 @@
 /* Makes one call for the host. The file `memory` holds a request and then the arguments' bytes, and is written back.
  *
- * call.h defines MEMORY_SIZE, ARGUMENT_COUNT, and RUN and RESET, which call the model with `pointers`.
+ * call.h defines MEMORY_SIZE, ARGUMENT_COUNT, and RUN and RESET, which call the model with `pointers`. ON_BOARD is 0
+ * under Linux, where nothing is counted.
  */
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "board.h"
 #include "call.h"
+
+#if ON_BOARD
+#include "board.h"
+#define UNCLEARED __attribute__((section(".noinit")))
+#else
+#define UNCLEARED
+#endif
 
 static union {
     struct {
         uint64_t resets, seed, status, instructions, stack, offsets[ARGUMENT_COUNT];
     } request;
     unsigned char bytes[MEMORY_SIZE];
-} memory __attribute__((aligned(64), section(".noinit")));
+} memory __attribute__((aligned(64))) UNCLEARED;
 
 static void *pointers[ARGUMENT_COUNT];
 
 static void run(void) {
+#if ON_BOARD
     const board_time idle = board_now(), ready = board_now();
     board_mark_stack();
     const board_time start = board_now();
@@ -26,6 +34,9 @@ static void run(void) {
     memory.request.stack = board_stack_used();
     memory.request.status = (uint64_t)status;
     memory.request.instructions = board_instructions(start, stop) - board_instructions(idle, ready);
+#else
+    memory.request.status = (uint64_t)RUN;
+#endif
 }
 
 int main(void) {

@@ -1,4 +1,4 @@
-"""Builds programs for a target that no host runs, and runs them on its board in QEMU."""
+"""Builds programs for a target that this machine does not run, and runs them in QEMU: on a board, or as Linux would."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ BOARD_FILES = Path(str(resources.files("onnx_strata.runtime_c"))) / "boards"
 _TOOLS = {
     "ARM_CC": ("arm-none-eabi-gcc", "gcc-arm-none-eabi and libnewlib-arm-none-eabi"),
     "QEMU_ARM": ("qemu-system-arm", "qemu-system-arm"),
+    "AARCH64_CC": ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"),
+    "QEMU_AARCH64": ("qemu-aarch64", "qemu-user"),
 }
 """By the environment variable that names another: the program, and Debian's packages for it."""
 
@@ -39,23 +41,27 @@ class TooLargeError(CompileError):
     """A program needs more memory than the board has."""
 
 
-def _command(variable: str) -> list[str]:
-    return shlex.split(os.environ.get(variable, "")) or [_TOOLS[variable][0]]
-
-
-def require_tools() -> None:
-    for variable, (_, packages) in _TOOLS.items():
-        if not shutil.which(program := _command(variable)[0]):
+def _tools(target: Target) -> list[list[str]]:
+    """The commands of the cross compiler and of QEMU, which are both installed."""
+    commands = []
+    for variable in ("ARM_CC", "QEMU_ARM") if target.board else ("AARCH64_CC", "QEMU_AARCH64"):
+        program, packages = _TOOLS[variable]
+        commands.append(command := shlex.split(os.environ.get(variable, "")) or [program])
+        if not shutil.which(command[0]):
             raise CompileError(
-                f"running code for a Cortex-M needs {program}, which is not installed",
+                f"running code for {target.name} on this machine needs {command[0]}, which is not installed",
                 help=f"install it (on Debian, {packages}), or name it in {variable}",
             )
+    return commands
+
+
+def _machine(target: Target) -> str:
+    return f"QEMU's {target.board or 'AArch64'}"
 
 
 def cross_compile(arguments: Sequence[str], folder: Path, target: Target) -> None:
     """Runs the cross compiler in `folder`, with the target's flags."""
-    require_tools()
-    command = [*_command("ARM_CC"), "-O2", *target.cflags, *arguments]
+    command = [*_tools(target)[0], "-O2", *target.cflags, *arguments]
     environment = os.environ | {"LC_ALL": "C"}
     built = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
     if overflow := re.search(r"region `(FLASH|RAM)' overflowed by (\d+) bytes", built.stderr):
@@ -67,18 +73,21 @@ def cross_compile(arguments: Sequence[str], folder: Path, target: Target) -> Non
             "or check the model with a target that this machine runs",
         )
     if built.returncode:
+        library = "libnewlib-arm-none-eabi" if target.board else "libc6-dev-arm64-cross"
+        lacks_library = re.search(r"rdimon\.specs|crt1\.o|\.h: No such file|\.h' file not found", built.stderr)
         raise CompileError(
             f"the C compiler failed: {shlex.join(command)}",
             note="\n".join(built.stderr.splitlines()[:20]),
-            help="install its C library (on Debian, libnewlib-arm-none-eabi)" * ("rdimon.specs" in built.stderr),
+            help=f"install its C library (on Debian, {library})" * bool(lacks_library),
         )
 
 
 def build_image(sources: Sequence[Path], target: Target, cflags: Sequence[str] = ()) -> bytes:
-    """Links C files that stand in one folder and define `main`, for the target's board. Returns the ELF file."""
-    folder = sources[0].parent
-    linking = ["--specs=rdimon.specs", "-nostartfiles", f"-L{BOARD_FILES}", f"-T{target.board}.ld", "-Wl,--gc-sections"]
-    files = [*(f"./{source.name}" for source in sources), str(BOARD_FILES / "start.c")]
+    """Links C files that stand in one folder and define `main`, for `run_image`. Returns the ELF file."""
+    folder, files, linking = sources[0].parent, [f"./{source.name}" for source in sources], ["-static"]
+    if target.board:
+        linking = ["--specs=rdimon.specs", "-nostartfiles", f"-L{BOARD_FILES}", f"-T{target.board}.ld"]
+        files += ["-Wl,--gc-sections", str(BOARD_FILES / "start.c")]
     with tempfile.TemporaryDirectory(prefix="onnx-strata-") as output:
         image = Path(output, "image.elf")
         cross_compile([f"-I{BOARD_FILES}", *cflags, *linking, *files, "-lm", "-o", str(image)], folder, target)
@@ -87,11 +96,10 @@ def build_image(sources: Sequence[Path], target: Target, cflags: Sequence[str] =
 
 def run_image(image: bytes, target: Target, folder: Path) -> subprocess.CompletedProcess[str]:
     """Runs a program to its end. It finds its files in `folder`, and all that it prints is the result's `stdout`."""
-    require_tools()
-    write_files(folder, {"image.elf": image})
+    write_files(folder, {"image.elf": image})[0].chmod(0o700)
     flags = ["-display", "none", "-monitor", "none", "-serial", "none", "-semihosting", "-icount", "shift=7"]
     return subprocess.run(
-        [*_command("QEMU_ARM"), "-M", target.board, *flags, "-kernel", "image.elf"],
+        [*_tools(target)[1], *(["-M", target.board, *flags, "-kernel"] if target.board else []), "image.elf"],
         cwd=folder,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -109,7 +117,7 @@ class Measurement(NamedTuple):
 
 
 class Board:
-    """A model's functions in QEMU. Each call starts the board anew, and carries its arguments there and back.
+    """A model's functions in QEMU. Each call starts the program anew, and carries its arguments there and back.
 
     `files` are those of a model named `net`. An argument is aligned as far as its parameter asks, and no further.
     """
@@ -129,8 +137,9 @@ class Board:
         self._request = np.dtype([*words, ("offsets", "<u8", (count,))])
         size = self._request.itemsize + sum(each.size + 3 * _ALIGNMENT for each in parameters) + _ALIGNMENT
         if size >= 1 << 30:  # the C compiler would refuse the array before the linker could say so
-            raise TooLargeError(f"the model does not fit QEMU's {target.board}: it needs {size} bytes of RAM")
+            raise TooLargeError(f"the model does not fit {_machine(target)}: it needs {size} bytes of RAM")
         macros = {
+            "ON_BOARD": int(bool(target.board)),
             "MEMORY_SIZE": size,
             "ARGUMENT_COUNT": count,
             "RUN": f"{function}({', '.join(f'pointers[{n}]' for n in range(count))})",
@@ -141,15 +150,17 @@ class Board:
         caller = {"call.h": header.encode(), "call.c": (BOARD_FILES / "call.c").read_bytes()}
         with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
             written = write_files(Path(folder), {**files, **caller})
-            self._image = build_image([file for file in written if file.suffix == ".c"], target, cflags)
+            sources = [file for file in written if file.suffix == ".c"]
+            self._image = build_image(sources, target, [*settings.cflags, *cflags])
 
     def lend(self, buffer: Any) -> Any:
         return buffer
 
     def run(self, arguments: Sequence[Any]) -> tuple[int, Measurement | None]:
-        """What the function returns for these buffers, and what it took."""
+        """What the function returns for these buffers, and on a board what it took."""
         reply = self._call(self._parameters, arguments)
-        return int(reply["status"]), Measurement(int(reply["instructions"]), int(reply["stack"]))
+        measurement = Measurement(int(reply["instructions"]), int(reply["stack"]))
+        return int(reply["status"]), measurement if self._target.board else None
 
     def reset(self, state: Any, seed: int) -> None:
         self._call(self._state, [state], resets=1, seed=seed)
@@ -172,7 +183,7 @@ class Board:
             if parameter.written:
                 array[:] = sent[span] = received[span]
         if not np.array_equal(sent[request.nbytes :], received[request.nbytes :]):
-            raise CompileError(f"the generated C wrote outside its arena and outputs on QEMU's {self._target.board}")
+            raise CompileError(f"the generated C wrote outside its arena and outputs on {_machine(self._target)}")
         return np.frombuffer(received, self._request, 1)[0]
 
     def _exchange(self, memory: Any) -> Any:
@@ -181,7 +192,7 @@ class Board:
             done = run_image(self._image, self._target, Path(folder))
             if done.returncode:
                 raise CompileError(
-                    f"the run on QEMU's {self._target.board} failed, with exit status {done.returncode}",
+                    f"the run on {_machine(self._target)} failed, with exit status {done.returncode}",
                     note="\n".join(done.stdout.splitlines()[:8]),
                 )
             return np.fromfile(file, np.uint8)

@@ -17,6 +17,7 @@ from onnx_strata.c.printer import print_c
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.targets import runs_in_qemu
 from onnx_strata.dialects.text import StrataContext
 from onnx_strata.differences import compare
 from onnx_strata.files import write_files
@@ -49,7 +50,7 @@ def compare_pipelines(
     module: ModuleOp, passes_a: Sequence[ModulePass], passes_b: Sequence[ModulePass], seconds: float = 3
 ) -> str:
     """A table of what the baseline `passes_a` and the candidate `passes_b` cost, at the largest input shapes."""
-    if (target := Settings.of(module).machine).board:
+    if runs_in_qemu(target := Settings.of(module).machine):
         raise CompileError(f"this machine cannot time code for {target.name}", help="use --target=native")
     programs = [_compiled(module, passes) for passes in (passes_a, passes_b)]
     baseline, candidate = sessions = [program.load() for program in programs]

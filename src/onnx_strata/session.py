@@ -1,4 +1,4 @@
-"""Builds a program's C, loads it here or on a board in QEMU, and calls it on NumPy arrays."""
+"""Builds a program's C, loads it here or in QEMU, and calls it on NumPy arrays."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
 from onnx_strata.dialects.parts import blank
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.targets import runs_in_qemu
 from onnx_strata.exchange import Exchange, aligned, require_known
 from onnx_strata.input_values import spelt
 from onnx_strata.toolchain import Library
@@ -54,7 +55,7 @@ class Session:
         self._unread = {name: blank([*map(int, own.shape)], own.dtype) for name, own in unread.items()}
         self._has_dims = self._interface.has_dims
         self._places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
-        load = Board if self._settings.machine.board else Library
+        load = Board if runs_in_qemu(self._settings.machine) else Library
         self._machine = load(files, parameters, self._settings, cflags)
         if self._settings.profile:
             self._timed_calls = timed_calls(loop.program_of(module))
@@ -73,7 +74,7 @@ class Session:
 
     def measure(self, input_feed: Mapping[str, Any]) -> Measurement:
         """Runs the model on its board in QEMU, and returns the instructions and the stack that the call took."""
-        if not isinstance(self._machine, Board):
+        if not self._settings.machine.board:
             raise CompileError(f"only a Cortex-M target can be measured, and this is {self._settings.target}")
         measurement = self._run(input_feed, self._machine)[1]
         assert measurement

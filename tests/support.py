@@ -16,6 +16,9 @@ ISO_C99 = ["-std=c99", "-pedantic-errors", *WARNINGS]
 HOST_TARGETS = [name for name, target in TARGETS.items() if runs_here(target)]
 BOARD_TARGETS = [name for name, target in TARGETS.items() if target.board]
 EMULATED_TARGETS = [name for name, target in TARGETS.items() if target.emulated and not runs_here(target)]
+NEON = [name for name in EMULATED_TARGETS if name == "aarch64"]
+"""Enough for tests of floats, which the dot-product extension does not touch."""
+VECTOR_TARGETS = [name for name in HOST_TARGETS + NEON + BOARD_TARGETS if TARGETS[name].lanes > 1]
 
 
 def require(*programs):

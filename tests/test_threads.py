@@ -6,7 +6,7 @@ import pytest
 import onnx_strata
 from onnx_strata import CompileError, RunError
 from onnx_strata.dialects import loop
-from support import ISO_C99, assert_same, load, parse, random_inputs, run_onnx_runtime
+from support import ISO_C99, NEON, assert_same, load, parse, random_inputs, run_onnx_runtime
 
 EVERYWHERE = {"disable_pass": "use-threads", "insert_pass_before": {"plan-buffers": "use-threads{cycles=0}"}}
 """Shares even the smallest kernels."""
@@ -38,6 +38,12 @@ def test_the_same_bits_from_any_number(target, batch):
     assert_same(alone, run_onnx_runtime(LAYERS, feeds))
     for threads in (2, 5):
         assert_same(load(LAYERS, target, dims={"n": batch}, threads=threads, **EVERYWHERE).run(None, feeds), alone, 0)
+
+
+@pytest.mark.parametrize("target", NEON)
+def test_threads_in_qemu(target):
+    feeds = random_inputs(LAYERS, n=1)
+    assert_same(load(LAYERS, target, threads=3, **EVERYWHERE).run(None, feeds), run_onnx_runtime(LAYERS, feeds))
 
 
 def test_it_is_iso_c_without_openmp():

@@ -6,7 +6,7 @@ import pytest
 import onnx_strata
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.targets import TARGETS
-from support import HOST_TARGETS, assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
+from support import HOST_TARGETS, NEON, assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
 
 TUNED = [name for name in HOST_TARGETS if TARGETS[name].cache]
 
@@ -48,7 +48,7 @@ def uses_winograd(model, **options):
 def test_patches_that_overhang_and_channels_with_tails(extents, kernel, pads, channels, filters):
     model = block(extents, kernel, pads, channels, filters)
     assert uses_winograd(model)
-    assert_matches(model, targets=TUNED)
+    assert_matches(model, targets=TUNED + NEON * (channels % 4 > 0))
 
 
 @pytest.mark.parametrize("target", TUNED)
@@ -79,7 +79,7 @@ def test_a_residual_is_added_in_place():
     assert_matches(model, targets=TUNED)
 
 
-@pytest.mark.parametrize("target", TUNED)
+@pytest.mark.parametrize("target", TUNED + NEON)
 def test_a_nan_reaches_only_its_own_patches(target):
     model = block((24, 24), (3, 3), [1, 1, 1, 1], batch=1)
     feeds = random_inputs(model)

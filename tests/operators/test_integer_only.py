@@ -8,7 +8,7 @@ import pytest
 
 import onnx_strata
 from node_lists import integers, model_of, normal
-from support import BOARD_TARGETS, HOST_TARGETS, load, require_board, run_onnx_runtime
+from support import BOARD_TARGETS, EMULATED_TARGETS, HOST_TARGETS, NEON, load, require_board, run_onnx_runtime
 
 TYPES = [np.int8, np.uint8, np.int16]
 
@@ -117,7 +117,7 @@ FAMILIES = pytest.mark.parametrize("family", [products, depthwise, joins_and_poo
 @pytest.mark.parametrize("dtype", TYPES)
 def test_each_layer_is_within_a_step(family, dtype):
     model, feeds = built(family, dtype)
-    for target in HOST_TARGETS:
+    for target in HOST_TARGETS + (EMULATED_TARGETS if family is products else NEON):
         assert_within_a_step(load(model, target).run(None, feeds), run_onnx_runtime(model, feeds))
 
 

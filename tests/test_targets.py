@@ -1,0 +1,125 @@
+"""How `native` chooses, and how a host that is not AArch64 runs code for one."""
+
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import onnx_strata
+from commands import compile_command
+from onnx_strata import CompileError
+from onnx_strata.dialects.targets import find_target
+from support import (
+    EMULATED_TARGETS,
+    HOST_TARGETS,
+    assert_matches,
+    assert_same,
+    load,
+    parse,
+    random_inputs,
+    require,
+    require_emulator,
+    run_onnx_runtime,
+)
+
+ARM = "__aarch64__ __AARCH64EL__ __ARM_NEON"
+DOT = f"{ARM} __ARM_FEATURE_DOTPROD"
+AVX2 = "__x86_64__ __AVX2__ __FMA__"
+AARCH64 = [name for name in HOST_TARGETS + EMULATED_TARGETS if name.startswith("aarch64")]
+emulated = pytest.mark.parametrize("target", EMULATED_TARGETS[:1])
+
+
+@pytest.mark.parametrize(
+    ("macros", "expected"),
+    [
+        ({"-march=native": f"{AVX2} __AVX512F__ __AVX512BW__ __AVX512DQ__ __AVX512VL__"}, "x86-64-v4"),
+        ({"-march=native": f"{AVX2} __AVX512F__"}, "x86-64-v3"),
+        ({"-march=native": "__x86_64__ __AVX2__"}, "generic"),
+        ({"-march=native": DOT, "-dM": ARM}, "aarch64-dotprod"),
+        ({"-march=native": ARM}, "aarch64"),
+        ({"-mcpu=native": DOT, "-dM": ARM}, "aarch64-dotprod"),
+        ({"-dM": f"{DOT} __APPLE__"}, "aarch64-dotprod"),
+        ({"-march=native": "__arm__ __ARM_NEON __ARM_FEATURE_DOTPROD"}, "generic"),
+        ({"-march=native": "__aarch64__ __AARCH64EB__ __ARM_NEON"}, "generic"),
+        ({"-dM": "__riscv"}, "generic"),
+        ({}, "generic"),
+    ],
+)
+def test_native_follows_the_compilers_macros(macros, expected, tmp_path, monkeypatch):
+    """The compiler knows only the first arguments that `macros` lists, and refuses the others."""
+    script = f"import sys\nfor name in {macros}[sys.argv[1]].split(): print('#define', name, 1)"
+    (tmp_path / "cc.py").write_text(script)
+    monkeypatch.setenv("CC", f"{sys.executable} -S {tmp_path / 'cc.py'}")
+    assert find_target("native").name == expected
+
+
+@pytest.mark.parametrize("target", AARCH64)
+@pytest.mark.parametrize("kind", ["int8", "uint8"])
+def test_integer_products_are_exact_at_the_ends_of_their_range(target, kind):
+    """A zero point takes the second weights past 8 bits. Expected values are NumPy's, as the specification has them."""
+    rng, limits = np.random.default_rng(0), np.iinfo(kind)
+    x = rng.choice([limits.min, limits.max, 3], (13, 67)).astype(kind)
+    w = rng.choice([-128, 127, -5], (67, 23)).astype(np.int8)
+    x[0], w[:, 0] = limits.min, -128
+    model = parse(
+        f"""({kind}[13, 67] x) => (int32 y, int32 z) {{
+            y = MatMulInteger(x, w)
+            z = MatMulInteger(x, w, x_zero, w_zero)
+        }}""",
+        w=w,
+        x_zero=np.array(100, kind),
+        w_zero=np.int8(77),
+    )
+    wide_x, wide_w = x.astype(np.int32), w.astype(np.int32)
+    assert_same(load(model, target).run(None, {"x": x}), [wide_x @ wide_w, (wide_x - 100) @ (wide_w - 77)])
+
+
+@pytest.mark.parametrize("target", AARCH64)
+def test_clang_builds_it_without_a_warning(target, monkeypatch):
+    require("clang")
+    monkeypatch.setenv("AARCH64_CC", "clang --target=aarch64-linux-gnu")
+    monkeypatch.setenv("CC", "clang")
+    model = parse(
+        """(float[n, 19] x, int8[n, 19] q) => (float y, int32 z, int8 r) {
+            p = MatMul(x, w)
+            e = Erf(p)
+            y = Softmax(e)
+            z = MatMulInteger(q, v)
+            r = QuantizeLinear(x, scale, zero)
+        }""",
+        w=(19, 21),
+        v=np.arange(19 * 21).reshape(19, 21).astype(np.int8),
+        scale=np.float32(1 / 64),
+        zero=np.int8(3),
+    )
+    assert_matches(model, random_inputs(model, n=7), [target], dims={"n": (1, 9)})
+
+
+@emulated
+def test_verify_runs_in_qemu_and_claims_no_count(target, tmp_path):
+    require_emulator()
+    onnx.save(parse("(float[2,5] x) => (float[2,7] y) { y = MatMul(x, w) }", w=(5, 7)), tmp_path / "m.onnx")
+    result = compile_command(tmp_path / "m.onnx", "-o", tmp_path / "m.c", f"--target={target}", "--verify").ok()
+    assert "ok  output 'y'" in result.out and "instructions" not in result.out
+
+
+@emulated
+def test_state_and_external_weights_cross_to_qemu(target):
+    model = parse("(float[9] x, float[9] h) => (float[9] y) { t = Mul(x, w) y = Add(t, h) }", w=(9,))
+    model.graph.node.add(op_type="Identity", input=["y"], output=["next"])
+    model.graph.output.append(onnx.helper.make_tensor_value_info("next", onnx.TensorProto.FLOAT, [9]))
+    session, feeds = load(model, target, state={"next": "h"}, weights="external"), random_inputs(model)
+    feeds["h"][:] = 0
+    for _ in range(2):
+        expected, feeds["h"] = run_onnx_runtime(model, feeds)
+        assert_same(session.run(None, {"x": feeds["x"]}), [expected])
+
+
+@emulated
+@pytest.mark.parametrize(("variable", "package"), [("AARCH64_CC", "gcc-aarch64"), ("QEMU_AARCH64", "qemu-user")])
+def test_a_missing_tool_is_named(target, variable, package, monkeypatch):
+    require_emulator()
+    monkeypatch.setenv(variable, "no-such-tool")
+    with pytest.raises(CompileError, match=f"(?s)needs no-such-tool, which is not installed.*{package}.*{variable}"):
+        onnx_strata.compile(parse("(float[4] x) => (float[4] y) { y = Relu(x) }"), target=target).load()

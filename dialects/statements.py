@@ -20,6 +20,7 @@ from onnx_strata.dialects.expr_printer import Speller, spell
 from onnx_strata.dialects.types import TensorType, parse_tensor_type
 
 Kind = Literal["serial", "parallel", "reduce", "jam", "vector", "threads"]
+Hint = Literal["rows", "lanes"]
 
 
 class Statement(StrataOp):
@@ -94,13 +95,21 @@ class ForOp(Statement):
     serial: nothing. reduce: its body only accumulates into locals. parallel: its iterations are independent.
     jam and vector: parallel, and chosen for `unroll-and-jam` and `vectorize`. `unroll` has the C compiler unroll it.
     threads: each step is one thread's share of a kernel, and the first step is the first thread's.
+    `hint` tells a C compiler that has vectors of its own which loops of a tile are its rows, and which its lanes.
     """
 
     name = "loop.for"
 
     @classmethod
-    def of(cls, variable: Expr, body: Iterable[Operation], kind: Kind = "serial", unroll: bool = False) -> Self:
-        return cls.assemble([variable], (kind, unroll), [body])
+    def of(
+        cls,
+        variable: Expr,
+        body: Iterable[Operation],
+        kind: Kind = "serial",
+        unroll: bool = False,
+        hint: Hint | None = None,
+    ) -> Self:
+        return cls.assemble([variable], (kind, unroll, hint), [body])
 
     @property
     def var(self) -> Expr:
@@ -118,8 +127,12 @@ class ForOp(Statement):
     def unroll(self) -> bool:
         return self.fields.data[1]
 
+    @property
+    def hint(self) -> Hint | None:
+        return self.fields.data[2]
+
     def print(self, printer: Printer) -> None:
-        words = [self.kind] * (self.kind != "serial") + ["unroll"] * self.unroll
+        words = [self.kind] * (self.kind != "serial") + ["unroll"] * self.unroll + ([self.hint] if self.hint else [])
         printer.print_string(" ".join(["", self.var.attr, "<", spell(self.extent), *words]))
         print_body(printer, self.regions[0])
 
@@ -130,7 +143,8 @@ class ForOp(Statement):
             variable = exprs.axis()
             kind: Any = parser.parse_optional_keyword_in(get_args(Kind)) or "serial"
             unroll = exprs.accept("unroll")
-            return cls.of(variable, parse_block(exprs), kind, unroll)
+            hint: Any = parser.parse_optional_keyword_in(get_args(Hint))
+            return cls.of(variable, parse_block(exprs), kind, unroll, hint)
 
 
 def nest(variables: Sequence[Expr], body: Sequence[Statement], kind: Kind, unroll: bool = False) -> list[Statement]:

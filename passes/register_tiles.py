@@ -20,7 +20,8 @@ _PER_COPY = 0.01
 """The share of time that is worth giving up for one less shape of tile, which is code to build and to fetch."""
 _FAR_ROWS = 0.15
 """The share of time that is lost when a tile's rows are not neighbours."""
-_SCALAR_TILE = (4, 8)
+PORTABLE_LANES = 8
+_SCALAR_TILE = (4, PORTABLE_LANES)
 """For an unknown processor: a tile that C compilers turn into 128-bit vectors where the machine has them."""
 
 

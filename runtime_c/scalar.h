@@ -31,6 +31,31 @@
 #define STRATA_UNROLL
 #endif
 
+/* Whether the C compiler has vectors to put plain loops in. Without them, unrolling a tile only makes it longer. */
+#ifndef STRATA_AUTO_VECTORS
+#if defined(__SSE2__) || defined(__ARM_NEON) || defined(__ALTIVEC__) || defined(__wasm_simd128__)
+#define STRATA_AUTO_VECTORS 1
+#else
+#define STRATA_AUTO_VECTORS 0
+#endif
+#endif
+
+/* A tile's sums stay in registers only if its rows are unrolled. */
+#if STRATA_AUTO_VECTORS
+#define STRATA_TILE_ROWS STRATA_UNROLL
+#else
+#define STRATA_TILE_ROWS
+#endif
+
+/* Clang makes vectors of a loop that it has unrolled. GCC needs the loop, and by this count unrolls it only afterwards. */
+#if STRATA_AUTO_VECTORS && defined(__clang__)
+#define STRATA_TILE_LANES _Pragma("unroll")
+#elif STRATA_AUTO_VECTORS && defined(__GNUC__) && __GNUC__ >= 8
+#define STRATA_TILE_LANES _Pragma("GCC unroll 4")
+#else
+#define STRATA_TILE_LANES
+#endif
+
 /* Division that rounds down, for b >= 0. Dividing by zero gives zero. */
 static inline ptrdiff_t strata_floordiv(ptrdiff_t a, ptrdiff_t b) { return b == 0 ? 0 : a / b - (a % b < 0); }
 

@@ -113,4 +113,4 @@ def _mark_restrict(module: ModuleOp, liveness: Liveness) -> None:
 def _make_serial(kernel: loop.KernelOp) -> None:
     for op in loop.descend(kernel.statements()):
         if isinstance(op, loop.ForOp) and op.kind != "reduce":
-            op.properties["fields"] = PyAttr(("serial", op.unroll))
+            op.properties["fields"] = PyAttr(("serial", op.unroll, op.hint))

@@ -14,7 +14,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.loop.rewriting import KernelPass, counted, perfect_nest
 from onnx_strata.passes.loop.vectorize import VECTOR_TYPES
-from onnx_strata.passes.register_tiles import product_tile, smaller_heights, stencil_tile
+from onnx_strata.passes.register_tiles import PORTABLE_LANES, product_tile, smaller_heights, stencil_tile
 
 Inner = tuple[tuple[Expr, loop.Kind], ...]
 """The loops within a tile: each counter, and its kind."""
@@ -63,6 +63,7 @@ def _panel_width(address: Expr, axis: Expr) -> int | None:
 class _Nest:
     def __init__(self, kernel: KernelOp, axes: list[Expr], body: list[Statement], settings: Settings) -> None:
         self.axes, self.body, self.target, self.strict = axes, body, settings.machine, settings.strict_float
+        self.compact = settings.compact
         self.reduce_loops = [op for op in loop.descend(body) if isinstance(op, ForOp) and op.kind == "reduce"]
         stores = [op.write for op in loop.descend(self.reduce_loops or body) if isinstance(op, loop.StoreOp)]
         self.stores = list(dict.fromkeys(stores))
@@ -86,6 +87,9 @@ class _Nest:
                 else None
             )
         if self._along_reduction(column):
+            if not self.vectors:
+                self.body = self._with_array_of_sums()
+                return self._generate(self.axes, None, 1, None, 1)
             self.body = self._with_partial_sums()
             return self._generate(self.axes, column, int(min(_largest(column), 4)), None, 1)
         if column is None or not self._is_contiguous(column) or (self.target.lanes > 1 and not self.vectors):
@@ -130,10 +134,15 @@ class _Nest:
 
     def _along_reduction(self, column: Expr | None) -> bool:
         """Whether vectors should run along the innermost reduction, and be summed across at its end."""
-        depth, lanes = self.reduce_loops[-1].var, self.target.lanes
-        if not self.vectors or len(self.stores) != 1 or depth in self.guarded or _largest(depth) < lanes / 2:
+        depth = self.reduce_loops[-1].var
+        if len(self.stores) != 1 or depth in self.guarded:
             return False
         (write,) = self.stores
+        if self.target.portable:  # C compilers reorder integers by themselves
+            if self.compact or not write.dtype.is_float or _largest(depth) < 4 * PORTABLE_LANES:
+                return False
+        elif not self.vectors or _largest(depth) < self.target.lanes / 2:
+            return False
         reassociates = write.dtype.is_float and write.args[0].op in ("add", "mul")
         if (self.strict and reassociates) or not self._is_contiguous(depth):
             return False
@@ -155,21 +164,60 @@ class _Nest:
             value = scalar.masked(substitute([term], {innermost.var: chunk * lanes + lane})[0], inside, nothing)
             return [loop.StoreOp.of(scalar.write("part", (), scalar.apply(op, part, value)))]
 
-        def rebuilt(statement: Statement) -> list[Statement]:
-            if statement is innermost:
-                chunks = counted(innermost.var.attr, whole, step, "reduce")
-                return chunks + (step(whole, lane < rest) if rest != 0 else [])
-            inner = [new for old in statement.statements() for new in rebuilt(old)]
-            return [statement.assemble(statement.expressions(), statement.fields.data, [inner])]
-
-        nest = next(each for each in self.body if any(inner is innermost for inner in each.walk()))
         start = [
             loop.LocalOp.of("part", TensorType.of(write.dtype, ())),
             loop.StoreOp.of(scalar.write("part", (), nothing)),
         ]
         finish = loop.StoreOp.of(scalar.write(write.attr, (), scalar.apply(op, total, part)))
-        across = ForOp.of(lane, [*start, *rebuilt(nest), finish], "vector")
-        return [across if each is nest else each for each in self.body]
+        chunks = counted(innermost.var.attr, whole, step, "reduce") + (step(whole, lane < rest) if rest != 0 else [])
+        return self._around_reduction(chunks, lambda nest: [ForOp.of(lane, [*start, *nest, finish], "vector")])
+
+    def _with_array_of_sums(self) -> list[Statement]:
+        """for k { acc += x[k] }  ->  part = 0; for k { for l { part[l] += x[8 k + l] } }; for l { acc += part[l] }"""
+        (write,), innermost, lanes = self.stores, self.reduce_loops[-1], PORTABLE_LANES
+        total, op = scalar.load(write.attr, (), write.dtype), write.args[0].op
+        term = next(arg for arg in reversed(write.args[0].args) if arg is not total)
+        whole, rest = to_dim(innermost.extent // lanes), to_dim(innermost.extent % lanes)
+
+        def each_lane(count: Dim, value: Callable[[Expr], Expr]) -> list[Statement]:
+            lane = index.var("l", count)
+            store = loop.StoreOp.of(scalar.write("part", [lane], value(lane)))
+            return [ForOp.of(lane, [store], hint="lanes" if isinstance(count, int) else None)] if count != 0 else []
+
+        def part(lane: Dim) -> Expr:
+            return scalar.load("part", [lane], write.dtype)
+
+        def step(chunk: Dim, count: Dim = lanes) -> list[Statement]:
+            return each_lane(
+                count, lambda n: scalar.apply(op, part(n), substitute([term], {innermost.var: chunk * lanes + n})[0])
+            )
+
+        def combined(first: int, stride: int) -> Expr:
+            halves = (combined(first + n, 2 * stride) for n in (0, stride))
+            return part(first) if stride == lanes else scalar.apply(op, *halves)
+
+        start = [
+            loop.LocalOp.of("part", TensorType.of(write.dtype, [lanes])),
+            *each_lane(lanes, lambda _: scalar.identity(op, write.dtype)),
+        ]
+        chunks = counted(innermost.var.attr, whole, step, "reduce") + step(whole, rest)
+        finish = loop.StoreOp.of(scalar.write(write.attr, (), scalar.apply(op, total, combined(0, 1))))
+        return self._around_reduction(chunks, lambda nest: [*start, *nest, finish])
+
+    def _around_reduction(
+        self, chunks: list[Statement], wrap: Callable[[list[Statement]], list[Statement]]
+    ) -> list[Statement]:
+        """The body with `chunks` for its innermost reduction, and the whole nest of reductions wrapped."""
+        innermost = self.reduce_loops[-1]
+
+        def rebuilt(statement: Statement) -> list[Statement]:
+            if statement is innermost:
+                return chunks
+            inner = [new for old in statement.statements() for new in rebuilt(old)]
+            return [statement.assemble(statement.expressions(), statement.fields.data, [inner])]
+
+        nest = next(each for each in self.body if any(inner is innermost for inner in each.walk()))
+        return [new for each in self.body for new in (wrap(rebuilt(nest)) if each is nest else [each])]
 
     def _generate(
         self,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.expr import ACCESSES, Expr, rewrite, walk
+from onnx_strata.dialects.expr import ACCESSES, Expr, find, rewrite, walk
 from onnx_strata.dialects.loop import ForOp, IfOp, KernelOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
@@ -20,6 +20,7 @@ class UnrollAndJam(KernelPass):
     """Moves `jam` loops inside the reductions that they hold, with an accumulator for each of their steps.
 
     A reduction of up to `taps` steps is unrolled too, if it is innermost or if that settles a test for padding.
+    For an unknown processor nothing is unrolled, and the loops are marked as `rows` and `lanes` instead.
     """
 
     name = "unroll-and-jam"
@@ -28,19 +29,28 @@ class UnrollAndJam(KernelPass):
 
     def rewrite(self, kernel: KernelOp, settings: Settings) -> None:
         taps = 0 if settings.machine.portable else 1 if settings.compact else self.taps
+        hints = settings.machine.portable and not settings.compact
+        reused = {parameter.name: parameter.reuses for parameter in kernel.parameters}
 
         def rule(op: ForOp) -> list[Statement] | None:
             counters, body = perfect_nest([op], "jam")
             if not counters:
                 return None
-            return _Jam(counters, body, taps).block(body, index.TRUE)
+            return _Jam(counters, body, taps, hints, reused).block(body, index.TRUE)
 
         rewrite_loops(kernel.statements(), rule)
 
 
 class _Jam:
-    def __init__(self, counters: list[Expr], body: Sequence[Statement], taps: int) -> None:
-        self.counters, self.taps = counters, taps
+    def __init__(
+        self,
+        counters: list[Expr],
+        body: Sequence[Statement],
+        taps: int,
+        hints: bool,
+        reused: Mapping[str, Collection[str]],
+    ) -> None:
+        self.counters, self.taps, self.hints, self.reused = counters, taps, hints, reused
         self.unroll = taps > 0
         runs = [{e.attr for e in walk(loop.expressions_in(run)) if e.op in ACCESSES} for run in self._runs(body)]
         uses = Counter(name for names in runs for name in names)
@@ -106,7 +116,28 @@ class _Jam:
         body = [op.mapped(lambda exprs: rewrite(exprs, self._own_element)) for op in run if op not in hoisted]
         if not body:
             return result
+        if self.hints and guard is index.TRUE and (write := self._write_in_place(body)) is not None:
+            # A C compiler makes no vectors where each store might change the next load, so all loads come first.
+            name = f"{write.attr}_tile"
+            stage = loop.StoreOp.of(scalar.write(name, self.counters, write.args[0]))
+            result += [loop.LocalOp.of(name, TensorType.of(write.dtype, extents)), *self._nest(self.counters, [stage])]
+            staged = scalar.load(name, self.counters, write.dtype)
+            body = [loop.StoreOp.of(scalar.write(write.attr, scalar.subscripts(write), staged))]
         depth = max((n + 1 for n, counter in enumerate(self.counters) if counter in guard.vars), default=0)
-        body = loop.nest(self.counters[depth:], body, "serial", self.unroll)
+        body = self._nest(self.counters[depth:], body)
         body = body if guard is index.TRUE else [IfOp.of(guard, body)]
-        return result + loop.nest(self.counters[:depth], body, "serial", self.unroll)
+        return result + self._nest(self.counters[:depth], body)
+
+    def _write_in_place(self, body: Sequence[Statement]) -> Expr | None:
+        """The only statement's write, if it may go over a buffer that it reads."""
+        if len(body) > 1 or not isinstance(op := body[0], loop.StoreOp) or op.write.dtype.is_packed:
+            return None
+        reused = self.reused.get(op.write.attr, ())
+        return op.write if any(load.attr in reused for load in find([op.write], "load")) else None
+
+    def _nest(self, counters: Sequence[Expr], body: list[Statement]) -> list[Statement]:
+        for counter in reversed(counters):
+            holds_loops = bool(counters_of(body))
+            hint = ("rows" if holds_loops else "lanes") if self.hints else None
+            body = [ForOp.of(counter, body, "serial", self.unroll, hint)]
+        return body

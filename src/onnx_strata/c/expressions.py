@@ -67,9 +67,14 @@ def _carrier(dtype: DType) -> DType:
 class ExprWriter:
     """Spells the expressions of one statement. `lines` declares the temporaries that must stand before it."""
 
-    def __init__(self, roots: Sequence[Expr], name: Callable[[Expr], str], fresh: Callable[[], str]) -> None:
-        """`name` gives the C name of a variable, a symbol, or the buffer of an access."""
-        self._name = name
+    def __init__(
+        self, roots: Sequence[Expr], name: Callable[[Expr], str], fresh: Callable[[], str], lane: Expr | None = None
+    ) -> None:
+        """`name` gives the C name of a variable, a symbol, or the buffer of an access.
+
+        `lane` is the counter of a `lanes` loop that holds just this statement.
+        """
+        self._name, self._lane = name, lane
         self._spelt: dict[Expr, Spelling] = {}
         self.lines: list[str] = []
         named = set(temporaries(roots))
@@ -123,6 +128,13 @@ class ExprWriter:
         buffer, position = self._name(access), access.args[access.op == "vwrite"]
         return (buffer if position is index.ZERO else f"&{buffer}[{self(position)}]"), ATOM
 
+    def _first_lane(self, access: Expr, lane: Expr) -> Spelling | None:
+        """The index at lane 0, if all lanes go to consecutive elements."""
+        indices, unmasked = scalar.subscripts(access), access.op == "write" or access.args[-1] is index.TRUE
+        if not unmasked or len(indices) != 1 or indices[0] is lane or index.stride(indices[0], lane) != 1:
+            return None
+        return polynomial(index.terms(indices[0] - lane), self._get)
+
     def _access(self, expr: Expr, args: Sequence[Spelling]) -> Spelling:
         buffer, vector = self._name(expr), expr.op.startswith("v")
         if vector:
@@ -138,6 +150,9 @@ class ExprWriter:
             if expr.op == "write":
                 return f"strata_set_bits({element}, {args[0][0]})", ATOM
             place = f"strata_get_bits({element})"
+        elif self._lane is not None and (first := self._first_lane(expr, self._lane)) is not None:
+            # Clang loses sight of neighbouring elements when the lane is one term of a sum.
+            place = f"({buffer} + {bound(first, 5)})[{self._name(self._lane)}]"
         else:
             place = buffer + "".join(f"[{self(i)}]" for i in scalar.subscripts(expr))
         if expr.op == "write":

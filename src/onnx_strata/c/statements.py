@@ -62,8 +62,12 @@ class StatementWriter:
         extent, i = index.lift(op.extent), op.var.attr
         spelt = self.spell([extent])
         first, step = ("STRATA_THREAD", " += STRATA_THREADS") if op.kind == "threads" else ("0", "++")
-        head = f"{'STRATA_UNROLL ' * op.unroll}for (ptrdiff_t {i} = {first}; {i} < {spelt(extent, 4)}; {i}{step}) {{"
-        return [*spelt.lines, head, *indented(self.block(op.statements())), "}"]
+        pragma = "STRATA_UNROLL " if op.unroll else f"STRATA_TILE_{op.hint.upper()} " if op.hint else ""
+        head = f"{pragma}for (ptrdiff_t {i} = {first}; {i} < {spelt(extent, 4)}; {i}{step}) {{"
+        body = op.statements()
+        if op.hint == "lanes" and len(body) == 1 and isinstance(body[0], loop.StoreOp):
+            return [*spelt.lines, head, *indented(self._store(body[0], op.var)), "}"]
+        return [*spelt.lines, head, *indented(self.block(body)), "}"]
 
     def _if(self, op: loop.IfOp) -> list[str]:
         spelt = self.spell([op.condition])
@@ -79,8 +83,8 @@ class StatementWriter:
         test = [*spelt.lines, f"if (!{spelt(op.condition, 9)}) break;"]
         return ["for (;;) {", *indented(test + self.block(op.statements())), "}"]
 
-    def _store(self, op: loop.StoreOp) -> list[str]:
-        spelt = self.spell([op.write])
+    def _store(self, op: loop.StoreOp, lane: Expr | None = None) -> list[str]:
+        spelt = ExprWriter([op.write], self._name, self.fresh, lane)
         return [*spelt.lines, spelt(op.write) + ";"]
 
     def _prefetch(self, op: loop.PrefetchOp) -> list[str]:

@@ -80,8 +80,12 @@ MATH: dict[str, Callable[..., Any]] = {
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }
 
+PLAIN_MATH = ("exp", "erf", "tanh")
+"""These have a second form, such as `plain_exp`, that a C compiler can vectorise."""
+
 PRIMITIVES: dict[str, Primitive] = {
     **{name: Primitive(function, 1, _FLOAT) for name, function in MATH.items()},
+    **{f"plain_{name}": Primitive(MATH[name], 1, (), F32, (F32,)) for name in PLAIN_MATH},
     "add": Primitive(np.add, 2, _NUMBER),
     "sub": Primitive(np.subtract, 2, _NUMBER),
     "mul": Primitive(np.multiply, 2, _NUMBER),

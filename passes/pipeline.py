@@ -13,6 +13,7 @@ from onnx_strata.dialects.targets import Target
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.passes.fold_constants import FoldConstants
 from onnx_strata.passes.loop.dots.use_dot_products import UseDotProducts
+from onnx_strata.passes.loop.inline_math import InlineMath
 from onnx_strata.passes.loop.liveness import arena_size
 from onnx_strata.passes.loop.merge_loops import MergeLoops
 from onnx_strata.passes.loop.order_kernels import OrderKernels
@@ -67,6 +68,7 @@ PASSES: dict[str, type[ModulePass]] = {
         Tile,
         PeelBorders,
         Vectorize,
+        InlineMath,
         UnrollAndJam,
         OrderKernels,
         UseThreads,
@@ -125,6 +127,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         Tile(),
         PeelBorders(),
         *([Vectorize()] if target.lanes > 1 else []),
+        *([InlineMath()] if target.portable else []),
         UnrollAndJam(),
         OrderKernels(overlap=not target.cache),
         *([] if target.board else [UseThreads()]),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnx_strata.dialects import index, loop, scalar
+from onnx_strata.dialects.dtypes import F32
 from onnx_strata.dialects.expr import Dim, Expr, find, substitute, to_dim
 from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
 from onnx_strata.dialects.settings import Settings
@@ -80,6 +81,11 @@ class _Nest:
 
     def tiled(self) -> list[Statement] | None:
         column = self.axes[-1] if self.axes else None
+        if not self.reduce_loops and self.target.portable:
+            floats = len(self.body) == 1 and all(write.dtype is F32 for write in self.stores) and not self.compact
+            if column is None or not floats or _largest(column) < 4 * PORTABLE_LANES or not self._is_contiguous(column):
+                return None
+            return self._generate(self.axes, None, 1, column, 2 * PORTABLE_LANES)
         if not self.reduce_loops:
             return (
                 self._generate(self.axes, None, 1, column, self.target.lanes)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.expr import ACCESSES, Expr, find, rewrite, walk
 from onnx_strata.dialects.loop import ForOp, IfOp, KernelOp, Statement
+from onnx_strata.dialects.primitives import MATH
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.loop.rewriting import KernelPass, counters_of, perfect_nest, rewrite_loops
@@ -116,24 +117,42 @@ class _Jam:
         body = [op.mapped(lambda exprs: rewrite(exprs, self._own_element)) for op in run if op not in hoisted]
         if not body:
             return result
-        if self.hints and guard is index.TRUE and (write := self._write_in_place(body)) is not None:
-            # A C compiler makes no vectors where each store might change the next load, so all loads come first.
-            name = f"{write.attr}_tile"
-            stage = loop.StoreOp.of(scalar.write(name, self.counters, write.args[0]))
-            result += [loop.LocalOp.of(name, TensorType.of(write.dtype, extents)), *self._nest(self.counters, [stage])]
-            staged = scalar.load(name, self.counters, write.dtype)
-            body = [loop.StoreOp.of(scalar.write(write.attr, scalar.subscripts(write), staged))]
+        if self.hints and guard is index.TRUE and len(body) == 1 and isinstance(body[0], loop.StoreOp):
+            return result + self._staged(body[0].write)
         depth = max((n + 1 for n, counter in enumerate(self.counters) if counter in guard.vars), default=0)
         body = self._nest(self.counters[depth:], body)
         body = body if guard is index.TRUE else [IfOp.of(guard, body)]
         return result + self._nest(self.counters[:depth], body)
 
-    def _write_in_place(self, body: Sequence[Statement]) -> Expr | None:
-        """The only statement's write, if it may go over a buffer that it reads."""
-        if len(body) > 1 or not isinstance(op := body[0], loop.StoreOp) or op.write.dtype.is_packed:
-            return None
-        reused = self.reused.get(op.write.attr, ())
-        return op.write if any(load.attr in reused for load in find([op.write], "load")) else None
+    def _staged(self, write: Expr) -> list[Statement]:
+        """A store for each step, through local arrays where a C compiler would otherwise make no vectors.
+
+        If the result may go over an operand, all loads come first. A long formula is left as a loop, so it reads a copy
+        of the sums: they stay in registers only if every loop over them is unrolled.
+        """
+        result: list[Statement] = []
+
+        def stage(name: str, value: Expr, hinted: bool) -> Expr:
+            local = loop.LocalOp.of(f"{name}_tile", TensorType.of(value.dtype, map(index.extent, self.counters)))
+            body: list[Statement] = [loop.StoreOp.of(scalar.write(local.buffer, self.counters, value))]
+            result.extend(
+                [local, *(self._nest(self.counters, body) if hinted else loop.nest(self.counters, body, "serial"))]
+            )
+            return scalar.load(local.buffer, self.counters, value.dtype)
+
+        if write.attr in self.reused and not write.dtype.is_packed:
+            value, loads = write.args[0], find(write.args[:1], "load")
+            long = any(expr.op.removeprefix("plain_") in MATH for expr in walk([value]))
+            if long:
+                sums = [
+                    load
+                    for load in loads
+                    if load.attr in self.expanded and list(scalar.subscripts(load)) == self.counters
+                ]
+                (value,) = rewrite([value], given={load: stage(f"sums{n}", load, True) for n, load in enumerate(sums)})
+            if long or any(load.attr in self.reused[write.attr] for load in loads):
+                write = scalar.write(write.attr, scalar.subscripts(write), stage(write.attr, value, not long))
+        return result + self._nest(self.counters, [loop.StoreOp.of(write)])
 
     def _nest(self, counters: Sequence[Expr], body: list[Statement]) -> list[Statement]:
         for counter in reversed(counters):

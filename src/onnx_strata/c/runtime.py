@@ -8,7 +8,7 @@ from importlib import resources
 
 from onnx_strata.dialects.targets import Target
 
-_COMMON = ("scalar.h", "formats.h", "strings.h", "vector.h", "vector_math.h", "threads.h")
+_COMMON = ("scalar.h", "formats.h", "strings.h", "vector.h", "vector_math.h", "plain_math.h", "threads.h")
 _NAME = re.compile(r"\b(?:strata|STRATA)_\w+")
 _DEFINED = re.compile(r"#define (\w+)|^typedef .*?(strata_\w+)(?: __attr.*)?;$|(strata_\w+)\(|\((strata_\w+),", re.M)
 _PAIR = re.compile(r"STRATA_\w+\(strata_\w+, (strata_\w+),")

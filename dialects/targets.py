@@ -52,7 +52,7 @@ class Target:
     by_element: bool = False
     """Whether a multiply-add takes an operand from one lane of a register, which each row then has to load."""
     portable: bool = False
-    """Whether the processor is unknown, so that loops are shaped for the C compiler to vectorise, and not unrolled."""
+    """Whether the processor is unknown, so that loops are shaped for the C compiler to vectorise."""
     board: str = ""
     """QEMU's machine, for a target that no host runs."""
     emulated: bool = False

@@ -12,7 +12,7 @@ FUNCTIONS = {"Exp": np.exp, "Erf": np.vectorize(math.erf), "Tanh": np.tanh, "Sin
 
 
 def whole_range():
-    """Every exponent with either sign, more closely where the functions vary, and both sides of each change of formula."""
+    """Every exponent with either sign, more closely where the functions vary, and around each change of formula."""
     rng = np.random.default_rng(0)
     spread = (np.arange(1 << 16, dtype=np.uint32) << 16) + rng.integers(0, 1 << 16, 1 << 16, np.uint32)
     close = np.float32([rng.uniform(-reach, reach, 1 << 14) for reach in (1.5, 10, 105)]).reshape(-1)

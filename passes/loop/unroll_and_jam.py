@@ -12,6 +12,7 @@ from onnx_strata.dialects.expr import ACCESSES, Expr, find, rewrite, walk
 from onnx_strata.dialects.loop import ForOp, IfOp, KernelOp, Statement
 from onnx_strata.dialects.primitives import MATH
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.statements import Hint
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.loop.rewriting import KernelPass, counters_of, perfect_nest, rewrite_loops
 
@@ -156,7 +157,6 @@ class _Jam:
 
     def _nest(self, counters: Sequence[Expr], body: list[Statement]) -> list[Statement]:
         for counter in reversed(counters):
-            holds_loops = bool(counters_of(body))
-            hint = ("rows" if holds_loops else "lanes") if self.hints else None
-            body = [ForOp.of(counter, body, "serial", self.unroll, hint)]
+            hint: Hint = "rows" if counters_of(body) else "lanes"
+            body = [ForOp.of(counter, body, "serial", self.unroll, hint if self.hints else None)]
         return body

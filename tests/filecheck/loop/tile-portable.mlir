@@ -16,7 +16,7 @@ loop.kernel @floats (in x: f32[43], out y: f32[1]) {
 // STRICT-NOT: part
 loop.kernel @integers (in x: i32[43], out y: i32[1]) {
   loop.local acc : i32[]
-  loop.store acc[] = 0
+  loop.store acc[] = i32(0)
   loop.for k < 43 reduce { loop.store acc[] = acc[] + x[k] }
   loop.store y[0] = acc[]
 }

@@ -54,6 +54,11 @@ def _shift(shift: np.ufunc) -> Callable[[Any, Any], Any]:
     return evaluate
 
 
+def _add_pairs(total: Any, a: Any, b: Any) -> Any:
+    """Adds the products of the signed 16-bit halves of a with those of b."""
+    return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+
+
 def mul_high(a: Any, b: Any) -> Any:
     """a * b / 2**32, with halves rounded up: the product with a fixed-point fraction."""
     return (a * b + (1 << 31)) >> 32
@@ -98,6 +103,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "min": Primitive(np.minimum, 2, _NUMBER),
     "max": Primitive(np.maximum, 2, _NUMBER),
     "clamp": Primitive(lambda x, low, high: np.minimum(np.maximum(x, low), high), 3, ("int",), bits=32),
+    "add_pairs": Primitive(_add_pairs, 3, ("int",), bits=32),
     "mul_high": Primitive(lambda a, b: mul_high(a.astype(np.int64), b), 2, ("int",), bits=32),
     "lt": Primitive(np.less, 2, (*_NUMBER, "string"), BOOL),
     "le": Primitive(np.less_equal, 2, (*_NUMBER, "string"), BOOL),

@@ -51,6 +51,8 @@ class Target:
     """Its integer dot products, the fastest first. A depth of 1 stands for plain C."""
     by_element: bool = False
     """Whether a multiply-add takes an operand from one lane of a register, which each row then has to load."""
+    pairs: bool = False
+    """Whether its vectors have `add_pairs`, which is cheaper than a 32-bit multiplication."""
     portable: bool = False
     """Whether the processor is unknown, so that loops are shaped for the C compiler to vectorise."""
     board: str = ""
@@ -74,6 +76,7 @@ _X86_V4 = Target(
     headers=("avx512.h", "x86.h"),
     macros=_AVX2 + _AVX512,
     dots=(Dot(I16, I16, depth=2, lanes=16, sums=24, tile=(12, 4)),),
+    pairs=True,
 )
 _X86_V3 = Target(
     "x86-64-v3",
@@ -84,6 +87,7 @@ _X86_V3 = Target(
     headers=("avx2.h", "x86.h"),
     macros=_AVX2,
     dots=(Dot(I16, I16, depth=2, lanes=8, sums=12, tile=(8, 2)),),
+    pairs=True,
 )
 
 

@@ -12,6 +12,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Target
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.passes.fold_constants import FoldConstants
+from onnx_strata.passes.loop.dots.store_unsigned import StoreUnsigned
 from onnx_strata.passes.loop.dots.use_dot_products import UseDotProducts
 from onnx_strata.passes.loop.inline_math import InlineMath
 from onnx_strata.passes.loop.liveness import arena_size
@@ -63,6 +64,7 @@ PASSES: dict[str, type[ModulePass]] = {
         LowerToLoops,
         UseWinograd,
         MergeLoops,
+        StoreUnsigned,
         UseDotProducts,
         ShareKernels,
         Tile,
@@ -122,6 +124,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         LowerToLoops(),
         *([UseWinograd()] if target.cache else []),
         MergeLoops(),
+        *([StoreUnsigned()] if target.cache else []),
         UseDotProducts(),
         ShareKernels(),
         Tile(),

@@ -21,8 +21,27 @@ STRATA_INLINE strata_f32v strata_floor_f32v(strata_f32v x) { __asm__(STRATA_ROUN
 
 STRATA_INLINE strata_f32v strata_ceil_f32v(strata_f32v x) { __asm__(STRATA_ROUND " $10, %0, %0" : "+v"(x)); return x; }
 
+STRATA_INLINE strata_i32v strata_max_i32v(strata_i32v a, strata_i32v b) {
+    strata_i32v r;
+    __asm__("vpmaxsd %2, %1, %0" : "=v"(r) : "v"(a), "v"(b));
+    return r;
+}
+
+STRATA_INLINE strata_i32v strata_min_i32v(strata_i32v a, strata_i32v b) {
+    strata_i32v r;
+    __asm__("vpminsd %2, %1, %0" : "=v"(r) : "v"(a), "v"(b));
+    return r;
+}
+
+/* Towards zero, saturating, and NaN as 0. The instruction gives INT32_MIN for all that does not fit. */
+STRATA_INLINE strata_i32v strata_i32v_from_f32v(strata_f32v x) {
+    strata_i32v whole;
+    __asm__("vcvttps2dq %1, %0" : "=v"(whole) : "v"(x));
+    return (whole ^ (x >= 2147483648.0f)) & (x == x);
+}
+
 /* Adds to each lane the products of its two int16 in a with those in b. */
-STRATA_INLINE strata_i32v strata_add_pairs(strata_i32v sums, strata_i32v a, strata_i32v b) {
+STRATA_INLINE strata_i32v strata_add_pairs_i32v(strata_i32v sums, strata_i32v a, strata_i32v b) {
     strata_i32v products;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
     return sums;
@@ -37,7 +56,7 @@ STRATA_INLINE strata_i32v strata_splat_bytes(const void *p) {
 
 /* Adds x[0] w[2 l] + x[1] w[2 l + 1] to each lane l. */
 STRATA_INLINE strata_i32v strata_dot_i16_i16(strata_i32v sums, const int16_t *x, const int16_t *w) {
-    return strata_add_pairs(sums, strata_splat_bytes(x), strata_load_i32v((const int32_t *)(const void *)w, STRATA_LANES));
+    return strata_add_pairs_i32v(sums, strata_splat_bytes(x), strata_load_i32v((const int32_t *)(const void *)w, STRATA_LANES));
 }
 
 /* Adds x[0] w[4 l] + ... + x[3] w[4 l + 3] to each lane l. */

@@ -31,6 +31,16 @@ def _lane_type(dtype: DType) -> DType:
     return I32 if dtype in _NARROW else dtype
 
 
+def _low_bits(value: Expr, dtype: DType) -> Expr:
+    """Without an addend that leaves alone the bits that `dtype` keeps."""
+    idle = value.op in ("add", "sub") and value.args[1].op == "const" and value.args[1].attr % (1 << dtype.bits) == 0
+    return value.args[0] if idle else value
+
+
+def _is_short_product(expr: Expr) -> bool:
+    return expr.op == "mul" and all(I16.limits[0] <= arg.lo and arg.hi <= I16.limits[1] for arg in expr.args)
+
+
 @dataclass(frozen=True)
 class Vectorize(KernelPass):
     """Replaces each `vector` loop by operations on all its steps at once.
@@ -59,6 +69,7 @@ class _Vectorizer:
     def __init__(self, op: ForOp, settings: Settings, sizes: Mapping[str, Dim]) -> None:
         self.lane, self.count, self.sizes = op.var, index.lift(op.extent), sizes
         self.lanes, self.strict = settings.machine.lanes, settings.strict_float
+        self.pairs = settings.machine.pairs
         self.private = {inner.buffer for inner in loop.descend([op]) if isinstance(inner, loop.LocalOp)}
         """The locals that each lane has its own of. They become vectors, or arrays if their type has no vectors."""
         self.before: list[Statement] = []
@@ -99,7 +110,7 @@ class _Vectorizer:
         if value.op == "load" and value.attr in self.sizes and not self._is_contiguous(value):
             return self._each_lane(write)
         narrows = value.op == "cast" and value.dtype in _NARROW and value.args[0].dtype in VECTOR_TYPES
-        vector = self._vector(scalar.cast(value.args[0], I32) if narrows else value)
+        vector = self._vector(_low_bits(scalar.cast(value.args[0], I32), value.dtype) if narrows else value)
         if index.stride(indices[0], self.lane) == 1:
             args = (scalar.cast(vector, value.dtype.vector(self.lanes)), self._first(indices[0]), self.count)
             return loop.StoreOp.of(scalar.vector_op("vwrite", args, write.attr, args[0].dtype))
@@ -155,6 +166,8 @@ class _Vectorizer:
     def _has_vector_form(self, expr: Expr) -> bool:
         if expr.op == "cast":
             return (_lane_type(expr.args[0].dtype), _lane_type(expr.dtype)) in _CASTS
+        if expr.op == "bitcast":
+            return {expr.dtype, expr.args[0].dtype} == {F32, I32}
         if expr.op == "select":
             return expr.dtype in VECTOR_TYPES
         dtype = expr.args[0].dtype if expr.args and expr.op != "load" else INDEX
@@ -166,6 +179,13 @@ class _Vectorizer:
             if expr.dtype not in _NARROW or lowest <= expr.args[0].lo <= expr.args[0].hi <= highest:
                 return value
             return ((value - lowest) & (highest - lowest)) + lowest if lowest else value & highest
+        if expr.op == "bitcast":
+            return scalar.bitcast(args[0], self._type(expr.dtype))
+        if expr.op == "add" and expr.dtype is I32 and self.pairs and args[1].op == "mul":
+            if _is_short_product(product := expr.args[1]):  # the upper halves add nothing if one of them is zero
+                a, b = args[1].args
+                unsigned = any(factor.lo >= 0 for factor in product.args)
+                return scalar.apply("add_pairs", args[0], a, b if unsigned else b & 0xFFFF)
         # A C compiler would choose which products to fuse, and differently from one copy of a loop to the next.
         if expr.op in ("add", "sub") and expr.dtype is F32 and not self.strict:
             (a, b), adds = args, expr.op == "add"

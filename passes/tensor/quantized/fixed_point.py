@@ -22,6 +22,9 @@ _FINE = 2.0**-10
 """An error, in steps, that changes few results. A cheaper form is taken if it stays within this."""
 _COARSE = 0.25
 """An error that leaves every result within one step."""
+_ROUNDER = 1.5 * 2**23
+"""Floats this large are whole numbers, so adding it rounds. The sum's bits are `_BITS` plus the rounded number."""
+_BITS = int(np.float32(_ROUNDER).view(np.int32))
 
 
 class Rounding:
@@ -59,10 +62,21 @@ class Rounding:
     def in_floats(self) -> Expr | None:
         if not self.reach < 1e38 or (self.integers and self._is_whole()) or not self.integers:
             return self.in_integers()
-        terms = [scalar.cast(a, F32) * self._table(scale, F32) for a, scale in zip(self.integers, self.scales)]
-        total = reduce(add, terms) + self._table(self.offset, F32) if self.offset.any() else reduce(add, terms)
-        within = scalar.apply("min", scalar.apply("max", total, -SATURATED), SATURATED)
-        return scalar.cast(scalar.apply("round", within), I32) + self.zero
+        integers, offset = self._with_bias()
+        terms = [scalar.cast(a, F32) * self._table(scale, F32) for a, scale in zip(integers, self.scales)]
+        total = reduce(add, [self._table(offset, F32), *terms] if offset.any() else terms)
+        # The bits rise with the total, and are negative wherever the sum is, so clamping them clamps the total.
+        bits = scalar.bitcast(total + _ROUNDER, I32)
+        return scalar.apply("clamp", bits, _BITS - SATURATED, _BITS + SATURATED) - (_BITS - self.zero)
+
+    def _with_bias(self) -> tuple[list[Expr], Any]:
+        """The integers and the offset that is left, where a sum's offset is a whole number of its own steps."""
+        if len(self.integers) == 1 and self.integers[0].dtype is I32 and self.scales[0].all():
+            bias = np.rint(self.offset / self.scales[0])
+            whole = np.abs(bias * self.scales[0] - self.offset) <= np.abs(self.offset) * 2.0**-22
+            if whole.all() and self.magnitudes[0] + np.abs(bias).max(initial=0) <= I32.limits[1]:
+                return [self.integers[0] + self._table(bias, I32)], np.zeros_like(self.offset)
+        return self.integers, self.offset
 
     def _is_whole(self) -> bool:
         return all((np.rint(array) == array).all() for array in (self.offset, *self.scales))

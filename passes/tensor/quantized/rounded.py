@@ -88,5 +88,8 @@ def _as_clamp(value: Expr) -> Expr:
     inner = value
     while inner.op in ("min", "max") and inner.args[0].op == "const":
         inner = inner.args[1]
+    if inner.op == "sub" and inner.args[0].op == "clamp" and inner.args[1].op == "const":
+        clamp, less = inner.args
+        return scalar.apply("clamp", clamp.args[0], value.lo + less.attr, value.hi + less.attr) - less
     both = inner.lo < value.lo and value.hi < inner.hi
     return scalar.apply("clamp", inner, value.lo, value.hi) if both else value

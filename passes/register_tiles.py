@@ -142,3 +142,9 @@ def dot_tile(dot: Dot, rows: Dim, columns: int) -> tuple[int, int]:
     if height == index.largest(rows):  # few rows leave room for more columns
         registers = min(needed, max(registers, min(dot.sums // height, 4 if dot.lanes == 1 else 8)))
     return height, registers * dot.lanes
+
+
+def line_height(dot: Dot, line: int, most: int, columns: int) -> int | None:
+    """A height of up to `most` rows that divides a line of an image, if one has enough sums to hide their latency."""
+    enough = min(2 * _LATENCY, dot.sums * 2 // 3) * dot.lanes
+    return next((n for n in range(most, 0, -1) if line % n == 0 and n * columns >= enough), None)

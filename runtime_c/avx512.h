@@ -29,11 +29,13 @@ STRATA_INLINE strata_f32v strata_fma_f32v(strata_f32v a, strata_f32v b, strata_f
     STRATA_INLINE strata_i32v load(const element *p, ptrdiff_t n) { \
         strata_i32v v; \
         if (__builtin_constant_p(n) && n == STRATA_LANES) __asm__(widen " %1, %0" : "=v"(v) : "m"(*(const element(*)[16])p)); \
+        else if (__builtin_constant_p(n) && n == 8) __asm__(widen " %1, %t0" : "=v"(v) : "m"(*(const element(*)[8])p)); \
         else __asm__(widen " %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*(const element(*)[])p), "Yk"((unsigned short)((1u << n) - 1))); \
         return v; \
     } \
     STRATA_INLINE void store(element *p, strata_i32v v, ptrdiff_t n) { \
         if (__builtin_constant_p(n) && n == STRATA_LANES) __asm__(narrow " %1, %0" : "=m"(*(element(*)[16])p) : "v"(v)); \
+        else if (__builtin_constant_p(n) && n == 8) __asm__(narrow " %t1, %0" : "=m"(*(element(*)[8])p) : "v"(v)); \
         else __asm__(narrow " %1, %0%{%2%}" : "+m"(*(element(*)[])p) : "v"(v), "Yk"((unsigned short)((1u << n) - 1))); \
     }
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.dtypes import I32
-from onnx_strata.dialects.expr import Dim, Expr, substitute
+from onnx_strata.dialects.expr import Dim, Expr, find, substitute
 from onnx_strata.dialects.loop import ForOp, IfOp, Statement
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.targets import Dot
+from onnx_strata.dialects.targets import Dot, Target
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.loop.merge_loops import joined
 from onnx_strata.passes.loop.peel_borders import lowest
@@ -35,16 +35,28 @@ def stored_form(product: Product, dot: Dot) -> tuple[Expr, Expr] | None:
     return None
 
 
-class Patch:
-    """Rows of `length` elements. Where the input holds just those, they are read in place and nothing is gathered."""
+def lies_in_place(product: Product, dot: Dot, stored: Expr, target: Target) -> bool:
+    """Whether the dot product can read the input as it is. Only a large core has the registers for several runs."""
+    *taps, run = product.depth
+    whole = index.extent(run) % dot.depth == 0 and product.guard is index.TRUE and (not taps or target.cache > 0)
+    return whole and not dot.reach and _is_run(scalar.cast(stored, dot.activations), run)
 
-    def __init__(self, product: Product, dot: Dot, form: tuple[Expr, Expr], height: int, settings: Settings) -> None:
+
+class Patch:
+    """Rows of `length` elements. Where the input holds just those, they are read in place and nothing is gathered.
+
+    A row in place is a run of elements for each step of the axes `taps`.
+    """
+
+    def __init__(
+        self, product: Product, dot: Dot, form: tuple[Expr, Expr], height: int, settings: Settings, in_place: bool
+    ) -> None:
         self.product, self.dot, self.height, self.settings = product, dot, height, settings
         self.value, self.padding = (scalar.cast(each, dot.activations) for each in (form[0], -form[1]))
         self.used = int(index.size(map(index.extent, product.depth)))
-        self.length = int(index.ceildiv(self.used, dot.depth)) * dot.depth
-        whole = len(product.depth) == 1 and self.used == self.length and product.guard is index.TRUE
-        self.in_place = whole and not dot.reach and _is_run(self.value, product.depth[0])
+        self.in_place, self.taps = in_place, product.depth[:-1] if in_place else []
+        self.runs = int(index.size(map(index.extent, self.taps)))
+        self.length = self.runs * int(index.ceildiv(self.used // self.runs, dot.depth)) * dot.depth
         lanes, room = settings.machine.lanes, settings.machine.registers // 2
         self.held = dot.lanes == 1 < lanes and dot.activations.bits == 8 and height * self.length <= room * 4 * lanes
         """Whether the rows are short enough to stay in vector registers while all the columns pass."""
@@ -62,7 +74,7 @@ class Patch:
 
     def _stored(self, row: Dim, k: Dim, place: dict[Expr, Expr]) -> Expr:
         if self.in_place:
-            return substitute([self.value], place | {self.product.depth[0]: index.lift(k)})[0]
+            return substitute([self.value], place | {self.product.depth[-1]: index.lift(k)})[0]
         return scalar.load(PATCH, [self.position(row, k)], self.dot.activations)
 
     def hold(self, places: Sequence[dict[Expr, Expr]]) -> list[Statement]:
@@ -130,12 +142,34 @@ class Patch:
             return [self._store(row, start + k, substitute([value], {run: k})[0])]
 
         if self._moves(value, run):
-            source = vector_load(substitute([value], {run: index.ZERO})[0], count)
-            args = (source, self.position(row, start), index.lift(count))
-            return [loop.StoreOp.of(scalar.vector_op("vwrite", args, PATCH, source.dtype))]
+            return _moved(PATCH, self.position(row, start), run, value)
         if lanes > 1 and count > 2:
-            return tiles(run, 4 * lanes, lanes, "v", lambda k, inner: within_tile(inner, at(k)))
+            return _in_vectors(run, lanes, at)
         return unrolled(run.attr, count, 2 * self.dot.depth if self._unrolls else 1, at)
+
+
+def copied_run(buffer: str, start: Dim, run: Expr, value: Expr, target: Target) -> list[Statement]:
+    """buffer[start + run] = value, for each step of `run`."""
+
+    def at(k: Expr) -> list[Statement]:
+        return [loop.StoreOp.of(scalar.write(buffer, [start + k], substitute([value], {run: k})[0]))]
+
+    if _is_run(value, run):
+        return _moved(buffer, start, run, value)
+    contiguous = all(index.stride(load.args[0], run) in (0, 1) for load in find([value], "load"))
+    if contiguous and run.hi > 1:
+        return _in_vectors(run, target.lanes, at)
+    return unrolled(run.attr, int(index.extent(run)), 4, at)
+
+
+def _moved(buffer: str, start: Dim, run: Expr, load: Expr) -> list[Statement]:
+    source = vector_load(substitute([load], {run: index.ZERO})[0], count := int(index.extent(run)))
+    args = (source, index.lift(start), index.lift(count))
+    return [loop.StoreOp.of(scalar.vector_op("vwrite", args, buffer, source.dtype))]
+
+
+def _in_vectors(run: Expr, lanes: int, body: Callable[[Expr], list[Statement]]) -> list[Statement]:
+    return tiles(run, 4 * lanes, lanes, "v", lambda k, inner: within_tile(inner, body(k)))
 
 
 def _is_run(value: Expr, axis: Expr) -> bool:

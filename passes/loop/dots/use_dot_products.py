@@ -17,19 +17,24 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Dot
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass
-from onnx_strata.passes.loop.dots.patch import PATCH, Patch, stored_form, unrolled, vector_load
+from onnx_strata.passes.loop.dots.patch import PATCH, Patch, lies_in_place, stored_form, unrolled, vector_load
+from onnx_strata.passes.loop.dots.staging import STAGED, staged
 from onnx_strata.passes.loop.products import Product, Replacement, replace_products
 from onnx_strata.passes.loop.rewriting import counted
-from onnx_strata.passes.register_tiles import dot_tile
+from onnx_strata.passes.register_tiles import at_share, dot_tile, line_height
 
 _WEIGHTS, _STARTS, _COLUMN_SUMS = "panels", "starts", "column_sums"
+_FEW_STEPS = 4
+_NEAR = 24 << 10
+"""Bytes of weights that each strip of rows can go through in turn at no cost."""
 
 
 @dataclass(frozen=True)
 class UseDotProducts(Pass):
     """Rewrites each product of integer activations and constant weights into tiles of the target's dot product.
 
-    A tile's rows are first gathered into a small patch, which is where padding, strides and widening are dealt with.
+    Activations are read in place if they can be. Otherwise they are first copied, which is where padding and widening
+    are dealt with: all at once where a cache holds them, and else a tile's rows at a time.
     The weights are stored in the order of their use, and each sum starts as its bias less the zero point's share.
     """
 
@@ -46,10 +51,20 @@ def _in_tiles(product: Product, settings: Settings) -> Replacement | None:
     for dot in settings.machine.dots:
         fits = dot.weights.limits[0] <= weights.min() and weights.max() <= dot.weights.limits[1]
         if fits and 2 * weights.shape[1] >= dot.lanes // 2 and (form := stored_form(product, dot)) is not None:
-            tiling = _Tiling(product, weights, dot, form, settings)
-            patch = TensorType.of(dot.activations, [tiling.height, tiling.patch.length])
-            return Replacement(tiling.statements(), tiling.constants, {PATCH: patch})
+            return _with_dot(product, weights, dot, form, settings)
     return None
+
+
+def _with_dot(product: Product, weights: Any, dot: Dot, form: tuple[Expr, Expr], settings: Settings) -> Replacement:
+    in_place = lies_in_place(product, dot, form[0], settings.machine)
+    copy = None if in_place or settings.ram_limit is not None else staged(product, dot, form, settings.machine)
+    if copy is None:
+        tiling = _Tiling(product, weights, dot, form, settings, in_place)
+        patch = TensorType.of(dot.activations, [tiling.height, tiling.patch.length])
+        return Replacement(tiling.statements(), tiling.constants, {PATCH: patch})
+    weights = product.evaluate(copy.product.weight, copy.product.depth)
+    tiling = _Tiling(copy.product, weights, dot, (copy.value, form[1]), settings, in_place=True)
+    return Replacement(tiling.statements(copy.statements), tiling.constants, {STAGED: copy.type})
 
 
 def _local(name: str, dtype: Any, count: int) -> Statement:
@@ -61,21 +76,31 @@ def _store(name: str, position: Dim, value: Expr) -> Statement:
 
 
 class _Tiling:
-    def __init__(self, product: Product, weights: Any, dot: Dot, form: tuple[Expr, Expr], settings: Settings) -> None:
+    def __init__(
+        self, product: Product, weights: Any, dot: Dot, form: tuple[Expr, Expr], settings: Settings, in_place: bool
+    ) -> None:
         self.product, self.dot, self.settings = product, dot, settings
         self.rows, self.columns = index.size(map(index.extent, product.rows)), weights.shape[1]
         self.height, self.width = dot_tile(dot, self.rows, self.columns)
+        self._in_lines = False
+        """Whether each strip lies along the last axis of the rows, which puts its rows at fixed distances."""
+        if in_place and settings.machine.cache and len(product.rows) > 1:
+            line = index.extent(product.rows[-1])
+            if isinstance(line, int) and (height := line_height(dot, line, self.height, self.width)):
+                self.height, self._in_lines = height, True
+        self._kind: loop.Kind = "serial" if settings.machine.board else "parallel"
         self._fills_up = isinstance(to_dim(self.rows % self.height), Expr) and dot.lanes > 1 and self.height > 2
         self.padded = int(index.ceildiv(self.columns, dot.lanes)) * dot.lanes
         self.group = index.flatten(product.groups, [index.extent(axis) for axis in product.groups])
-        self.patch = Patch(product, dot, form, self.height, settings)
+        self.patch = Patch(product, dot, form, self.height, settings, in_place)
         self.constants = {_WEIGHTS: self._panels(weights)}
         self.ending = self._fold_constants(weights.sum(-1, np.int64), form[1])
 
     def _panels(self, weights: Any) -> Any:
         """Each panel of columns in turn, and in it what each step reads. Plain C reads a column at a time."""
-        margins = [(0, 0), (0, self.padded - self.columns), (0, self.patch.length - weights.shape[2])]
-        held = np.pad(weights.astype(self.dot.weights.numpy), margins)
+        runs = weights.astype(self.dot.weights.numpy).reshape(len(weights), self.columns, self.patch.runs, -1)
+        ends = (0, self.padded - self.columns, 0, self.patch.length // self.patch.runs - runs.shape[3])
+        held = np.pad(runs, [(0, end) for end in ends]).reshape(len(weights), self.padded, -1)
         if self.dot.depth == 1:
             return held
         held = held.reshape(len(held), self.padded, -1, self.dot.depth)[..., list(self.dot.order) or slice(None)]
@@ -99,38 +124,60 @@ class _Tiling:
             self.constants[_STARTS] = np.pad(starts, [(0, 0), (0, self.padded - self.columns)]).astype(np.int32)
         return [op.mapped(lambda exprs: rewrite(exprs, given={old: new})) for op in product.epilogue]
 
-    def _place(self, row: Expr) -> dict[Expr, Expr]:
-        """The axes of a row. A strip that is not full repeats its last."""
-        row = scalar.apply("min", row, self.rows - 1) if self._fills_up else row
-        return dict(zip(self.product.rows, index.unflatten(row, [index.extent(axis) for axis in self.product.rows])))
+    def _place(self, top: Expr, r: Dim) -> dict[Expr, Expr]:
+        """The axes of a strip's row. A strip that is not full repeats its last."""
+        shape = [index.extent(axis) for axis in self.product.rows]
+        if self._in_lines:
+            *outer, strip = index.unflatten(top // self.height, [*shape[:-1], shape[-1] // self.height])
+            return dict(zip(self.product.rows, [*outer, strip * self.height + r]))
+        row = scalar.apply("min", top + r, self.rows - 1) if self._fills_up else top + r
+        return dict(zip(self.product.rows, index.unflatten(row, shape)))
 
-    def statements(self) -> list[Statement]:
+    def statements(self, staging: Sequence[Statement] = ()) -> list[Statement]:
+        if self._keeps_panels():
+            body = self._each_panel(lambda *panel: self._each_strip(lambda *strip: self._tile(*strip, *panel)))
+        else:
+            body = self._each_strip(self._strip)
+        groups = loop.nest(self.product.groups, [*staging, *body], self._kind)
+        return ([] if self.patch.in_place else self.patch.prepare()) + groups
+
+    def _keeps_panels(self) -> bool:
+        """Whether a panel should meet all the rows in turn, since they are cheaper to fetch again than the weights."""
+        weights, cache = self.constants[_WEIGHTS][0].nbytes, self.settings.machine.cache
+        rows = at_share(self.rows, 1 / 4) * self.patch.length // self.patch.runs * self.dot.activations.bits // 8
+        return self.patch.in_place and cache > 0 and weights > _NEAR and rows <= max(cache // 2, weights)
+
+    def _each_strip(self, body: Callable[[Expr, int], list[Statement]]) -> list[Statement]:
+        """`body` is given the first row and the number of rows."""
         whole, rest = to_dim(self.rows // self.height), to_dim(self.rows % self.height)
         strips, (count, height) = whole, (min(rest, 1), rest) if isinstance(rest, int) else (rest, 1)
         if self._fills_up:
             # Each strip streams all the weights, so two rows that are left over cost less in one that is not full.
             strips = (self.rows + self.height - 2) // self.height
             count = scalar.apply("min", scalar.apply("max", self.rows - strips * self.height, 0), 1)
-        body = counted("row", strips, lambda n: self._strip(n * self.height, self.height), "serial")
-        body += counted("row", count, lambda n: self._strip(strips * self.height + n, height), "serial")
-        return ([] if self.patch.in_place else self.patch.prepare()) + loop.nest(self.product.groups, body, "serial")
+        full = counted("row", strips, lambda n: body(n * self.height, self.height), self._kind)
+        return full + counted("row", count, lambda n: body(strips * self.height + n, height), self._kind)
+
+    def _each_panel(self, body: Callable[[Dim, int], list[Statement]]) -> list[Statement]:
+        """`body` is given the first column and the number of columns."""
+        whole, rest = divmod(self.columns, self.width)
+        full = counted("panel", whole, lambda n: body(n * self.width, self.width), self._kind)
+        return full + counted("panel", min(rest, 1), lambda _: body(whole * self.width, rest), self._kind)
 
     def _strip(self, top: Expr, height: int) -> list[Statement]:
         """All columns of some rows."""
         body: list[Statement] = []
         if not self.patch.in_place:
-            body += counted("u", height, lambda r: self.patch.gather(r, self._place(top + r)), "serial")
+            body += counted("u", height, lambda r: self.patch.gather(r, self._place(top, r)), "serial")
         if self.patch.held:
-            body += self.patch.hold([self._place(top + r) for r in range(height)])
-        whole, rest = divmod(self.columns, self.width)
-        body += counted("panel", whole, lambda n: self._tile(top, height, n * self.width, self.width), "serial")
-        return body + counted(
-            "panel", min(rest, 1), lambda _: self._tile(top, height, whole * self.width, rest), "serial"
-        )
+            body += self.patch.hold([self._place(top, r) for r in range(height)])
+        return body + self._each_panel(lambda left, width: self._tile(top, height, left, width))
 
     def _tile(self, top: Expr, height: int, left: Dim, width: int) -> list[Statement]:
         dot, lanes, length = self.dot, self.dot.lanes, self.patch.length
         count, sum_type = int(index.ceildiv(width, lanes)), I32.vector(lanes)
+        taps, steps = self.patch.taps, length // self.patch.runs // dot.depth
+        tap = index.flatten(taps, [index.extent(axis) for axis in taps])
 
         def each_sum(body: Callable[[Expr, Expr], Statement]) -> list[Statement]:
             return _unrolled_over("u", height, lambda r: _unrolled_over("v", count, lambda c: [body(r, c)]))
@@ -144,10 +191,8 @@ class _Tiling:
             return _store("sums", r * count + c, value if _STARTS in self.constants else scalar.zero(sum_type))
 
         def step(k: Expr, r: Expr, c: Expr) -> Statement:
-            x, panel = (
-                self.patch.element(r, k * dot.depth, self._place(top + r)),
-                (self.group * self.padded + left) * length,
-            )
+            x = self.patch.element(r, k * dot.depth, self._place(top, r))
+            panel, k = (self.group * self.padded + left) * length, tap * steps + k
             if dot.depth == 1:
                 w = scalar.load(_WEIGHTS, [panel + c * length + k], dot.weights)
                 return _store("sums", r * count + c, held(r, c) + scalar.cast(x, I32) * scalar.cast(w, I32))
@@ -159,9 +204,10 @@ class _Tiling:
             args = (held(r, c), (r * count + c) * lanes, index.lift(lanes))
             return loop.StoreOp.of(scalar.vector_op("vwrite", args, "totals", sum_type))
 
-        turn = 1 if self.settings.compact else dot.unroll
+        turn = 1 if self.settings.compact else steps if lanes > 1 and steps <= _FEW_STEPS else dot.unroll
         body = [_local("sums", sum_type, height * count), *each_sum(start)]
-        body += unrolled("k", length // dot.depth, turn, lambda k: each_sum(lambda r, c: step(k, r, c)))
+        run = unrolled("k", steps, turn, lambda k: each_sum(lambda r, c: step(k, r, c)))
+        body += loop.nest(taps, run, "serial")
         if lanes > 1:
             body += [_local("totals", I32, height * count * lanes), *each_sum(spill)]
         return body + self._finish("totals" if lanes > 1 else "sums", count * lanes, top, height, left, width)
@@ -171,7 +217,7 @@ class _Tiling:
         lanes, over = self.settings.machine.lanes, _unrolled_over if self.dot.lanes == 1 else _looped_over
 
         def element(r: Expr, c: Expr) -> list[Statement]:
-            values = self._place(top + r) | {self.product.column: left + c}
+            values = self._place(top, r) | {self.product.column: left + c}
             given = {self.product.total: scalar.load(totals, [r * pitch + c], I32)}
             return [op.mapped(lambda exprs: rewrite(substitute(exprs, values), given=given)) for op in self.ending]
 

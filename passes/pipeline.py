@@ -13,7 +13,9 @@ from onnx_strata.dialects.targets import Target
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.passes.fold_constants import FoldConstants
 from onnx_strata.passes.loop.dots.store_unsigned import StoreUnsigned
+from onnx_strata.passes.loop.dots.unpack_nibbles import UnpackNibbles
 from onnx_strata.passes.loop.dots.use_dot_products import UseDotProducts
+from onnx_strata.passes.loop.hoist_scalars import HoistScalars
 from onnx_strata.passes.loop.inline_math import InlineMath
 from onnx_strata.passes.loop.liveness import arena_size
 from onnx_strata.passes.loop.merge_loops import MergeLoops
@@ -66,12 +68,14 @@ PASSES: dict[str, type[ModulePass]] = {
         MergeLoops,
         StoreUnsigned,
         UseDotProducts,
+        UnpackNibbles,
         ShareKernels,
         Tile,
         PeelBorders,
         Vectorize,
         InlineMath,
         UnrollAndJam,
+        HoistScalars,
         OrderKernels,
         UseThreads,
         PrefetchWeights,
@@ -126,12 +130,14 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         MergeLoops(),
         *([StoreUnsigned()] if target.cache else []),
         UseDotProducts(),
+        *([UnpackNibbles()] if target.cache else []),
         ShareKernels(),
         Tile(),
         PeelBorders(),
         *([Vectorize()] if target.lanes > 1 else []),
         *([InlineMath()] if target.portable else []),
         UnrollAndJam(),
+        *([HoistScalars()] if target.cache else []),
         OrderKernels(overlap=not target.cache),
         *([] if target.board else [UseThreads()]),
         *([PrefetchWeights()] if target.cache else []),

@@ -24,19 +24,26 @@ STRATA_INLINE strata_f32v strata_fma_f32v(strata_f32v a, strata_f32v b, strata_f
 
 #define STRATA_ROUND "vrndscaleps"
 
+/* The length of an array that a mask touches part of. clang needs one, and gcc warns if it passes an object's end. */
+#ifdef __clang__
+#define STRATA_SOME 16
+#else
+#define STRATA_SOME
+#endif
+
 /* Defines the widening load and the narrowing store of an element type. */
 #define STRATA_NARROW(load, store, element, widen, narrow) \
     STRATA_INLINE strata_i32v load(const element *p, ptrdiff_t n) { \
         strata_i32v v; \
         if (__builtin_constant_p(n) && n == STRATA_LANES) __asm__(widen " %1, %0" : "=v"(v) : "m"(*(const element(*)[16])p)); \
         else if (__builtin_constant_p(n) && n == 8) __asm__(widen " %1, %t0" : "=v"(v) : "m"(*(const element(*)[8])p)); \
-        else __asm__(widen " %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*(const element(*)[])p), "Yk"((unsigned short)((1u << n) - 1))); \
+        else __asm__(widen " %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*(const element(*)[STRATA_SOME])p), "Yk"((unsigned short)((1u << n) - 1))); \
         return v; \
     } \
     STRATA_INLINE void store(element *p, strata_i32v v, ptrdiff_t n) { \
         if (__builtin_constant_p(n) && n == STRATA_LANES) __asm__(narrow " %1, %0" : "=m"(*(element(*)[16])p) : "v"(v)); \
         else if (__builtin_constant_p(n) && n == 8) __asm__(narrow " %t1, %0" : "=m"(*(element(*)[8])p) : "v"(v)); \
-        else __asm__(narrow " %1, %0%{%2%}" : "+m"(*(element(*)[])p) : "v"(v), "Yk"((unsigned short)((1u << n) - 1))); \
+        else __asm__(narrow " %1, %0%{%2%}" : "+m"(*(element(*)[STRATA_SOME])p) : "v"(v), "Yk"((unsigned short)((1u << n) - 1))); \
     }
 
 STRATA_NARROW(strata_load_i8v, strata_store_i8v, int8_t, "vpmovsxbd", "vpmovdb")

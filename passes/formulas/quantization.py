@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnx_strata.dialects import dtypes
+from onnx_strata.dialects import dtypes, index
 from onnx_strata.dialects.dtypes import F32, F64, I32, U8, DType
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.passes.formulas.casts import convert_element
@@ -33,6 +33,7 @@ from onnx_strata.passes.formulas.language import (
 from onnx_strata.passes.formulas.registry import lowers
 
 _round_even = primitive("round")
+_LONG_ROW = 128
 
 
 def centre(q: Expr, zero_point: Expr | None) -> Expr:
@@ -106,11 +107,18 @@ def quantize(
     return _with_parameters(element, x, scale, zero_point, axis, block_size)
 
 
+def _extreme(op: str, x: Tensor) -> Tensor:
+    """Of all elements. Long rows go first, since they do not wait for each other."""
+    if x.rank > 1 and index.largest(x.shape[-1]) >= _LONG_ROW:
+        x = reduce_axes(op, x, [x.rank - 1], keepdims=False)
+    return reduce_axes(op, x, range(x.rank), keepdims=False)
+
+
 @lowers("DynamicQuantizeLinear")
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """x as uint8, with the scale and zero point that span its range and zero."""
-    lowest = elementwise(lambda v: minimum(v, 0), reduce_axes("min", x, range(x.rank), keepdims=False))
-    highest = elementwise(lambda v: maximum(v, 0), reduce_axes("max", x, range(x.rank), keepdims=False))
+    lowest = elementwise(lambda v: minimum(v, 0), _extreme("min", x))
+    highest = elementwise(lambda v: maximum(v, 0), _extreme("max", x))
     scale = elementwise(lambda span: where(equal(span, 0), 1, span / 255), highest - lowest)
     zero_point = quantize(-lowest, scale, None)
     return quantize(x, scale, zero_point), scale, zero_point

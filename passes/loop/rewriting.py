@@ -59,6 +59,11 @@ def counted(name: str, extent: Dim, body: Callable[[Expr], Sequence[Statement]],
     return [ForOp.of(counter, body(index.ZERO if extent == 1 else counter), kind)]
 
 
+def unrolled_over(name: str, count: int, body: Callable[[Expr], Sequence[Statement]]) -> list[Statement]:
+    counter = index.var(name, count)
+    return list(body(index.ZERO)) if count == 1 else [ForOp.of(counter, body(counter), "serial", unroll=True)]
+
+
 def counters_of(statements: Iterable[Statement], *kinds: loop.Kind) -> set[Expr]:
     """The counters of the loops of these kinds, or of all loops."""
     return {op.var for op in loop.descend(statements) if isinstance(op, ForOp) and (not kinds or op.kind in kinds)}

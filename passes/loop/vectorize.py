@@ -38,7 +38,8 @@ def _low_bits(value: Expr, dtype: DType) -> Expr:
 
 
 def _is_short_product(expr: Expr) -> bool:
-    return expr.op == "mul" and all(I16.limits[0] <= arg.lo and arg.hi <= I16.limits[1] for arg in expr.args)
+    short = all(I16.limits[0] <= arg.lo and arg.hi <= I16.limits[1] for arg in expr.args)
+    return expr.op == "mul" and expr.dtype is I32 and short
 
 
 @dataclass(frozen=True)
@@ -181,11 +182,10 @@ class _Vectorizer:
             return ((value - lowest) & (highest - lowest)) + lowest if lowest else value & highest
         if expr.op == "bitcast":
             return scalar.bitcast(args[0], self._type(expr.dtype))
-        if expr.op == "add" and expr.dtype is I32 and self.pairs and args[1].op == "mul":
-            if _is_short_product(product := expr.args[1]):  # the upper halves add nothing if one of them is zero
-                a, b = args[1].args
-                unsigned = any(factor.lo >= 0 for factor in product.args)
-                return scalar.apply("add_pairs", args[0], a, b if unsigned else b & 0xFFFF)
+        if expr.op == "add" and self.pairs and args[1].op == "mul" and _is_short_product(expr.args[1]):
+            a, b = args[1].args  # their upper halves add nothing if one of those is zero
+            unsigned = any(factor.lo >= 0 for factor in expr.args[1].args)
+            return scalar.apply("add_pairs", args[0], a, b if unsigned else b & 0xFFFF)
         # A C compiler would choose which products to fuse, and differently from one copy of a loop to the next.
         if expr.op in ("add", "sub") and expr.dtype is F32 and not self.strict:
             (a, b), adds = args, expr.op == "add"

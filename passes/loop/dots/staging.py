@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from onnx_strata.dialects import index, scalar
@@ -106,7 +107,7 @@ def staged(product: Product, dot: Dot, form: tuple[Expr, Expr], target: Target) 
 
 def _is_one_run(dimensions: Sequence[_Dimension]) -> bool:
     """Whether one loop can go through them all."""
-    pairs = zip(dimensions, dimensions[1:])
+    pairs = pairwise(dimensions)
     return all(b.end - b.first == b.extent and a.stride == b.stride * b.extent for a, b in pairs)
 
 

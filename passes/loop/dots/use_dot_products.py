@@ -20,7 +20,7 @@ from onnx_strata.passes.base import Pass
 from onnx_strata.passes.loop.dots.patch import PATCH, Patch, lies_in_place, stored_form, unrolled, vector_load
 from onnx_strata.passes.loop.dots.staging import STAGED, staged
 from onnx_strata.passes.loop.products import Product, Replacement, replace_products
-from onnx_strata.passes.loop.rewriting import counted
+from onnx_strata.passes.loop.rewriting import counted, unrolled_over
 from onnx_strata.passes.register_tiles import at_share, dot_tile, line_height
 
 _WEIGHTS, _STARTS, _COLUMN_SUMS = "panels", "starts", "column_sums"
@@ -180,7 +180,7 @@ class _Tiling:
         tap = index.flatten(taps, [index.extent(axis) for axis in taps])
 
         def each_sum(body: Callable[[Expr, Expr], Statement]) -> list[Statement]:
-            return _unrolled_over("u", height, lambda r: _unrolled_over("v", count, lambda c: [body(r, c)]))
+            return unrolled_over("u", height, lambda r: unrolled_over("v", count, lambda c: [body(r, c)]))
 
         def held(r: Expr, c: Expr) -> Expr:
             return scalar.load("sums", [r * count + c], sum_type)
@@ -214,7 +214,7 @@ class _Tiling:
 
     def _finish(self, totals: str, pitch: int, top: Expr, height: int, left: Dim, width: int) -> list[Statement]:
         """The epilogue. It is unrolled where the sums are still in registers."""
-        lanes, over = self.settings.machine.lanes, _unrolled_over if self.dot.lanes == 1 else _looped_over
+        lanes, over = self.settings.machine.lanes, unrolled_over if self.dot.lanes == 1 else _looped_over
 
         def element(r: Expr, c: Expr) -> list[Statement]:
             values = self._place(top, r) | {self.product.column: left + c}
@@ -231,11 +231,6 @@ class _Tiling:
             return over("u", height, lambda r: vector(r, n))
 
         return over("v", int(index.ceildiv(width, lanes)), rows)
-
-
-def _unrolled_over(name: str, count: int, body: Callable[[Expr], Sequence[Statement]]) -> list[Statement]:
-    counter = index.var(name, count)
-    return list(body(index.ZERO)) if count == 1 else [ForOp.of(counter, body(counter), "serial", unroll=True)]
 
 
 def _looped_over(name: str, count: int, body: Callable[[Expr], Sequence[Statement]]) -> list[Statement]:

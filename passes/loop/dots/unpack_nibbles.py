@@ -1,0 +1,269 @@
+"""The `unpack-nibbles` pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.dialects import index, loop, scalar
+from onnx_strata.dialects.dtypes import F32, I8, I32
+from onnx_strata.dialects.expr import Dim, Expr, rewrite, substitute, to_dim
+from onnx_strata.dialects.loop import ForOp, IfOp, Statement
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.types import TensorType
+from onnx_strata.passes.base import Pass
+from onnx_strata.passes.loop.products import Product, Replacement, replace_products
+from onnx_strata.passes.loop.rewriting import counted, unrolled_over
+from onnx_strata.passes.register_tiles import product_tile, smaller_heights
+from onnx_strata.passes.tensor.quantized.linear import split_offset
+
+_CODES, _SCALES, _ZEROS, _DECODED = "codes", "scales", "zeros", "decoded"
+_PER_WORD = 8
+_BLOCKS = (256, 128, 64, 32, 16, 8)
+_FEW_ROWS = 3
+"""Up to this many, decoding the weights for each row costs less than storing them."""
+_AT_ONCE = 1 << 20
+"""Weights that are evaluated together."""
+
+
+@dataclass(frozen=True)
+class UnpackNibbles(Pass):
+    """Rewrites each product of floats and 4-bit weights with a scale per block, so that vectors decode the weights.
+
+    A 32-bit lane holds eight weights of one column. A few rows multiply them as they are decoded, and scale each
+    block's sum, which `--strict-float` forbids. More rows share one panel at a time, decoded into the arena.
+    """
+
+    name = "unpack-nibbles"
+    levels = ("loop",)
+
+    def run(self, module: ModuleOp) -> None:
+        settings = Settings.of(module)
+
+        def rule(product: Product) -> Replacement | None:
+            weights = _as_nibbles(product)
+            return None if weights is None else _Kernel(product, weights, settings).replacement()
+
+        if settings.machine.lanes > 1 and not settings.strict_float:
+            replace_products(module, F32, rule)
+
+
+class _Nibbles(NamedTuple):
+    """weight = (code - zero) * scale. The arrays run over columns and blocks, and `words` then over a block."""
+
+    words: Any
+    zeros: Any
+    scales: Any
+
+
+def _as_nibbles(product: Product) -> _Nibbles | None:
+    shape = [index.extent(axis) for axis in product.depth]
+    depth, factors = int(index.size(shape)), sorted(product.weight.args, key=lambda factor: not _is_integer(factor))
+    if product.groups or product.guard is not index.TRUE or product.weight.op != "mul" or not _is_integer(factors[0]):
+        return None
+    for size in (size for size in _BLOCKS if depth % size == 0 < depth):
+        block, step = index.var("block", depth // size), index.var("step", size)
+        places = dict(zip(product.depth, index.unflatten(block * size + step, shape)))
+        integer, scale = substitute([scalar.cast(factors[0].args[0], I32), factors[1]], places)
+        code, offset = split_offset(integer, lambda expr: all(v.attr != "step" for v in expr.vars))
+        if step not in scale.vars and (packed := _packed(product, code, block, step)) is not None:
+            zeros, scales = -product.evaluate(offset, [block])[0] - packed[1], product.evaluate(scale, [block])[0]
+            plain = np.isfinite(scales).all() and np.abs(zeros).max() <= I8.limits[1]
+            return _Nibbles(packed[0], zeros.astype(np.int8), scales) if plain else None
+    return None
+
+
+def _is_integer(factor: Expr) -> bool:
+    source = factor.args[0].dtype if factor.op == "cast" else F32
+    return source is I32 or (source.is_integer and source.bits < 32)
+
+
+def _packed(product: Product, code: Expr, block: Expr, step: Expr) -> tuple[Any, int] | None:
+    """The words, and the code that 0 stands for in them. None unless the codes need four bits."""
+    columns, blocks, size = (int(index.extent(axis)) for axis in (product.column, block, step))
+    chunk, words, low, high = max(_AT_ONCE // (blocks * size), 1), [], 0, 0
+    shifts = np.arange(0, 32, 4, dtype=np.uint32)
+    for left in range(0, columns, chunk):
+        column = index.var("column", min(chunk, columns - left))
+        (some,) = substitute([code], {product.column: left + column})
+        codes = replace(product, column=column).evaluate(some, [block, step])
+        low, high = min(low, int(codes.min())), max(high, int(codes.max()))
+        if low < -8 or high >= (8 if low < 0 else 16):
+            return None
+        nibbles = (codes & 15).astype(np.uint32).reshape(-1, blocks, size // _PER_WORD, _PER_WORD)
+        words.append(np.bitwise_or.reduce(nibbles << shifts, -1))
+    signs = np.uint32(0x88888888 if low < 0 else 0)
+    return ((np.concatenate(words) ^ signs).view(np.int32), -8 if low < 0 else 0) if high - low > 3 else None
+
+
+def _store(name: str, position: Dim, value: Expr) -> list[Statement]:
+    return [loop.StoreOp.of(scalar.write(name, [position], value))]
+
+
+def _cleared(name: str, count: int) -> list[Statement]:
+    local = loop.LocalOp.of(name, TensorType.of(F32, [count]))
+    return [local, *unrolled_over("v", count, lambda n: _store(name, n, scalar.zero(F32)))]
+
+
+class _Columns(NamedTuple):
+    """Vectors of one panel, from its vector `first` on. `lane` runs through each."""
+
+    panel: Dim
+    first: Dim
+    vectors: int
+    lane: Expr
+
+
+class _Kernel:
+    def __init__(self, product: Product, weights: _Nibbles, settings: Settings) -> None:
+        self.product, self.weights, self.target = product, weights, settings.machine
+        self.columns, self.blocks, self.words = weights.words.shape
+        self.depth, self.lanes = self.blocks * self.words * _PER_WORD, self.target.lanes
+        self.rows = index.size(map(index.extent, product.rows))
+        self.vectors = min(4, int(index.ceildiv(self.columns, self.lanes)))
+        """In a panel."""
+        fitting = self.target.cache // 2 // (4 * self.lanes * self.depth)
+        self.decoded = min(self.vectors, 4 if fitting >= 4 and self.target.registers > 16 else 2)
+        """The vectors that are decoded together."""
+        self.stores = self.target.cache > 0 and settings.ram_limit is None
+        self.constants = {_CODES: self._in_panels(weights.words), _SCALES: self._in_panels(weights.scales)}
+        if (weights.zeros != weights.zeros.flat[0]).any():
+            self.constants[_ZEROS] = self._in_panels(weights.zeros)
+
+    def _in_panels(self, array: Any) -> Any:
+        width = self.vectors * self.lanes
+        padded = np.pad(array.reshape(self.columns, -1), [(0, -self.columns % width), (0, 0)])
+        return np.ascontiguousarray(padded.reshape(-1, width, padded.shape[1]).swapaxes(1, 2))
+
+    def replacement(self) -> Replacement:
+        few = index.lift(self.rows) <= _FEW_ROWS if self.stores else index.TRUE
+        paths = [(self.vectors, self._each_row)] * (few is not index.FALSE)
+        paths += [(self.decoded, self._all_rows)] * (few is not index.TRUE)
+        bodies = [self._each_columns(*path) for path in paths]
+        scratch = {_DECODED: TensorType.of(F32, [self.depth, self.decoded * self.lanes])}
+        return Replacement(bodies[0] if len(bodies) == 1 else [IfOp.of(few, *bodies)], self.constants, scratch)
+
+    def _each_columns(self, most: int, body: Callable[[_Columns], list[Statement]]) -> list[Statement]:
+        """In sets of `most` vectors, then the whole vectors that are left, and then the part of one."""
+
+        def sets(number: int, start: int, count: int, lanes: int) -> list[Statement]:
+            def one(n: Expr) -> list[Statement]:
+                first = start + n * count
+                return body(_Columns(first // self.vectors, first % self.vectors, count, index.var("l", lanes)))
+
+            return counted("panel", number, one, "parallel")
+
+        whole, odd = divmod(self.columns, self.lanes)
+        full, rest = divmod(whole, most)
+        return (
+            sets(full, 0, most, self.lanes)
+            + sets(min(rest, 1), full * most, rest, self.lanes)
+            + sets(min(odd, 1), whole, 1, odd)
+        )
+
+    def _constant(self, name: str, columns: _Columns, step: Expr, v: Expr) -> Expr:
+        _, steps, width = self.constants[name].shape
+        position = (columns.panel * steps + step) * width + (columns.first + v) * self.lanes + columns.lane
+        return scalar.load(name, [position], {_CODES: I32, _SCALES: F32, _ZEROS: I8}[name])
+
+    def _centred(self, columns: _Columns, block: Expr, word: Expr, nibble: int, v: Expr) -> Expr:
+        """code - zero, exactly. The code stays where it is, as part of a float in which that place counts one."""
+        bits = self._constant(_CODES, columns, block * self.words + word, v) >> nibble // 4 * 16
+        place = nibble % 4 * 4
+        base = np.float32(2.0 ** (23 - place))
+        raised = scalar.bitcast(bits & 15 << place | int(base.view(np.int32)), F32)
+        if _ZEROS not in self.constants:
+            return raised - (float(base) + int(self.weights.zeros.flat[0]))
+        return raised - (scalar.cast(scalar.cast(self._constant(_ZEROS, columns, block, v), I32), F32) + float(base))
+
+    def _each_weight(
+        self, columns: _Columns, block: Expr, body: Callable[[Expr, Expr, Expr], list[Statement]]
+    ) -> list[Statement]:
+        """`body` is given the step of the depth, the vector, and code - zero."""
+
+        def nibble(word: Expr, n: int) -> list[Statement]:
+            k = (block * self.words + word) * _PER_WORD + n
+            return unrolled_over("v", columns.vectors, lambda v: body(k, v, self._centred(columns, block, word, n, v)))
+
+        return counted("k", self.words, lambda word: [s for n in range(_PER_WORD) for s in nibble(word, n)], "serial")
+
+    def _place(self, row: Expr) -> dict[Expr, Expr]:
+        return dict(zip(self.product.rows, index.unflatten(row, [index.extent(axis) for axis in self.product.rows])))
+
+    def _x(self, row: Expr, k: Expr) -> Expr:
+        steps = index.unflatten(k, [index.extent(axis) for axis in self.product.depth])
+        return substitute([self.product.x], self._place(row) | dict(zip(self.product.depth, steps)))[0]
+
+    def _finish(self, columns: _Columns, row: Expr, v: Expr, total: Expr) -> list[Statement]:
+        column = (columns.panel * self.vectors + columns.first + v) * self.lanes + columns.lane
+        values, given = self._place(row) | {self.product.column: column}, {self.product.total: total}
+        return [
+            op.mapped(lambda exprs: rewrite(substitute(exprs, values), given=given)) for op in self.product.epilogue
+        ]
+
+    def _each_row(self, columns: _Columns) -> list[Statement]:
+        def held(name: str, v: Expr) -> Expr:
+            return scalar.load(name, [v], F32)
+
+        def one_block(row: Expr, block: Expr) -> list[Statement]:
+            def scaled(v: Expr) -> list[Statement]:
+                return _store("sums", v, held("sums", v) + held("part", v) * self._constant(_SCALES, columns, block, v))
+
+            steps = self._each_weight(
+                columns, block, lambda k, v, weight: _store("part", v, held("part", v) + self._x(row, k) * weight)
+            )
+            return [*_cleared("part", columns.vectors), *steps, *unrolled_over("v", columns.vectors, scaled)]
+
+        def one_row(row: Expr) -> list[Statement]:
+            body = _cleared("sums", columns.vectors) + counted("b", self.blocks, lambda b: one_block(row, b), "serial")
+            body += unrolled_over("v", columns.vectors, lambda v: self._finish(columns, row, v, held("sums", v)))
+            return [ForOp.of(columns.lane, body, "vector")]
+
+        return counted("row", self.rows, one_row, "serial")
+
+    def _all_rows(self, columns: _Columns) -> list[Statement]:
+        def position(k: Expr, v: Expr) -> Expr:
+            return (k * columns.vectors + v) * self.lanes + columns.lane
+
+        def decode(block: Expr) -> list[Statement]:
+            def store(k: Expr, v: Expr, centred: Expr) -> list[Statement]:
+                return _store(_DECODED, position(k, v), centred * self._constant(_SCALES, columns, block, v))
+
+            return [ForOp.of(columns.lane, self._each_weight(columns, block, store), "vector")]
+
+        def tile(top: Expr, height: int) -> list[Statement]:
+            def each_sum(body: Callable[[Expr, Expr, Expr], list[Statement]]) -> list[Statement]:
+                def row(r: Expr) -> list[Statement]:
+                    return unrolled_over(
+                        "v",
+                        columns.vectors,
+                        lambda v: body(top + r, v, scalar.load("sums", [r * columns.vectors + v], F32)),
+                    )
+
+                return unrolled_over("u", height, row)
+
+            def step(k: Expr) -> list[Statement]:
+                return each_sum(
+                    lambda row, v, total: _store(
+                        "sums", total.args[0], total + self._x(row, k) * scalar.load(_DECODED, [position(k, v)], F32)
+                    )
+                )
+
+            body = _cleared("sums", height * columns.vectors) + counted("k", self.depth, step, "serial")
+            return [ForOp.of(columns.lane, body + each_sum(lambda *at: self._finish(columns, *at)), "vector")]
+
+        def strips(start: Dim, count: Dim, height: int) -> list[Statement]:
+            return counted("row", count, lambda n: tile(start + n * height, height), "serial")
+
+        width = columns.vectors * self.lanes
+        tallest = product_tile(self.target, [self.rows], width, width).height
+        smaller = [self.rows % tallest] if isinstance(self.rows, int) else smaller_heights(tallest, self.rows)
+        body, left = counted("b", self.blocks, decode, "serial"), self.rows
+        for height in filter(None, [tallest, *smaller]):
+            body += strips(self.rows - left, to_dim(left // height), height)
+            left = to_dim(left % height)
+        return body

@@ -44,7 +44,7 @@ def activations(rows, depth):
 def test_few_rows_and_many(form, target):
     model, weights = product(form, "rows", 768, 379, 16 << FORMS.index(form))
     session = load(model, target, dims={"rows": (1, 40)})
-    for rows in (1, 3, 4, 23):
+    for rows in (1, 7, 17, 29):
         a = activations(rows, 768)
         assert_same(session.run(None, {"a": a}), [np.float32(a @ weights)], 2e-6)
 
@@ -67,7 +67,7 @@ def test_infinities_and_nan_come_out_as_from_the_plain_loop(rows):
     assert_same(load(model, "native").run(None, {"a": a}), plain)
 
 
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [1, 19])
 def test_threads_give_the_same_bits(rows):
     model, _ = product(FORMS[0], rows, 768, 379, 32)
     feeds = {"a": activations(rows, 768)}

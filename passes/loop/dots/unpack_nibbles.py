@@ -24,8 +24,8 @@ from onnx_strata.passes.tensor.quantized.linear import split_offset
 _CODES, _SCALES, _ZEROS, _DECODED = "codes", "scales", "zeros", "decoded"
 _PER_WORD = 8
 _BLOCKS = (256, 128, 64, 32, 16, 8)
-_FEW_ROWS = 3
-"""Up to this many, decoding the weights for each row costs less than storing them."""
+_FEW_ROWS = 16
+"""Up to this many, decoding the weights for each tile costs less than storing them."""
 _AT_ONCE = 1 << 20
 """Weights that are evaluated together."""
 
@@ -104,6 +104,14 @@ def _store(name: str, position: Dim, value: Expr) -> list[Statement]:
     return [loop.StoreOp.of(scalar.write(name, [position], value))]
 
 
+def _held(name: str, position: Expr) -> Expr:
+    return scalar.load(name, [position], F32)
+
+
+def _added(name: str, position: Expr, term: Expr) -> list[Statement]:
+    return _store(name, position, _held(name, position) + term)
+
+
 def _cleared(name: str, count: int) -> list[Statement]:
     local = loop.LocalOp.of(name, TensorType.of(F32, [count]))
     return [local, *unrolled_over("v", count, lambda n: _store(name, n, scalar.zero(F32)))]
@@ -116,6 +124,12 @@ class _Columns(NamedTuple):
     first: Dim
     vectors: int
     lane: Expr
+
+
+def _each_sum(columns: _Columns, height: int, body: Callable[[Expr, Expr, Expr], list[Statement]]) -> list[Statement]:
+    """`body` is given the row within the tile, the vector, and the number of their sum."""
+    count = columns.vectors
+    return unrolled_over("u", height, lambda r: unrolled_over("v", count, lambda v: body(r, v, r * count + v)))
 
 
 class _Kernel:
@@ -141,8 +155,8 @@ class _Kernel:
 
     def replacement(self) -> Replacement:
         few = index.lift(self.rows) <= _FEW_ROWS if self.stores else index.TRUE
-        paths = [(self.vectors, self._each_row)] * (few is not index.FALSE)
-        paths += [(self.decoded, self._all_rows)] * (few is not index.TRUE)
+        paths = [(self.vectors, self._in_registers)] * (few is not index.FALSE)
+        paths += [(self.decoded, self._through_arena)] * (few is not index.TRUE)
         bodies = [self._each_columns(*path) for path in paths]
         scratch = {_DECODED: TensorType.of(F32, [self.depth, self.decoded * self.lanes])}
         return Replacement(bodies[0] if len(bodies) == 1 else [IfOp.of(few, *bodies)], self.constants, scratch)
@@ -198,34 +212,49 @@ class _Kernel:
         steps = index.unflatten(k, [index.extent(axis) for axis in self.product.depth])
         return substitute([self.product.x], self._place(row) | dict(zip(self.product.depth, steps)))[0]
 
-    def _finish(self, columns: _Columns, row: Expr, v: Expr, total: Expr) -> list[Statement]:
-        column = (columns.panel * self.vectors + columns.first + v) * self.lanes + columns.lane
-        values, given = self._place(row) | {self.product.column: column}, {self.product.total: total}
-        return [
-            op.mapped(lambda exprs: rewrite(substitute(exprs, values), given=given)) for op in self.product.epilogue
-        ]
+    def _finish(self, columns: _Columns, top: Expr, height: int) -> list[Statement]:
+        def element(r: Expr, v: Expr, n: Expr) -> list[Statement]:
+            column = (columns.panel * self.vectors + columns.first + v) * self.lanes + columns.lane
+            values, given = self._place(top + r) | {self.product.column: column}, {self.product.total: _held("sums", n)}
+            ending = self.product.epilogue
+            return [op.mapped(lambda exprs: rewrite(substitute(exprs, values), given=given)) for op in ending]
 
-    def _each_row(self, columns: _Columns) -> list[Statement]:
-        def held(name: str, v: Expr) -> Expr:
-            return scalar.load(name, [v], F32)
+        return _each_sum(columns, height, element)
 
-        def one_block(row: Expr, block: Expr) -> list[Statement]:
-            def scaled(v: Expr) -> list[Statement]:
-                return _store("sums", v, held("sums", v) + held("part", v) * self._constant(_SCALES, columns, block, v))
+    def _each_strip(self, tallest: int, body: Callable[[Expr, int], list[Statement]]) -> list[Statement]:
+        """`body` is given the first row and the number of rows."""
 
-            steps = self._each_weight(
-                columns, block, lambda k, v, weight: _store("part", v, held("part", v) + self._x(row, k) * weight)
-            )
-            return [*_cleared("part", columns.vectors), *steps, *unrolled_over("v", columns.vectors, scaled)]
+        def strips(start: Dim, count: Dim, height: int) -> list[Statement]:
+            return counted("row", count, lambda n: body(start + n * height, height), "serial")
 
-        def one_row(row: Expr) -> list[Statement]:
-            body = _cleared("sums", columns.vectors) + counted("b", self.blocks, lambda b: one_block(row, b), "serial")
-            body += unrolled_over("v", columns.vectors, lambda v: self._finish(columns, row, v, held("sums", v)))
-            return [ForOp.of(columns.lane, body, "vector")]
+        smaller = [self.rows % tallest] if isinstance(self.rows, int) else smaller_heights(tallest, self.rows)
+        statements, left = [], self.rows
+        for height in filter(None, [tallest, *smaller]):
+            statements += strips(self.rows - left, to_dim(left // height), height)
+            left = to_dim(left % height)
+        return statements
 
-        return counted("row", self.rows, one_row, "serial")
+    def _in_registers(self, columns: _Columns) -> list[Statement]:
+        def one_block(top: Expr, height: int, block: Expr) -> list[Statement]:
+            def multiplied(k: Expr, v: Expr, weight: Expr) -> list[Statement]:
+                return unrolled_over(
+                    "u", height, lambda r: _added("part", r * columns.vectors + v, self._x(top + r, k) * weight)
+                )
 
-    def _all_rows(self, columns: _Columns) -> list[Statement]:
+            def scaled(_: Expr, v: Expr, n: Expr) -> list[Statement]:
+                return _added("sums", n, _held("part", n) * self._constant(_SCALES, columns, block, v))
+
+            body = _cleared("part", height * columns.vectors) + self._each_weight(columns, block, multiplied)
+            return body + _each_sum(columns, height, scaled)
+
+        def tile(top: Expr, height: int) -> list[Statement]:
+            body = _cleared("sums", height * columns.vectors)
+            body += counted("b", self.blocks, lambda block: one_block(top, height, block), "serial")
+            return [ForOp.of(columns.lane, body + self._finish(columns, top, height), "vector")]
+
+        return self._each_strip(self.target.registers // 2 // self.vectors if self.vectors > 2 else 4, tile)
+
+    def _through_arena(self, columns: _Columns) -> list[Statement]:
         def position(k: Expr, v: Expr) -> Expr:
             return (k * columns.vectors + v) * self.lanes + columns.lane
 
@@ -236,34 +265,15 @@ class _Kernel:
             return [ForOp.of(columns.lane, self._each_weight(columns, block, store), "vector")]
 
         def tile(top: Expr, height: int) -> list[Statement]:
-            def each_sum(body: Callable[[Expr, Expr, Expr], list[Statement]]) -> list[Statement]:
-                def row(r: Expr) -> list[Statement]:
-                    return unrolled_over(
-                        "v",
-                        columns.vectors,
-                        lambda v: body(top + r, v, scalar.load("sums", [r * columns.vectors + v], F32)),
-                    )
-
-                return unrolled_over("u", height, row)
-
             def step(k: Expr) -> list[Statement]:
-                return each_sum(
-                    lambda row, v, total: _store(
-                        "sums", total.args[0], total + self._x(row, k) * scalar.load(_DECODED, [position(k, v)], F32)
-                    )
-                )
+                def multiplied(r: Expr, v: Expr, n: Expr) -> list[Statement]:
+                    return _added("sums", n, self._x(top + r, k) * _held(_DECODED, position(k, v)))
+
+                return _each_sum(columns, height, multiplied)
 
             body = _cleared("sums", height * columns.vectors) + counted("k", self.depth, step, "serial")
-            return [ForOp.of(columns.lane, body + each_sum(lambda *at: self._finish(columns, *at)), "vector")]
-
-        def strips(start: Dim, count: Dim, height: int) -> list[Statement]:
-            return counted("row", count, lambda n: tile(start + n * height, height), "serial")
+            return [ForOp.of(columns.lane, body + self._finish(columns, top, height), "vector")]
 
         width = columns.vectors * self.lanes
         tallest = product_tile(self.target, [self.rows], width, width).height
-        smaller = [self.rows % tallest] if isinstance(self.rows, int) else smaller_heights(tallest, self.rows)
-        body, left = counted("b", self.blocks, decode, "serial"), self.rows
-        for height in filter(None, [tallest, *smaller]):
-            body += strips(self.rows - left, to_dim(left // height), height)
-            left = to_dim(left % height)
-        return body
+        return counted("b", self.blocks, decode, "serial") + self._each_strip(tallest, tile)

@@ -120,7 +120,8 @@ def test_a_plan_holds_through_the_loops_of_a_ram_limit(target):
         up=np.arange(16 * 2 * 9).reshape(16, 2, 3, 3).astype(np.uint8) % 100,
         down=np.arange(2 * 16 * 9).reshape(2, 16, 3, 3).astype(np.uint8) % 100,
     )
-    limit = onnx_strata.compile(model, target=target, io_in_arena=True).summary.arena_bytes - 500
+    # Any limit drops the copies that only buy speed, which would meet this one without a loop.
+    limit = onnx_strata.compile(model, target=target, io_in_arena=True, ram_limit=1 << 20).summary.arena_bytes - 500
     module = onnx_strata.compile(model, target=target, io_in_arena=True, ram_limit=limit).module
     assert any(isinstance(op, loop.WhileOp) for op in loop.program_of(module).statements())
     check_plan(module)

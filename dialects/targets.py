@@ -119,7 +119,7 @@ TARGETS = {
             cflags=("-march=armv8.2-a+dotprod",),
             headers=("neon_dot.h", "neon.h"),
             macros=(*_NEON, "__ARM_FEATURE_DOTPROD"),
-            dots=(Dot(I8, I8, depth=4, lanes=4, sums=24, tile=(12, 4)), _NEON_HALFWORDS),
+            dots=(Dot(I8, I8, depth=4, lanes=4, sums=20, tile=(10, 4)), _NEON_HALFWORDS),
             by_element=True,
             emulated=True,
         ),

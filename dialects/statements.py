@@ -20,7 +20,7 @@ from onnx_strata.dialects.expr_printer import Speller, spell
 from onnx_strata.dialects.types import TensorType, parse_tensor_type
 
 Kind = Literal["serial", "parallel", "reduce", "jam", "vector", "threads"]
-Hint = Literal["rows", "lanes"]
+Hint = Literal["rows", "lanes", "sums"]
 
 
 class Statement(StrataOp):
@@ -96,6 +96,7 @@ class ForOp(Statement):
     jam and vector: parallel, and chosen for `unroll-and-jam` and `vectorize`. `unroll` has the C compiler unroll it.
     threads: each step is one thread's share of a kernel, and the first step is the first thread's.
     `hint` tells a C compiler that has vectors of its own which loops of a tile are its rows, and which its lanes.
+    `sums` are lanes that accumulate integers.
     """
 
     name = "loop.for"

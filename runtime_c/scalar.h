@@ -56,6 +56,13 @@
 #define STRATA_TILE_LANES
 #endif
 
+/* If GCC 12 unrolls this loop, it vectorises the reduction around it instead, and gets the sums wrong. */
+#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 8
+#define STRATA_TILE_SUMS _Pragma("GCC unroll 1")
+#else
+#define STRATA_TILE_SUMS STRATA_TILE_LANES
+#endif
+
 /* Division that rounds down, for b >= 0. Dividing by zero gives zero. */
 static inline ptrdiff_t strata_floordiv(ptrdiff_t a, ptrdiff_t b) { return b == 0 ? 0 : a / b - (a % b < 0); }
 

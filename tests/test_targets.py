@@ -123,3 +123,17 @@ def test_a_missing_tool_is_named(target, variable, package, monkeypatch):
     monkeypatch.setenv(variable, "no-such-tool")
     with pytest.raises(CompileError, match=f"(?s)needs no-such-tool, which is not installed.*{package}.*{variable}"):
         onnx_strata.compile(parse("(float[4] x) => (float[4] y) { y = Relu(x) }"), target=target).load()
+
+
+@pytest.mark.parametrize("optimize", ["speed", "size"])
+@pytest.mark.parametrize("level", ["-O2", "-O3"])
+def test_generic_sums_of_few_columns_survive_the_c_compiler(level, optimize):
+    """GCC 12 vectorises these wrongly once it has unrolled the loop over the columns."""
+    widths = (2, 3, 4, 8, 16)
+    inputs, outputs = ", ".join(f"int8[64, {n}] x{n}" for n in widths), ", ".join(f"float y{n}" for n in widths)
+    nodes = "c@ = Cast<to = 6>(x@) d@ = Sub(c@, zero) s@ = ReduceSum(d@, axes) m@ = Mul(s@, k) y@ = Cast<to = 1>(m@) "
+    body = "".join(nodes.replace("@", str(n)) for n in widths)
+    model = parse(f"({inputs}) => ({outputs}) {{ {body} }}", zero=np.int32(-23), axes=[0], k=np.int32(134))
+    feeds = {f"x{n}": np.random.default_rng(n).integers(-128, 128, (64, n), np.int8) for n in widths}
+    session = onnx_strata.compile(model, optimize=optimize).load([level])
+    assert_same(session.run(None, feeds), run_onnx_runtime(model, feeds), 0)

@@ -22,7 +22,7 @@ class UnrollAndJam(KernelPass):
     """Moves `jam` loops inside the reductions that they hold, with an accumulator for each of their steps.
 
     A reduction of up to `taps` steps is unrolled too, if it is innermost or if that settles a test for padding.
-    For an unknown processor nothing is unrolled, and the loops are marked as `rows` and `lanes` instead.
+    For an unknown processor nothing is unrolled, and the loops are marked as `rows`, `lanes` or `sums` instead.
     """
 
     name = "unroll-and-jam"
@@ -157,6 +157,14 @@ class _Jam:
 
     def _nest(self, counters: Sequence[Expr], body: list[Statement]) -> list[Statement]:
         for counter in reversed(counters):
-            hint: Hint = "rows" if counters_of(body) else "lanes"
-            body = [ForOp.of(counter, body, "serial", self.unroll, hint if self.hints else None)]
+            body = [ForOp.of(counter, body, "serial", self.unroll, self._hint(body))]
         return body
+
+    def _hint(self, body: Sequence[Statement]) -> Hint | None:
+        """`sums` guards against wrong results, so even compact code has it."""
+        if counters_of(body):
+            return "rows" if self.hints else None
+        writes = [op.write for op in loop.descend(body) if isinstance(op, loop.StoreOp) and op.write.dtype.is_integer]
+        if not self.unroll and any(load.attr == write.attr for write in writes for load in find([write], "load")):
+            return "sums"
+        return "lanes" if self.hints else None

@@ -65,7 +65,7 @@ class StatementWriter:
         pragma = "STRATA_UNROLL " if op.unroll else f"STRATA_TILE_{op.hint.upper()} " if op.hint else ""
         head = f"{pragma}for (ptrdiff_t {i} = {first}; {i} < {spelt(extent, 4)}; {i}{step}) {{"
         body = op.statements()
-        if op.hint == "lanes" and len(body) == 1 and isinstance(body[0], loop.StoreOp):
+        if op.hint in ("lanes", "sums") and len(body) == 1 and isinstance(body[0], loop.StoreOp):
             return [*spelt.lines, head, *indented(self._store(body[0], op.var)), "}"]
         return [*spelt.lines, head, *indented(self.block(body)), "}"]
 

@@ -241,7 +241,7 @@ class Parameter:
     restrict: bool = False
     """Whether, in every call, nothing that is written is reached both through it and through another parameter."""
     scratch: bool = False
-    """Whether it only holds what the kernel works on, and nothing that a step of a parallel loop leaves for later."""
+    """Whether it only holds what the kernel works on, so that each thread can have its own."""
 
     def __str__(self) -> str:
         words = ["out" if self.written else "in", f"{self.name}:", str(self.type), *["restrict"] * self.restrict]

@@ -23,6 +23,7 @@ from onnx_strata.passes.loop.order_kernels import OrderKernels
 from onnx_strata.passes.loop.peel_borders import PeelBorders
 from onnx_strata.passes.loop.plan_buffers import PlanBuffers, is_planned
 from onnx_strata.passes.loop.prefetch_weights import PrefetchWeights
+from onnx_strata.passes.loop.rows.fuse_rows import FuseRows
 from onnx_strata.passes.loop.share_kernels import ShareKernels
 from onnx_strata.passes.loop.threads.use_threads import UseThreads
 from onnx_strata.passes.loop.tile import Tile
@@ -44,6 +45,7 @@ from onnx_strata.passes.tensor.fuse_elementwise import FuseElementwise
 from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
 from onnx_strata.passes.tensor.quantized.lower_quantized import LowerQuantized
 from onnx_strata.passes.tensor.streaming.fit_ram_limit import FitRamLimit
+from onnx_strata.passes.tensor.use_reciprocals import UseReciprocals
 
 PASSES: dict[str, type[ModulePass]] = {
     each.name: each
@@ -62,9 +64,11 @@ PASSES: dict[str, type[ModulePass]] = {
         MergeDuplicates,
         FuseElementwise,
         AssignLayouts,
+        UseReciprocals,
         FitRamLimit,
         LowerToLoops,
         UseWinograd,
+        FuseRows,
         MergeLoops,
         StoreUnsigned,
         UseDotProducts,
@@ -124,9 +128,10 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         FuseElementwise(),
         AssignLayouts(),
         MergeDuplicates(),
+        *([UseReciprocals()] if target.cache else []),
         FitRamLimit(),
         LowerToLoops(),
-        *([UseWinograd()] if target.cache else []),
+        *([UseWinograd(), FuseRows()] if target.cache else []),
         MergeLoops(),
         *([StoreUnsigned()] if target.cache else []),
         UseDotProducts(),

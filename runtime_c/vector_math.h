@@ -7,18 +7,22 @@ STRATA_INLINE strata_f32v strata_polynomial_f32v(strata_f32v x, const float *coe
     return sum;
 }
 
-/* exp(x) = 2^n exp(r), with r = x - n ln 2 in [-0.35, 0.35]. */
-STRATA_INLINE strata_f32v strata_exp_f32v(strata_f32v x) {
+/* exp(r) for r = x - n ln 2, which must be in [-0.35, 0.35]. */
+STRATA_INLINE strata_f32v strata_exp_rest_f32v(strata_f32v x, strata_f32v n) {
     const float series[] = {0.0013814602f, 0.008368716f, 0.04166839f, 0.16666521f, 0.49999994f, 1.0f, 1.0f};
+    const strata_f32v coarse = strata_fma_f32v(n, strata_splat_f32v(-0.693147182f), x);
+    return strata_polynomial_f32v(strata_fma_f32v(n, strata_splat_f32v(1.90465430e-9f), coarse), series, 7);
+}
+
+/* exp(x) = 2^n exp(x - n ln 2). */
+STRATA_INLINE strata_f32v strata_exp_f32v(strata_f32v x) {
     const strata_f32v magic = strata_splat_f32v(12582912.0f); /* adding it leaves a rounded integer in the low bits */
     const strata_i32v vanishes = strata_lt_f32v(x, strata_splat_f32v(-104.0f)); /* underflow is slow on some cores */
     x = strata_lesser_f32v(strata_splat_f32v(89.0f), (strata_f32v)((strata_i32v)x & ~vanishes));
     const strata_f32v shifted = strata_fma_f32v(x, strata_splat_f32v(1.44269504f), magic), n = shifted - magic;
-    const strata_f32v coarse = strata_fma_f32v(n, strata_splat_f32v(-0.693147182f), x);
-    const strata_f32v r = strata_fma_f32v(n, strata_splat_f32v(1.90465430e-9f), coarse);
     /* 2^n in two factors, so that each is a normal number. */
     const strata_u32v biased = (strata_u32v)shifted - (strata_u32v)magic + 254u, half = biased >> 1;
-    const strata_f32v y = strata_polynomial_f32v(r, series, 7) * (strata_f32v)(half << 23) * (strata_f32v)((biased - half) << 23);
+    const strata_f32v y = strata_exp_rest_f32v(x, n) * (strata_f32v)(half << 23) * (strata_f32v)((biased - half) << 23);
     return (strata_f32v)((strata_i32v)y & ~vanishes);
 }
 

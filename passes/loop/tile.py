@@ -13,6 +13,7 @@ from onnx_strata.dialects.expr import Dim, Expr, find, substitute, to_dim
 from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
+from onnx_strata.passes.base import erase, insert_before
 from onnx_strata.passes.loop.rewriting import KernelPass, counted, perfect_nest
 from onnx_strata.passes.loop.vectorize import VECTOR_TYPES
 from onnx_strata.passes.register_tiles import PORTABLE_LANES, product_tile, smaller_heights, stencil_tile
@@ -43,10 +44,27 @@ class Tile(KernelPass):
 
     def rewrite(self, kernel: KernelOp, settings: Settings) -> None:
         axes, body = perfect_nest(kernel.statements(), "parallel")
-        if all(not isinstance(op, ForOp) or op.kind == "reduce" for op in loop.descend(body)):
-            tiled = _Nest(kernel, axes, body, settings).tiled()
-            if tiled is not None:
-                loop.replace_body(kernel.body.block, tiled)
+        if not _is_plain(body):
+            _tile_each(body, kernel, settings)
+        elif (tiled := _Nest(kernel, axes, body, settings).tiled()) is not None:
+            loop.replace_body(kernel.body.block, tiled)
+
+
+def _tile_each(statements: Sequence[Statement], kernel: KernelOp, settings: Settings) -> None:
+    """Tiles the nests that stand side by side, as `fuse-rows` leaves them."""
+    if all(isinstance(op, loop.IfOp) or (isinstance(op, ForOp) and op.kind == "parallel") for op in statements):
+        for op in statements:
+            axes, body = perfect_nest([op], "parallel")
+            if not axes or not _is_plain(body):
+                for region in range(len(op.regions)):
+                    _tile_each(body if axes else op.statements(region), kernel, settings)
+            elif (tiled := _Nest(kernel, axes, body, settings).tiled()) is not None:
+                insert_before(op, *tiled)
+                erase(op)
+
+
+def _is_plain(body: Sequence[Statement]) -> bool:
+    return all(not isinstance(op, ForOp) or op.kind == "reduce" for op in loop.descend(body))
 
 
 def _largest(axis: Expr | None) -> float:

@@ -168,10 +168,22 @@ class _Assignment:
             return None
         indices, shape = scalar.subscripts(write), tensor_type(result).shape
         updated = any(_written_into(use.operation, result) for use in result.uses)
-        if not updated and (layout := _in_axis_order(nest.axes, indices, shape)):
+        if not updated and (layout := _in_axis_order(self._stored_order(nest, indices, result), indices, shape)):
             return layout
         dimension = _contiguous_dimension(indices, nest.axes[-1])
         return None if dimension is None else _with_last(shape, dimension)
+
+    def _stored_order(self, nest: Nest, indices: Sequence[Expr], result: SSAValue) -> list[Expr]:
+        """The op's axes, with those last that its only reader sums over, if the very last is one of them."""
+        reader = result.get_user_of_unique_use()
+        if not self.target.cache or not isinstance(reader, ComputeOp) or not reader.reductions:
+            return nest.axes
+        theirs = Nest(reader.axes, reader.writes)
+        loads = [scalar.subscripts(load) for load in theirs.hot_loads() if load.attr is result]
+        kept = {
+            v for load in loads for own, i in zip(indices, load) if not i.vars.isdisjoint(theirs.axes) for v in own.vars
+        }
+        return nest.axes if nest.axes[-1] in kept else sorted(nest.axes, key=lambda axis: axis not in kept)
 
     def _fitness(self, nest: Nest, axis: Expr, fixed: Sequence[Expr]) -> float:
         """Roughly the share of the machine's peak that vectors along `axis` would reach."""

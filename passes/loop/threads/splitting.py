@@ -42,15 +42,29 @@ class Splitter:
         self.results = {p.name for p in kernel.parameters if p.written and not p.scratch}
         accesses = [e for e in walk(loop.expressions_in(kernel.statements())) if e.op in ACCESSES]
         self.rereads = any(e.attr in self.results and e.op not in WRITES for e in accesses)
+        self.scratch = {p.name for p in kernel.parameters if p.scratch}
+        self.overwritten = self.results.union(*(p.reuses for p in kernel.parameters))
         self._turn = 0
 
     def _writes(self, op: Statement) -> bool:
         return any(isinstance(each, loop.StoreOp) and each.write.attr in self.results for each in loop.descend([op]))
 
+    def _are_entangled(self, statements: Sequence[Statement], writing: Sequence[bool]) -> bool:
+        """Whether a shared statement fills scratch for a later one, or writes over what an unshared one reads."""
+        partial: set[str] = set()
+        for op, shared in zip(statements, writing) if len(statements) > 1 else ():
+            accesses = [e for e in walk(loop.expressions_in([op])) if e.op in ACCESSES]
+            first = {access.attr: access for access in reversed(accesses)}
+            needed = {name for name, access in first.items() if access.op not in WRITES}
+            if needed & partial or (not shared and needed & self.overwritten):
+                return True
+            partial |= self.scratch & {access.attr for access in accesses if shared and access.op in WRITES}
+        return False
+
     def block(self, statements: Sequence[Statement]) -> Split | None:
         """None if some write is in no parallel loop, or if a statement may read what another wrote."""
         writing = [self._writes(op) for op in statements]
-        if self.rereads and sum(writing) > 1:
+        if (self.rereads and sum(writing) > 1) or self._are_entangled(statements, writing):
             return None
         parts = [self._one(op) if w else Split(loop.copied([op]), cycles([op])) for op, w in zip(statements, writing)]
         found = [part for part in parts if part is not None]

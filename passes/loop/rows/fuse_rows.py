@@ -1,0 +1,201 @@
+"""The `fuse-rows` pass."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.dialects import index, loop, scalar
+from onnx_strata.dialects.core import PyAttr, nodes_of
+from onnx_strata.dialects.expr import ACCESSES, Dim, Expr, rewrite, to_dim, walk
+from onnx_strata.dialects.loop import BufferOp, CallOp, KernelOp, Parameter, Statement
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.types import TensorType
+from onnx_strata.passes.base import Pass, blocks_of, erase, insert_before
+from onnx_strata.passes.loop.rows.chains import Chain, Link, address, chains_in
+
+_NEAREST = 16 << 10
+"""Bytes of a block's widest tensor that leave room for the others in the first-level cache."""
+_UNIT, _PRODUCT_UNIT = 4, 24
+"""Rows that make whole register tiles: of a reduction along rows, and of a product."""
+_NARROWEST = 32
+"""Bytes of a row below which loops over the whole tensor, merged into one, make better use of vectors."""
+
+
+@dataclass(frozen=True)
+class FuseRows(Pass):
+    """Makes one kernel of calls that pass each other whole rows, as those of a softmax, a norm or attention do.
+
+    It takes a block of rows through all of them. A tensor that only they use shrinks to that block.
+    """
+
+    name = "fuse-rows"
+    levels = ("loop",)
+
+    def run(self, module: ModuleOp) -> None:
+        program, cache = loop.program_of(module), Settings.of(module).machine.cache
+        if loop.has_threads(module) or not cache:
+            return
+        kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
+        everything = list(loop.descend(program.statements()))
+        weights = {op.buffer for op in everything if isinstance(op, loop.WeightOp)}
+        uses = Counter(buffer for op in everything if isinstance(op, CallOp) for buffer in set(op.buffers))
+        uses.update(e.attr for op in everything for e in walk(op.expressions()) if e.op in ACCESSES)
+        callers = Counter(op.callee for op in everything if isinstance(op, CallOp))
+        for block in blocks_of(program):
+            statements = loop.statements_of(block)
+            declared = {op.buffer: op for op in statements if isinstance(op, BufferOp) and op.offset is None}
+            calls = [op for op in statements if isinstance(op, CallOp) and callers[op.callee] == 1]
+            links: dict[Statement, Link] = {
+                call: link for call in calls if (link := Link.of(call, kernels[call.callee], weights))
+            }
+            fusions = [_Fusion(chain, declared, uses, cache) for chain in chains_in(statements, links, kernels)]
+            position, taken = {op: n for n, op in enumerate(statements)}, set[int]()
+            for fusion in sorted((each for each in fusions if each.pays()), key=_Fusion.saving, reverse=True):
+                span = range(position[fusion.chain.links[0].call], position[fusion.chain.links[-1].call] + 1)
+                if taken.isdisjoint(span):
+                    taken.update(span)
+                    fusion.install()
+
+
+class _Fusion:
+    """`private` has the buffers that nothing outside the chain uses, and `height` is the rows in a block."""
+
+    def __init__(self, chain: Chain, declared: Mapping[str, BufferOp], uses: Mapping[str, int], cache: int) -> None:
+        self.chain, self.declared, self.cache = chain, declared, cache
+        self.types = {link.buffers[p.name]: p.type for link in chain.links for p in link.kernel.parameters}
+        self.private = [b for b in chain.widths if b in declared and uses[b] == len(chain.users(b))]
+        self.rows = max(index.largest(index.size(chain.extents)), 1)
+        self.row_bytes = max(
+            self._bytes(buffer, width)
+            for link in chain.links
+            for buffer in link.accesses
+            if (width := link.width(buffer, chain.depth)) is not None
+        )
+        # Each block reads anew the operand of a product that is the same for all rows.
+        rereads = any(link.axes[chain.depth - 1] not in load.vars for link in chain.links for load in link.hot)
+        fitting = int(_NEAREST // max(self.row_bytes, 1))
+        if rereads:
+            height = max(fitting // _PRODUCT_UNIT, 2) * _PRODUCT_UNIT
+        else:
+            height = fitting // _UNIT * _UNIT or (_UNIT if _UNIT * self.row_bytes <= cache // 4 else 1)
+        self.height = int(min(height, index.largest(chain.extents[-1])))
+
+    def _bytes(self, buffer: str, elements: Dim) -> int:
+        return index.largest(elements) * self.types[buffer].dtype.bits // 8
+
+    def pays(self) -> bool:
+        several = 0 < self.height < self.rows and self.rows * self.row_bytes > 2 * _NEAREST
+        return several and _NARROWEST <= self.row_bytes <= self.cache // 4
+
+    def saving(self) -> float:
+        """The bytes that are passed on while they are near. Those never stored whole count twice, long rows half."""
+        passed = sum(self._bytes(b, width) * (1 + (b in self.private)) for b, width in self.chain.widths.items())
+        return passed * (self.rows - self.height) / (1 if self.row_bytes <= _NEAREST else 2)
+
+    def _homes(self) -> dict[str, str]:
+        """For each buffer, the one that holds it: a private result goes over a private operand that is done with."""
+        homes = {buffer: buffer for buffer in self.chain.buffers}
+        for link in self.chain.links:
+            free = [buffer for buffer in self.private if self.chain.users(buffer)[-1] is link]
+            for p in link.kernel.parameters:
+                result = link.buffers[p.name]
+                options = [link.buffers[name] for name in p.reuses if link.buffers[name] in free]
+                if options and result in self.private and self.chain.users(result)[0] is link:
+                    homes[result] = homes[options[0]]
+                    free.remove(options[0])
+        return homes
+
+    def _reusable(self, result: str) -> list[str]:
+        """The operands whose rows have all been read by the time that the result's are written."""
+        links, depth = self.chain.links, self.chain.depth
+        writer = self.chain.users(result)[0]
+        if (width := writer.width(result, depth)) is None:
+            return []
+        (own, *others) = [p for p in writer.kernel.parameters if writer.buffers[p.name] == result]
+        needed = {buffer for name, buffer in writer.buffers.items() if name not in own.reuses}
+        return [
+            buffer
+            for buffer in self.chain.buffers
+            if not (others or buffer in needed or buffer in self.chain.written)
+            and self.types[buffer].dtype is own.type.dtype
+            and all(links.index(user) <= links.index(writer) for user in self.chain.users(buffer))
+            and all(user.width(buffer, depth) == width for user in self.chain.users(buffer))
+        ]
+
+    def _nest(self, link: Link, outer: list[Expr], first: Dim, count: Dim, names: Mapping[str, str]) -> list[Statement]:
+        """The link's loops over `count` rows from `first` on."""
+        depth, row = self.chain.depth, index.var("row", count)
+        widths = {names[buffer]: self.chain.widths[buffer] for buffer in self.private}
+        start = link.row(depth) - link.axes[depth - 1] + first
+
+        def within_block(access: Expr) -> Expr | None:
+            if access.op not in ACCESSES or access.attr not in widths:
+                return None
+            args = list(access.args)
+            args[access.op == "write"] = address(access) - start * widths[access.attr]
+            return scalar.rebuild(access, tuple(args))
+
+        body = [op.mapped(lambda exprs: rewrite(exprs, within_block)) for op in link.renamed(names)]
+        inner = [index.var(f"j{n}", index.extent(axis)) for n, axis in enumerate(link.axes[depth:])]
+        values = dict(zip(link.axes, [*outer, first + row, *inner]))
+        return loop.nest([row, *inner], loop.copied(body, values), "parallel")
+
+    def _body(self, names: Mapping[str, str]) -> list[Statement]:
+        *leading, rows = self.chain.extents
+        outer = [index.var(f"o{n}", extent) for n, extent in enumerate(leading)]
+
+        def block(first: Dim, count: Dim) -> list[Statement]:
+            return [op for link in self.chain.links for op in self._nest(link, outer, first, count, names)]
+
+        if index.largest(rows) == self.height:
+            return loop.nest(outer, block(0, rows), "parallel")
+        strip, rest = index.var("strip", index.ceildiv(rows, self.height)), to_dim(rows % self.height)
+        body = block(strip * self.height, self.height)
+        if rest != 0:  # whole blocks keep a literal height, so that they are cut into whole tiles
+            body = [loop.IfOp.of(strip < rows // self.height, body, block(rows - rest, rest))]
+        return loop.nest([*outer, strip], body, "parallel")
+
+    def install(self) -> None:
+        links, homes = self.chain.links, self._homes()
+        kept = [buffer for buffer in self.chain.buffers if homes[buffer] == buffer]
+        names = self._names(kept, self.chain.written)
+        parameters = [self._parameter(buffer, names) for buffer in kept]
+        body = self._body({buffer: names[home] for buffer, home in homes.items()})
+        heaviest = max(reversed(links), key=lambda link: link.kernel.macs)
+        macs = sum(link.kernel.macs for link in links)
+        insert_before(links[-1].kernel, KernelOp(heaviest.kernel.symbol, parameters, body, macs))
+        value_names = {
+            link.buffers[p.name]: name
+            for link in links
+            for p, name in zip([p for p in link.kernel.parameters if p.written], link.call.names)
+        }
+        results = [value_names.get(buffer, "") for buffer, p in zip(kept, parameters) if p.written and not p.scratch]
+        call = CallOp.of(heaviest.kernel.symbol, kept).tag(nodes_of(link.call for link in links), results)
+        insert_before(links[-1].call, call)
+        for buffer, parameter in zip(kept, parameters):
+            if parameter.scratch:
+                self.declared[buffer].properties["fields"] = PyAttr((buffer, parameter.type, None))
+        for op in [*(self.declared[b] for b in self.private if b not in kept), *(link.call for link in links)]:
+            erase(op)
+        for link in links:
+            erase(link.kernel)
+
+    def _names(self, kept: list[str], written: Collection[str]) -> dict[str, str]:
+        """Sorts the buffers into operands, results and scratch, and names them by their place."""
+        kept.sort(key=lambda buffer: (buffer in self.private, buffer in written))
+        letters = {link.buffers[p.name]: p.name[0] for link in self.chain.links for p in link.kernel.parameters}
+        letters |= dict.fromkeys(written, "y") | dict.fromkeys(self.private, "s")
+        return {buffer: f"{letters[buffer]}{n}" for n, buffer in enumerate(kept)}
+
+    def _parameter(self, buffer: str, names: Mapping[str, str]) -> Parameter:
+        own = self.types[buffer]
+        if buffer in self.private:
+            block = TensorType.of(own.dtype, [self.height, index.largest(self.chain.widths[buffer])])
+            return Parameter(names[buffer], block, written=True, scratch=True)
+        if buffer not in self.chain.written:
+            return Parameter(names[buffer], own)
+        return Parameter(names[buffer], own, written=True, reuses=tuple(map(names.__getitem__, self._reusable(buffer))))

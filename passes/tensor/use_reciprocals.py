@@ -1,0 +1,76 @@
+"""The `use-reciprocals` pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.dialects import scalar
+from onnx_strata.dialects.dtypes import F32
+from onnx_strata.dialects.expr import Expr, find, rewrite, walk
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.tensor import ComputeOp
+from onnx_strata.passes.base import Pass, replace
+
+_SMOOTH = {"add", "sub", "mul", "div", "neg", "abs", "min", "max", "sqrt", "exp", "erf", "tanh", "select", "reduce"}
+_APPROXIMATE = ("exp", "erf", "tanh")
+_LEAST_NORMAL = 2.0**-126
+_LIFT = 2.0**24
+"""Makes any float but zero a normal one."""
+
+
+@dataclass(frozen=True)
+class UseReciprocals(Pass):
+    """Multiplies by a reciprocal where many floats are divided by one, and the quotients were inexact already.
+
+    That is so for a divisor that comes from a sum, as in a softmax or a norm, and for a constant that divides a sum
+    of products or the argument of exp, erf or tanh. An op that rounds or compares its quotients keeps them, and so
+    does `--strict-float`.
+    """
+
+    name = "use-reciprocals"
+    levels = ("tensor",)
+
+    def run(self, module: ModuleOp) -> None:
+        if Settings.of(module).strict_float:
+            return
+        for op in [op for op in module.walk() if isinstance(op, ComputeOp) and op.axes]:
+            if products := _products(op):
+                new = ComputeOp.of(op.axes, rewrite(op.writes, given=products), op.result_types)
+                replace(op, new.counting(op.macs))
+
+
+def _products(op: ComputeOp) -> dict[Expr, Expr]:
+    """What to put for its quotients."""
+    nodes, products = list(walk(op.writes)), {}
+    for quotient in (expr for expr in nodes if expr.op == "div" and expr.dtype is F32):
+        x, divisor = quotient.args
+        after = {quotient}
+        for expr in nodes:
+            if not after.isdisjoint(expr.args):
+                after.add(expr)
+        if any(expr.op not in _SMOOTH and expr.op != "write" for expr in after):
+            continue
+        if divisor.op == "const":
+            inexact = any(expr.op in _APPROXIMATE for expr in after) or (x.op == "reduce" and x.args[0].op == "mul")
+            if inexact and _LEAST_NORMAL <= abs(divisor.attr) <= 1 / _LEAST_NORMAL:
+                products[quotient] = x * (1 / divisor.attr)
+        elif op.axes[-1] in x.vars - divisor.vars and not op.reductions and (formula := _from_sum(divisor)) is not None:
+            # The reciprocal of a subnormal number may overflow. No square root is one.
+            lift = 1.0 if formula.op == "sqrt" else scalar.select(abs(divisor) < _LEAST_NORMAL, _float(_LIFT), 1.0)
+            products[quotient] = x * lift * (1.0 / (divisor * lift))
+    return products
+
+
+def _float(value: float) -> Expr:
+    return scalar.const(value, F32)
+
+
+def _from_sum(divisor: Expr) -> Expr | None:
+    """The formula of the divisor, if it is read from a tensor whose elements are computed from sums."""
+    owner = divisor.attr.owner if divisor.op == "load" else None
+    if not isinstance(owner, ComputeOp) or len(owner.results) > 1 or not owner.is_plain():
+        return None
+    formula = owner.writes[0].args[0]
+    return formula if any(total.attr == "add" for total in find([formula], "reduce")) else None

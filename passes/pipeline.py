@@ -44,6 +44,7 @@ from onnx_strata.passes.tensor.assign_layouts import AssignLayouts
 from onnx_strata.passes.tensor.fuse_elementwise import FuseElementwise
 from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
 from onnx_strata.passes.tensor.quantized.lower_quantized import LowerQuantized
+from onnx_strata.passes.tensor.streaming.fit_cache import FitCache
 from onnx_strata.passes.tensor.streaming.fit_ram_limit import FitRamLimit
 from onnx_strata.passes.tensor.use_reciprocals import UseReciprocals
 
@@ -65,6 +66,7 @@ PASSES: dict[str, type[ModulePass]] = {
         FuseElementwise,
         AssignLayouts,
         UseReciprocals,
+        FitCache,
         FitRamLimit,
         LowerToLoops,
         UseWinograd,
@@ -128,7 +130,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         FuseElementwise(),
         AssignLayouts(),
         MergeDuplicates(),
-        *([UseReciprocals()] if target.cache else []),
+        *([UseReciprocals(), FitCache()] if target.cache else []),
         FitRamLimit(),
         LowerToLoops(),
         *([UseWinograd(), FuseRows()] if target.cache else []),

@@ -200,8 +200,12 @@ class _Assignment:
             if stride != 0 and nest.can_pack(load):
                 score *= 1.5 if nest.reduced and axis in nest.axes else 1
             elif stride not in (0, 1):
-                score *= 0.7 if self._can_transpose(nest, load, axis) else 0.05
+                score *= self._after_copy(nest, load) if self._can_transpose(nest, load, axis) else 0.05
         return score
+
+    def _after_copy(self, nest: Nest, load: Expr) -> float:
+        """The share of the speed that is left when an operand is transposed first, an element at a time."""
+        return min(0.7, nest.reuse(load) / (nest.reuse(load) + self.lanes)) if self.target.cache else 0.7
 
     def _can_transpose(self, nest: Nest, load: Expr, axis: Expr) -> bool:
         contiguous = _contiguous_dimension(scalar.subscripts(load), axis) is not None

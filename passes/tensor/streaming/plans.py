@@ -38,7 +38,7 @@ class Planner:
         """Ever smaller and slower plans with their memory, down to the smallest there is."""
         memory, least = max(self.alone, default=0), self._least_memory()
         while memory > least:
-            plan = self._cheapest(max(memory * _SMALLER, least))
+            plan = self.cheapest(max(memory * _SMALLER, least))
             needs = list(self.alone)
             for run in plan:
                 needs[run.first : run.end] = [run.memory] * len(run.tracks)
@@ -50,7 +50,7 @@ class Planner:
             least.append(min([max(least[-1], alone), *(max(least[run.first], run.memory) for run in runs)]))
         return least[-1]
 
-    def _cheapest(self, memory: float) -> Plan:
+    def cheapest(self, memory: float) -> Plan:
         """The best plan for the first n ops is one for fewer, and then an op alone or a run."""
         best: list[tuple[float, Plan]] = [(0.0, ())]
         for alone, runs in zip(self.alone, self.ending):

@@ -136,9 +136,9 @@ class Layers:
             for stage in [*parallel[:1], *longest[:2], *reducing[:2]]:
                 for rate in _rates(stage.rows):
                     if (track := last_track(stage, rate)) is not None:
-                        yield from self._runs_ending(position, track)
+                        yield from self.runs_ending(position, track)
 
-    def _runs_ending(self, end: int, last: Track) -> Iterator[Run]:
+    def runs_ending(self, end: int, last: Track) -> Iterator[Run]:
         """Takes in one earlier op after another, which leaves the schedule of the later ones as it is."""
         tracks = {end: last}
         passing = dict.fromkeys(range(end - _LONGEST_RUN, end + 1), 0.0)  # the bytes that last only within a step

@@ -57,7 +57,8 @@ def test_winograd_keeps_its_convolutions():
 
 
 ADDRESSED = {
-    "channel shuffle": """b = Conv<group = 4>(a, grouped)  c = Reshape(b, split)  d = Transpose<perm = [0, 2, 1, 3, 4]>(c)
+    "channel shuffle": """b = Conv<group = 4>(a, grouped)
+        c = Reshape(b, split)  d = Transpose<perm = [0, 2, 1, 3, 4]>(c)
         e = Reshape(d, plain)  f = Conv<group = 32, pads = [1, 1, 1, 1]>(e, depthwise)  y = Conv(f, w32)""",
     "branches": "b = Conv(a, w32)  c = Conv(a, other)  bc = Concat<axis = 1>(b, c)  y = Conv(bc, w64)",
     "dense block": """b = Conv(a, w32)  ab = Concat<axis = 1>(a, b)  c = Conv(ab, w64)

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from memory_tracer import check_plan
 
 import onnx_strata
-from memory_tracer import check_plan
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.targets import TARGETS
 from support import HOST_TARGETS, assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime

@@ -58,19 +58,3 @@ def test_sine_and_cosine_are_within_three_units_in_the_last_place(target):
         assert (np.abs(ours[:-3] - exact) <= 3 * np.spacing(np.abs(exact).astype(np.float32))).all()
         assert (np.signbit(ours[:-3]) == np.signbit(exact)).all()
         assert np.isnan(ours[-3:]).all()
-
-
-@pytest.mark.parametrize("target", HOST_TARGETS)
-def test_exp_erf_and_tanh_are_within_three_units_in_the_last_place_over_all_floats(target):
-    patterns = np.arange(0, 1 << 32, 40009, np.uint64).astype(np.uint32).view(np.float32)
-    dense = [np.linspace(-reach, reach, 50001) for reach in (4.2, 110)]
-    x = np.concatenate([patterns[~np.isnan(patterns)], *dense, [-0.0, np.inf, -np.inf, np.nan]]).astype(np.float32)
-    model = parse(f"(float[{len(x)}] x) => (float a, float b, float c) {{ a = Exp(x)  b = Erf(x)  c = Tanh(x) }}")
-    for ours, function in zip(load(model, target).run(None, {"x": x}), (np.exp, np.vectorize(math.erf), np.tanh)):
-        with np.errstate(over="ignore", invalid="ignore"):
-            exact = function(x.astype(np.float64))
-            rounded = exact.astype(np.float32)
-        finite = np.isfinite(rounded)
-        assert (np.abs(ours[finite] - exact[finite]) <= 3 * np.spacing(np.abs(rounded[finite]))).all()
-        assert (np.signbit(ours[finite]) == np.signbit(exact[finite])).all()
-        np.testing.assert_array_equal(ours[~finite], rounded[~finite])

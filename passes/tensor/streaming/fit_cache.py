@@ -85,7 +85,7 @@ def _weights(stage: Stage) -> int:
 
 
 def _runs(layers: Layers, target: Target) -> Iterator[Run]:
-    """Those whose strips and weights fit the cache. Their cost is below zero where they save time."""
+    """Those whose strips and weights fit half the cache. Their cost is below zero where they save time."""
     windowed = {stage: bool(_windows(stage.op)) for stages in layers.stages for stage in stages}
     for end, stages in enumerate(layers.stages):
         for stage in stages:
@@ -94,7 +94,7 @@ def _runs(layers: Layers, target: Target) -> Iterator[Run]:
             for rate in sorted({-(-stage.rows // count) for count in _STRIPS}):
                 last = last_track(stage, rate)
                 for run in layers.runs_ending(end, last) if last else ():
-                    if _footprint(run) > target.cache:
+                    if _footprint(run) > target.cache // 2:
                         break
                     if not run.recycling and any(windowed[track.stage] for track in run.tracks):
                         read = {value for track in run.tracks for value in track.stage.loads}

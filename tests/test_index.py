@@ -54,6 +54,33 @@ def test_simplifying_keeps_values_bounds_and_comparisons(seed):
             np.testing.assert_array_equal(evaluate(ours), plain(x, y), err_msg=f"{a} against {b}")
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_proofs_hold_at_every_point(seed):
+    """Each claim is shifted until it is just false, which no proof may show, or just true, which some must."""
+    rng, proved = random.Random(seed), 0
+    for _ in range(150):
+        (a, x), (b, y) = random_index(rng, rng.randint(1, 3)), random_index(rng, rng.randint(0, 2))
+        claim, values = rng.choice([(a - b, x - y), (a * b, x * y), (N * b - a, VALUES[N] * y - x)])
+        tight = claim - int(values.min())
+        assert not index.proves(tight - 1), claim
+        proved += tight.lo < 0 and index.proves(tight)
+    assert proved
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_strides_exact_quotients_and_largest_products(seed):
+    rng = random.Random(seed)
+    for _ in range(200):
+        (a, x), d = random_index(rng, rng.randint(1, 3)), index.lift(rng.choice([2, 3, N, M, N * M]))
+        if (step := index.stride(a, J)) is not None:
+            at_zero = evaluate(substitute([a], {J: index.ZERO})[0])
+            np.testing.assert_array_equal(at_zero + evaluate(index.lift(step)) * VALUES[J], x, err_msg=repr(a))
+        if (quotient := index.divide_exactly(a, d)) is not None:
+            np.testing.assert_array_equal(evaluate(index.lift(quotient)) * evaluate(d), x, err_msg=repr(a))
+        product = rng.choice([d, N, 3 * M]) * scalar.apply("min", index.lift(rng.choice([7, M])), a // d)
+        assert index.largest_product(product) >= evaluate(product).max(), product
+
+
 def test_ranges_remove_divisions():
     assert (4 * I + J) // 4 is I
     assert (4 * I + J) % 4 is J

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -40,24 +40,39 @@ def reduce_model(model: ModelProto, command: str, log: Callable[[str], None] = l
     with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
         test = FailingCommand(command, model, Path(folder, "candidate.onnx"))
         log(f"the command fails with status {test.failure.status}: {test.failure.message or 'no message'}")
-        cutter, must_be_valid, smallest = Cutter(model), _is_valid(model), model
+        must_be_valid, fewest = _is_valid(model), len(model.graph.node)
 
-        @cache
-        def fails(cut: Cut) -> bool:
-            nonlocal smallest
-            candidate = cutter.model(cut)
-            if not cut.outputs or (must_be_valid and not _is_valid(candidate)) or not test.fails_alike(candidate):
+        def fails(candidate: ModelProto) -> bool:
+            nonlocal fewest
+            if (must_be_valid and not _is_valid(candidate)) or not test.fails_alike(candidate):
                 return False
-            if len(cut.nodes) < len(smallest.graph.node):
-                log(f"run {test.runs}: {len(cut.nodes)} of {len(model.graph.node)} nodes left")
-            smallest = candidate
+            if len(candidate.graph.node) < fewest:
+                fewest = len(candidate.graph.node)
+                log(f"run {test.runs}: {fewest} of {len(model.graph.node)} nodes left")
             return True
 
-        cut = cutter.whole()
-        cut = _shrink(cut, lambda c: c.nodes, cutter.with_nodes, fails)
-        cut = _shrink(cut, lambda c: c.outputs, lambda c, kept: c._replace(outputs=kept), fails)
-        _shrink(cut, lambda c: c.inputs, lambda c, kept: c._replace(inputs=kept), fails)
+        smallest = reduce_while(model, fails)
     log(f"reduced {len(model.graph.node)} nodes to {len(smallest.graph.node)} in {test.runs} runs")
+    return smallest
+
+
+def reduce_while(
+    model: ModelProto, fails: Callable[[ModelProto], bool], types: Mapping[str, onnx.TypeProto] | None = None
+) -> ModelProto:
+    """A part of `model` that still `fails`. With `types`, it is cut only at those values."""
+    cutter, smallest = Cutter(model, types), model
+
+    @cache
+    def cut_fails(cut: Cut) -> bool:
+        nonlocal smallest
+        if not cut.outputs or not fails(candidate := cutter.model(cut)):
+            return False
+        smallest = candidate
+        return True
+
+    cut = _shrink(cutter.whole(), lambda c: c.nodes, cutter.with_nodes, cut_fails)
+    cut = _shrink(cut, lambda c: c.outputs, lambda c, kept: c._replace(outputs=kept), cut_fails)
+    _shrink(cut, lambda c: c.inputs, lambda c, kept: c._replace(inputs=kept), cut_fails)
     return smallest
 
 
@@ -87,7 +102,7 @@ def _shrink(
 class Cutter:
     """Makes models of some of a model's nodes. A value whose node is gone becomes an input."""
 
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: ModelProto, types: Mapping[str, onnx.TypeProto] | None = None) -> None:
         self._model, graph = model, model.graph
         self._nodes = list(graph.node)
         with suppress(CompileError):  # a cycle may be the very failure
@@ -95,7 +110,7 @@ class Cutter:
         self._reads = [[name for name in values_read(node) if name] for node in self._nodes]
         self._producers = {name: n for n, node in enumerate(self._nodes) for name in node.output if name}
         self._declared = {value.name: value for value in (*graph.value_info, *graph.output, *graph.input)}
-        self._types = _value_types(model)
+        self._types = _value_types(model) if types is None else types
 
     def whole(self) -> Cut:
         graph = self._model.graph

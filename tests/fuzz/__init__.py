@@ -1,0 +1,1 @@
+"""Differential fuzzing against ONNX Runtime; see docs/testing.md."""

@@ -1,0 +1,103 @@
+"""Compiles, builds and runs a case, and reduces one that fails."""
+
+import os
+import traceback
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+from memory_tracer import check_plan
+
+import onnx_strata
+from fuzz.graphs import FEEDS
+from onnx_strata.dialects.diagnostics import CompileError, RunError
+from onnx_strata.reducer import reduce_while
+from support import WARNINGS
+
+
+class Fault(NamedTuple):
+    kind: str
+    detail: str
+
+
+def compiled(model, options):
+    names = {dim.dim_param for x in model.graph.input for dim in x.type.tensor_type.shape.dim} - {""}
+    dims = {name: (min(sizes := [*map(int, name.split("_")[1:])]), max(sizes)) for name in names}
+    keywords = {key: value for key, value in options.items() if key not in ("cc", "cflags", "sanitize", "ram_limit")}
+    program = onnx_strata.compile(model, dims=dims, **keywords)
+    if limit := int(options.get("ram_limit", 0) * program.summary.arena_bytes):
+        try:
+            return onnx_strata.compile(model, dims=dims, ram_limit=limit, **keywords)
+        except CompileError as error:
+            if "cannot be brought within" not in str(error):
+                raise
+    return program
+
+
+def difference(actual, value, feed):
+    expected = value.arrays[feed]
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return f"{value.name} is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
+    limit = value.error * (2 if expected.dtype.kind == "f" else 1)  # both sides round
+    wrong = ~(np.abs(actual.astype(float) - expected) <= limit) if limit else actual != expected
+    if wrong.any():
+        found = f"{actual[wrong][:3]} for {expected[wrong][:3]}, limit {limit:.2g}"
+        return f"{value.name} on feed {feed}: {wrong.sum()} of {wrong.size} differ, {found}"
+    return None
+
+
+def trace_plan(program, model, values):
+    """Whether the tracer could follow the plan: it needs small kernels, whose addresses do not depend on data."""
+    if program.summary.multiply_adds > 3000 or not 0 < program.summary.arena_bytes < 3000:
+        return False
+    symbols = {
+        dim.dim_param: size
+        for x in model.graph.input
+        for dim, size in zip(x.type.tensor_type.shape.dim, values[x.name].arrays[0].shape)
+    }
+    try:
+        check_plan(program.module, **symbols)
+    except (LookupError, NameError):
+        return False
+    return True
+
+
+def check(model, values, options, done):
+    """The fault, if there is one. `done` collects the names of the further checks that were made."""
+    stage = "compile"
+    try:
+        program = compiled(model, options)
+        stage = "build"
+        flags = ["-Werror"] if options["cc"] == "tcc" else [*WARNINGS, *options.get("cflags", ())]
+        with mock.patch.dict(os.environ, CC=options["cc"]):
+            session = program.load(flags, sanitize="sanitize" in options)
+        stage = "run"
+        for feed in range(FEEDS):
+            results = session.run(None, {x.name: values[x.name].arrays[feed] for x in model.graph.input})
+            for y, actual in zip(model.graph.output, results, strict=True):
+                if found := difference(actual, values[y.name], feed):
+                    return Fault("wrong", found)
+        stage = "plan"
+        done += ["sanitized"] * ("sanitize" in options) + ["traced"] * trace_plan(program, model, values)
+    except (CompileError, RunError) as error:
+        return Fault(f"{stage} error", str(error))
+    except Exception:
+        return Fault(f"{stage} crash", traceback.format_exc(-3))
+    return None
+
+
+def reduced(model, values, options, fault):
+    """A smaller model and fewer options with the same kind of fault. Cut values keep their data and their limits."""
+
+    def fails(model, options):
+        known = all(y.name in values for y in model.graph.output)
+        return known and (found := check(model, values, options, [])) is not None and found.kind == fault.kind
+
+    for key in [key for key in options if key not in ("target", "cc", "cflags")]:
+        if fails(model, fewer := {name: value for name, value in options.items() if name != key}):
+            options = fewer
+    for name in options.get("disable_pass", ()):
+        if fails(model, fewer := options | {"disable_pass": [n for n in options["disable_pass"] if n != name]}):
+            options = fewer
+    types = {name: value.declared().type for name, value in values.items()}
+    return reduce_while(model, lambda candidate: fails(candidate, options), types), options

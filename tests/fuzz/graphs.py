@@ -1,0 +1,231 @@
+"""Grows a graph a node at a time, and knows each value on three sets of inputs and how far rounding can move it.
+
+ONNX Runtime runs each new node on its operands, and again on operands moved both ways by their error. The spread, plus
+the node's own rounding, is the error of the result. A node is dropped if that makes a result vague, as when a Floor or
+an ArgMax stands near a tie. So every output has a tight limit, and integers and moved data have none.
+"""
+
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from onnx_strata.dialects.onnx_protos import values_read
+
+FEEDS = 3
+ROUNDING = {"float16": 1e-3, "float32": 5e-7, "float64": 1e-12}
+"""Of a plain operation, as a share of the largest value."""
+VAGUE = {"float16": 3e-2, "float32": 1e-3, "float64": 1e-3}
+LARGEST = 100_000
+"""Elements."""
+
+
+class Rejected(Exception):
+    """The node is not valid here, ONNX Runtime lacks it, or its result could not be judged."""
+
+
+def need(condition):
+    if not condition:
+        raise Rejected
+
+
+@dataclass(eq=False)
+class Value:
+    name: str
+    arrays: list
+    error: float = 0.0
+
+    @property
+    def dtype(self):
+        return self.arrays[0].dtype
+
+    @property
+    def rank(self):
+        return self.arrays[0].ndim
+
+    @property
+    def shape(self):
+        """An extent that varies is the tuple of its sizes."""
+        return [sizes if len(set(sizes)) > 1 else sizes[0] for sizes in zip(*(x.shape for x in self.arrays))]
+
+    @property
+    def scale(self):
+        return max(float(np.abs(x.astype(float)).max(initial=0)) for x in self.arrays)
+
+    def fixed(self, axis):
+        need(isinstance(extent := self.shape[axis], int))
+        return extent
+
+    def least(self, axis):
+        return min(x.shape[axis] for x in self.arrays)
+
+    def declared(self):
+        """A dimension's name lists its sizes."""
+        shape = [n if isinstance(n, int) else "n_" + "_".join(map(str, n)) for n in self.shape]
+        return helper.make_tensor_value_info(self.name, helper.np_dtype_to_tensor_dtype(self.dtype), shape)
+
+    def typed(self):
+        return helper.make_tensor_value_info(self.name, helper.np_dtype_to_tensor_dtype(self.dtype), [None] * self.rank)
+
+
+class Graph:
+    def __init__(self, seed, opset):
+        self.random, self.numbers, self.opset = random.Random(seed), np.random.default_rng(seed), opset
+        self.nodes, self.inputs, self.constants, self.pool = [], [], [], []
+        self.values, self._pending, self._count = {}, [], 0
+
+    def name(self):
+        self._count += 1
+        return f"v{self._count}"
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def draw(self, shape, dtype):
+        dtype = np.dtype(dtype)
+        if dtype.kind == "f":
+            x = self.numbers.standard_normal(shape)
+            return np.asarray(np.round(x * 4) / 4 if self.chance(0.25) else x, dtype)  # the grid makes ties
+        if dtype.kind == "b":
+            return np.asarray(self.numbers.random(shape) < 0.5)
+        limits = np.iinfo(dtype)
+        reach = self.pick(5, 100, 1 << 15) if dtype.itemsize > 1 else 255
+        return np.asarray(self.numbers.integers(max(limits.min, -reach), min(limits.max, reach) + 1, shape), dtype)
+
+    def add(self, arrays, error=0.0, name=None):
+        value = Value(name or self.name(), arrays, error)
+        self.values[value.name] = value
+        return value
+
+    def constant(self, data, dtype=None):
+        self.constants.append(value := self.add([np.asarray(data, dtype)] * FEEDS))
+        return value
+
+    def input(self, shape, dtype, draw=None):
+        shapes = [[n if isinstance(n, int) else n[feed] for n in shape] for feed in range(FEEDS)]
+        need(max(map(np.prod, shapes)) <= LARGEST)
+        self.inputs.append(value := self.add([np.asarray((draw or self.draw)(each, dtype), dtype) for each in shapes]))
+        return value
+
+    def operand(self, shape, dtype, draw=None):
+        """Mostly a constant, where the shape allows one."""
+        if all(isinstance(n, int) for n in shape) and self.chance(0.8):
+            need(np.prod(shape) <= LARGEST)
+            return self.constant((draw or self.draw)(shape, dtype), dtype)
+        return self.input(shape, dtype, draw)
+
+    def node(self, kind, *operands, results=1, **named):
+        """Adds a node that the next `op` runs. A keyword is an attribute or an input, as the opset has it."""
+        try:
+            schema = onnx.defs.get_schema(kind, self.opset)
+        except onnx.defs.SchemaError:
+            raise Rejected from None
+        operands, formal = list(operands), [each.name for each in schema.inputs]
+        named = {key: value for key, value in named.items() if value is not None}
+        for key in [key for key in named if key not in schema.attributes]:
+            need(key in formal)
+            operands += [""] * (formal.index(key) + 1 - len(operands))
+            value = named.pop(key)
+            operands[formal.index(key)] = value if isinstance(value, Value | str) else self.constant(value)
+        need(not any(isinstance(value, Value | np.ndarray) or value == [] for value in named.values()))
+        names = [self.name() for _ in range(results)]
+        self._pending.append(helper.make_node(kind, [getattr(x, "name", x) for x in operands], names, **named))
+        return names[0] if results == 1 else names
+
+    def op(self, kind, *operands, rounding=0, floor=0.0, off_by=0, **named):
+        """Adds a node and runs it.
+
+        Its own error is `rounding` plain operations on the result's scale, or on `floor` if that is larger. An integer
+        result may be `off_by` off, and is then good only as an output.
+        """
+        names = self.node(kind, *operands, **named)
+        results = self.run(self._pending[-1].output, rounding, floor, off_by)
+        return results[0] if isinstance(names, str) else results
+
+    def run(self, names, rounding, floor=0.0, off_by=0, nodes=()):
+        """Runs the nodes that wait, and these."""
+        nodes, self._pending = [*self._pending, *nodes], []
+        read = [self.values[n] for n in dict.fromkeys(n for x in nodes for n in values_read(x)) if n in self.values]
+        try:
+            runs = self._runs(nodes, read, names)
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            raise Rejected from error
+        results = []
+        for place, name in enumerate(names):
+            value = Value(name, [own[0][place] for own in runs])
+            need(all(x.ndim == value.rank <= 6 and x.size <= LARGEST and np.isfinite(x).all() for x in value.arrays))
+            pairs = [(own[0][place], moved[place]) for own in runs for moved in own[1:]]
+            need(all(x.shape == y.shape for x, y in pairs))
+            if value.dtype.kind == "f":
+                spread = np.max([0, *(np.abs(x.astype(float) - y).max(initial=0) for x, y in pairs)])
+                unit = ROUNDING[value.dtype.name] * (min(rounding, 2) if value.dtype == "float16" else rounding)
+                value.error = float(spread) + unit * max(value.scale, floor)
+                need(value.error <= VAGUE[value.dtype.name] * value.scale and not 0 < value.scale < 1e-3)
+                need(value.scale < (1e3 if value.dtype == "float16" else 1e6))
+            else:
+                need(off_by or all(np.array_equal(x, y) for x, y in pairs))
+                value.error = off_by
+            results.append(value)
+        self.nodes += nodes
+        self.values |= {value.name: value for value in results}
+        return results
+
+    def _runs(self, nodes, read, names):
+        """For each feed, the results as they are and then on moved operands."""
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        model = self._model(nodes, [x.typed() for x in read], [onnx.ValueInfoProto(name=name) for name in names])
+        session, runs = onnxruntime.InferenceSession(model.SerializeToString(), options), []
+        for feed in range(FEEDS):
+            given = {x.name: x.arrays[feed] for x in read}
+            runs.append([session.run(None, given)])
+            for _ in range(2 * any(x.error for x in read)):
+                noise = {x.name: self._noise(x, feed) for x in read if x.error}
+                for sign in (1, -1):
+                    moved = {name: np.asarray(given[name] + sign * by, given[name].dtype) for name, by in noise.items()}
+                    runs[-1].append(session.run(None, given | moved))
+        return runs
+
+    def _noise(self, value, feed):
+        x = self.numbers.random(value.arrays[feed].shape) - 0.5
+        return (x + np.copysign(1, x)) * value.error
+
+    def _model(self, nodes, inputs, outputs, constants=()):
+        graph = helper.make_graph(nodes, "fuzz", inputs, outputs, constants)
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("ai.onnx.ml", 1)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+    def model(self, outputs):
+        constants = [numpy_helper.from_array(x.arrays[0], x.name) for x in self.constants]
+        return self._model(self.nodes, [x.declared() for x in self.inputs], [y.typed() for y in outputs], constants)
+
+    def attempt(self, recipe, x):
+        """The recipe's results, or none and the graph as it was."""
+        lists = (self.nodes, self.inputs, self.constants, self.pool)
+        lengths = list(map(len, lists))
+        try:
+            results = recipe(self, x)
+        except Rejected:
+            self._pending = []
+            for each, length in zip(lists, lengths):
+                del each[length:]
+            return []
+        return results if isinstance(results, list) else [results]
+
+    @contextmanager
+    def subgraph(self):
+        """Gives the list that the nodes made meanwhile end in."""
+        outer, self.nodes, self.pool = (self.nodes, self.pool), [], list(self.pool)
+        try:
+            yield self.nodes
+        finally:
+            self.nodes.extend(self._pending)
+            (self.nodes, self.pool), self._pending = outer, []

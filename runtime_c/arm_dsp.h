@@ -1,7 +1,7 @@
 /* The DSP extension of Armv7E-M: a register holds two 16-bit values, and one instruction adds both their products. */
 
 #if !defined(__ARM_FEATURE_DSP) || !defined(__ARM_FEATURE_UNALIGNED) || defined(__ARM_BIG_ENDIAN)
-#error "This file was generated for cortex-m4: build it with -mcpu=cortex-m4 -mthumb, or for another core with the DSP extension."
+#error "This file was generated for cortex-m4: build it with -mcpu=cortex-m4 -mthumb, or for another core with the DSP extension. clang also needs -munaligned-access."
 #endif
 #define STRATA_INLINE static inline __attribute__((always_inline))
 

@@ -18,7 +18,7 @@ STRATA_INLINE strata_f32v strata_fma_f32v(strata_f32v a, strata_f32v b, strata_f
 #ifdef __clang__
     return a * b + c;
 #else
-    return __builtin_ia32_vfmaddps512_mask(a, b, c, 0xffff, 4);
+    return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
 #endif
 }
 

@@ -136,7 +136,7 @@ static inline int strata_scan_integer(strata_string s, uint64_t *magnitude, int 
 static inline uint8_t strata_is_integer(strata_string s, uint8_t is_signed) {
     uint64_t magnitude;
     int negative;
-    return strata_scan_integer(s, &magnitude, &negative) && (!is_signed || magnitude <= (uint64_t)INT64_MAX + negative);
+    return strata_scan_integer(s, &magnitude, &negative) && (!is_signed || magnitude <= (uint64_t)INT64_MAX + (uint64_t)negative);
 }
 
 /* That integer in two's complement, or 0. */

@@ -11,7 +11,7 @@ import pytest
 import onnx_strata
 from onnx_strata.dialects.targets import TARGETS, runs_here
 
-WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+WARNINGS = ["-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror"]
 ISO_C99 = ["-std=c99", "-pedantic-errors", *WARNINGS]
 HOST_TARGETS = [name for name, target in TARGETS.items() if runs_here(target)]
 BOARD_TARGETS = [name for name, target in TARGETS.items() if target.board]

@@ -44,6 +44,9 @@ def _parser() -> argparse.ArgumentParser:
         "--test-data", type=Path, metavar="DIR", help="build the C, and compare it with ONNX-layout test data"
     )
     checks.add_argument(
+        "--sanitize", action="store_true", help="make those runs under the address, undefined and thread sanitizers"
+    )
+    checks.add_argument(
         "--testbench", action="store_true", help="also write a main with test vectors, for the host or a board"
     )
     checks.add_argument("--report", type=Path, metavar="FILE.json", help="write costs, kernels, memory plan and passes")
@@ -81,7 +84,7 @@ def _compile(args: argparse.Namespace) -> int:
     if args.report:
         require_report_suffix(args.report)
     options = model_options(args) | pipeline_options(args)
-    options |= {key: getattr(args, key) for key in ("verify", "test_data", "testbench")}
+    options |= {key: getattr(args, key) for key in ("verify", "sanitize", "test_data", "testbench")}
     try:
         with Progress() as progress:
             program = compile(args.model, progress=progress, report=bool(args.report), **options)
@@ -101,8 +104,10 @@ def _compile(args: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    if args.check and (args.verify or args.test_data or args.testbench or args.report):
-        parser.error("--check builds nothing, so it cannot go with --verify, --test-data, --testbench or --report")
+    if args.check and (args.verify or args.sanitize or args.test_data or args.testbench or args.report):
+        parser.error(
+            "--check builds nothing, so it cannot go with --verify, --sanitize, --test-data, --testbench or --report"
+        )
     return int(run_command(lambda: _check(args) if args.check else _compile(args)))
 
 

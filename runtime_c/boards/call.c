@@ -17,7 +17,7 @@
 
 static union {
     struct {
-        uint64_t resets, seed, status, instructions, stack, offsets[ARGUMENT_COUNT];
+        uint64_t resets, seed, status, instructions, stack, offsets[ARGUMENT_COUNT], sizes[ARGUMENT_COUNT];
     } request;
     unsigned char bytes[MEMORY_SIZE];
 } memory __attribute__((aligned(64))) UNCLEARED;

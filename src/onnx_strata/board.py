@@ -18,7 +18,7 @@ import numpy as np
 from onnx_strata.c.interface import Parameter
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.targets import Target
+from onnx_strata.dialects.targets import Target, runs_in_qemu
 from onnx_strata.files import write_files
 
 BOARD_FILES = Path(str(resources.files("onnx_strata.runtime_c"))) / "boards"
@@ -56,7 +56,7 @@ def _tools(target: Target) -> list[list[str]]:
 
 
 def _machine(target: Target) -> str:
-    return f"QEMU's {target.board or 'AArch64'}"
+    return f"QEMU's {target.board or 'AArch64'}" if runs_in_qemu(target) else "this machine"
 
 
 def cross_compile(arguments: Sequence[str], folder: Path, target: Target) -> None:
@@ -122,6 +122,8 @@ class Board:
     `files` are those of a model named `net`. An argument is aligned as far as its parameter asks, and no further.
     """
 
+    _driver = "call.c"
+
     def __init__(
         self,
         files: Mapping[str, bytes | bytearray],
@@ -134,7 +136,7 @@ class Board:
         self._target, self._parameters, count = target, parameters, len(parameters)
         self._state = [parameter for parameter in parameters if parameter.name == "state"]
         words = [(name, "<u8") for name in ("resets", "seed", "status", "instructions", "stack")]
-        self._request = np.dtype([*words, ("offsets", "<u8", (count,))])
+        self._request = np.dtype([*words, ("offsets", "<u8", (count,)), ("sizes", "<u8", (count,))])
         size = self._request.itemsize + sum(each.size + 3 * _ALIGNMENT for each in parameters) + _ALIGNMENT
         if size >= 1 << 30:  # the C compiler would refuse the array before the linker could say so
             raise TooLargeError(f"the model does not fit {_machine(target)}: it needs {size} bytes of RAM")
@@ -142,16 +144,20 @@ class Board:
             "ON_BOARD": int(bool(target.board)),
             "MEMORY_SIZE": size,
             "ARGUMENT_COUNT": count,
+            "ALIGNMENTS": ", ".join(str(each.alignment) for each in parameters),
+            "WRITTEN": ", ".join(str(int(each.written)) for each in parameters),
             "RUN": f"{function}({', '.join(f'pointers[{n}]' for n in range(count))})",
             "RESET": "net_reset(pointers[0], memory.request.seed)" if self._state else "(void)0",
         }
         header = f'#include "net.h"\nint {function}({", ".join(each.declaration for each in parameters)});\n'
         header += "".join(f"#define {name} {value}\n" for name, value in macros.items())
-        caller = {"call.h": header.encode(), "call.c": (BOARD_FILES / "call.c").read_bytes()}
+        caller = {"call.h": header.encode(), "call.c": (BOARD_FILES / self._driver).read_bytes()}
         with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
             written = write_files(Path(folder), {**files, **caller})
-            sources = [file for file in written if file.suffix == ".c"]
-            self._image = build_image(sources, target, [*settings.cflags, *cflags])
+            self._build([file for file in written if file.suffix == ".c"], settings, cflags)
+
+    def _build(self, sources: Sequence[Path], settings: Settings, cflags: Sequence[str]) -> None:
+        self._image = build_image(sources, self._target, [*settings.cflags, *cflags])
 
     def lend(self, buffer: Any) -> Any:
         return buffer
@@ -170,7 +176,7 @@ class Board:
         request, spans, end = np.zeros((), self._request), [], self._request.itemsize
         for n, (parameter, array) in enumerate(zip(parameters, arrays)):
             start = end + -end % _ALIGNMENT + _ALIGNMENT + parameter.alignment % _ALIGNMENT
-            request["offsets"][n], end = start, start + array.size
+            request["offsets"][n], request["sizes"][n], end = start, array.size, start + array.size
             spans.append(slice(start, end))
         for name, value in fields.items():
             request[name] = value

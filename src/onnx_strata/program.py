@@ -97,9 +97,12 @@ class Program:
             files |= print_testbench(self.module, self._testbench, target.stem)
         return write_files(target.parent, files)
 
-    def load(self, cflags: Sequence[str] = ()) -> Session:
-        """Builds the C and loads it: here, or for a Cortex-M on its board in QEMU. `cflags` go to the C compiler."""
-        return Session(self.module, cflags)
+    def load(self, cflags: Sequence[str] = (), *, sanitize: bool = False) -> Session:
+        """Builds the C and loads it: here, or for a Cortex-M on its board in QEMU. `cflags` go to the C compiler.
+
+        With `sanitize`, each call runs under the C compiler's sanitizers, and what they find is a `CompileError`.
+        """
+        return Session(self.module, cflags, sanitize)
 
 
 @contextmanager
@@ -166,6 +169,7 @@ def compile(
     threads: int = 1,
     profile: bool = False,
     verify: bool = False,
+    sanitize: bool = False,
     test_data: PathLike | None = None,
     testbench: bool = False,
     report: PathLike | bool = False,
@@ -197,6 +201,8 @@ def compile(
         state=state or {},
     )
     settings = with_bounds(settings, max_extent)
+    if sanitize and not verify and test_data is None:
+        raise CompileError("--sanitize has nothing to run", help="add --verify or --test-data")
     if report and report is not True:
         require_report_suffix(Path(report))
     record, measured = PassRecord(), None
@@ -221,7 +227,9 @@ def compile(
             from onnx_strata import verification  # it builds on this module
         if verify or data:
             announce("build and verify")
-            program.verification, agrees, measured = verification.verify(program, source, unoptimised, verify, data)
+            program.verification, agrees, measured = verification.verify(
+                program, source, unoptimised, verify, data, sanitize
+            )
             if not agrees:
                 raise MismatchError([str(program.summary), *program.verification])
         if testbench:

@@ -23,6 +23,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import runs_in_qemu
 from onnx_strata.exchange import Exchange, aligned, require_known
 from onnx_strata.input_values import spelt
+from onnx_strata.sanitizers import Sanitized
 from onnx_strata.toolchain import Library
 
 
@@ -40,7 +41,7 @@ class Session:
     A model's state belongs to the session, so calls to a model that has one take turns.
     """
 
-    def __init__(self, module: ModuleOp, cflags: Sequence[str] = ()) -> None:
+    def __init__(self, module: ModuleOp, cflags: Sequence[str] = (), sanitize: bool = False) -> None:
         self._settings, self._interface = Settings.of(module), Interface.of(module)
         files = print_c(module)
         self._weights = []
@@ -55,7 +56,7 @@ class Session:
         self._unread = {name: blank([*map(int, own.shape)], own.dtype) for name, own in unread.items()}
         self._has_dims = self._interface.has_dims
         self._places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
-        load = Board if runs_in_qemu(self._settings.machine) else Library
+        load = Sanitized if sanitize else Board if runs_in_qemu(self._settings.machine) else Library
         self._machine = load(files, parameters, self._settings, cflags)
         if self._settings.profile:
             self._timed_calls = timed_calls(loop.program_of(module))

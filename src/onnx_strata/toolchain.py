@@ -21,19 +21,15 @@ from onnx_strata.files import write_files
 
 def build_library(sources: Sequence[Path], library: Path, settings: Settings, cflags: Sequence[str] = ()) -> None:
     """Builds a shared library from C files that stand in its folder."""
+    run_compiler(sources, library, settings, [*cflags, "-shared", "-fPIC"])
+
+
+def run_compiler(sources: Sequence[Path], output: Path, settings: Settings, cflags: Sequence[str]) -> None:
+    """Builds and links C files that stand in the output's folder."""
     flags = ["-O2", *settings.cflags, *shlex.split(os.environ.get("CFLAGS", "")), *cflags]
-    command = [
-        *c_compiler(),
-        *flags,
-        "-shared",
-        "-fPIC",
-        *(source.name for source in sources),
-        "-o",
-        library.name,
-        "-lm",
-    ]
+    command = [*c_compiler(), *flags, *(source.name for source in sources), "-o", output.name, "-lm"]
     try:
-        built = subprocess.run(command, cwd=library.parent, capture_output=True, text=True, errors="replace")
+        built = subprocess.run(command, cwd=output.parent, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise CompileError(f"cannot run the C compiler: {error}", help="install one, or name it in CC") from error
     if built.returncode:

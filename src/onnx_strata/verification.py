@@ -319,7 +319,12 @@ def make_testbench(
 
 
 def verify(
-    program: Program, model: ModelFile, unoptimised: Callable[[], ModuleOp], random: bool, test_data: Path | None
+    program: Program,
+    model: ModelFile,
+    unoptimised: Callable[[], ModuleOp],
+    random: bool,
+    test_data: Path | None,
+    sanitize: bool,
 ) -> tuple[list[str], bool, Measurement | None]:
     """Runs the program on random inputs, test data, or both.
 
@@ -327,7 +332,7 @@ def verify(
     """
     batches = _batches(program, model, unoptimised, random, test_data)
     draws = _Draws(program, unoptimised)
-    session, intermediates = program.load(), _Intermediates(program, model, draws)
+    session, intermediates = program.load(["-g"] * sanitize, sanitize=sanitize), _Intermediates(program, model, draws)
     lines, failed = [], list[Sample]()
     for batch in batches:
         name, samples = batch[0], draws.comparable(batch[1])
@@ -339,6 +344,7 @@ def verify(
         failed += [sample for sample, found in results if not found.agrees]
     if failed:
         return lines + list(intermediates.explain(failed[0])), False, None
+    lines += ["the address, undefined-behaviour and thread sanitizers found nothing"] * sanitize
     if not (board := Settings.of(program.module).machine.board):
         return lines, True, None
     measured = []

@@ -1,0 +1,145 @@
+"""The generated C builds without warnings everywhere, and is clean under the sanitizers."""
+
+import subprocess
+from importlib import resources
+
+import pytest
+
+import onnx_strata
+from onnx_strata import session
+from onnx_strata.c.runtime import support_for
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.targets import TARGETS
+from onnx_strata.tools.onnx_compile import main
+from support import ISO_C99, WARNINGS, parse, random_inputs, require
+
+NETWORK = """(float[1,3,9,h] x, int64[2] picks) => (float y, int64 best, int8 q, float16 half)
+<float s = {0.05}, int8 z = {3}> {
+    c = Conv <pads = [1, 1, 1, 1]> (x, w)
+    t = Tanh(c)
+    p = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (t)
+    y = Softmax <axis = 1> (p)
+    g = Gather <axis = 1> (y, picks)
+    best = ArgMax <axis = 2> (g)
+    half = Cast <to = 10> (g)
+    a = QuantizeLinear(p, s, z)
+    v = QuantizeLinear(k, s, z)
+    q = QLinearConv(a, s, z, v, s, z, s, z)
+}"""
+BOUNDS = {"h": (5, 12)}
+RELU = "(float[5] x) => (float y) { y = Relu(x) }"
+
+
+def network():
+    return parse(NETWORK, w=(20, 3, 3, 3), k=(6, 20, 1, 1))
+
+
+def compilers(target):
+    """GCC and clang for the target."""
+    if target.board:
+        require("arm-none-eabi-gcc")
+        listed = subprocess.run(
+            ["arm-none-eabi-gcc", "-M", "-xc", "-"], input=b"#include <math.h>", capture_output=True
+        )
+        headers = next(word for word in listed.stdout.decode().split() if word.endswith("/math.h"))[: -len("math.h")]
+        return ["arm-none-eabi-gcc"], ["clang", "--target=arm-none-eabi", "-munaligned-access", "-isystem", headers]
+    triple = "aarch64-linux-gnu" if target.emulated else "x86_64-linux-gnu"
+    require(f"{triple}-gcc")
+    return [f"{triple}-gcc"], ["clang", f"--target={triple}"]
+
+
+def build(folder, *command):
+    require(command[0])
+    built = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert not built.returncode and not built.stderr, built.stderr
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_gcc_and_clang_have_no_warning(target, tmp_path):
+    onnx_strata.compile(network(), target=target.name, dims=BOUNDS).write(tmp_path / "net.c")
+    for compiler in compilers(target):
+        build(tmp_path, *compiler, *target.cflags, *WARNINGS, "-O2", "-c", "net.c")
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_no_definition_of_the_runtime_has_a_warning(target, tmp_path):
+    names = ["scalar.h", "formats.h", "strings.h", "plain_math.h", *target.headers]
+    names += ["vector.h", "vector_math.h"] * (target.lanes > 1)
+    everything = "".join((resources.files("onnx_strata.runtime_c") / name).read_text() for name in names)
+    if "x86.h" in names and "vnni" not in target.name:
+        everything = everything.replace("strata_dot_u8_i8", "")
+    lines = [f"#include <{name}.h>" for name in ("math", "stddef", "stdint", "string")]
+    (tmp_path / "all.c").write_text(
+        "\n".join([*lines, "#define STRATA_STRING_SIZE 9", *support_for(everything, target)])
+    )
+    for compiler in compilers(target):
+        build(tmp_path, *compiler, *target.cflags, *WARNINGS, "-Wno-unused-function", "-fsyntax-only", "all.c")
+
+
+@pytest.mark.parametrize(
+    "compiler",
+    [
+        ["tcc", "-Wall", "-Werror"],
+        ["arm-none-eabi-gcc", "-mcpu=cortex-m0plus", *ISO_C99],
+        ["riscv64-unknown-elf-gcc", "--specs=picolibc.specs", "-march=rv32imac", "-mabi=ilp32", *ISO_C99],
+    ],
+    ids=lambda compiler: compiler[0],
+)
+def test_generic_builds_with_other_compilers(compiler, tmp_path):
+    onnx_strata.compile(network(), dims=BOUNDS).write(tmp_path / "net.c")
+    build(tmp_path, *compiler, "-O2", "-c", "net.c")
+
+
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_the_header_works_from_cpp(compiler, tmp_path):
+    model = parse("(float[n] x, float[1] s) => (float y, float[1] t) { y = Add(x, s)  t = Neg(s) }")
+    onnx_strata.compile(model, dims={"n": (1, 4)}, state={"t": "s"}, profile=True).write(tmp_path / "net.c")
+    (tmp_path / "main.cpp").write_text("""
+        #include "net.h"
+        int main() {
+            alignas(NET_ARENA_ALIGN) static char arena[NET_ARENA_SIZE + 1];
+            net_dims dims = {};
+            net_state state;
+            float x[] = {1, 2}, y[NET_OUTPUT_0_MAX_COUNT];
+            net_reset(&state, 0);
+            dims.input_0[0] = 2;
+            return net_run(arena, &dims, &state, x, y) || dims.output_0[0] != 2 || y[1] != 2;
+        }""")
+    build(tmp_path, "gcc", "-c", "net.c")
+    build(tmp_path, compiler, "-std=c++11", "-pedantic", *WARNINGS, "main.cpp", "net.o", "-o", "main")
+    build(tmp_path, str(tmp_path / "main"))
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "native", "threads": 2, "io_in_arena": True}], ids=str)
+def test_a_network_is_clean_under_the_sanitizers(options, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-O0")
+    program = onnx_strata.compile(network(), dims=BOUNDS, verify=True, sanitize=True, **options)
+    assert "sanitizers found nothing" in program.verification[-1]
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"),
+    [
+        ("output_0[-1] = 0;", "heap-buffer-overflow|use-after-poison"),
+        ("output_0[0] = input_0[5];", "SEGV"),
+        ("output_0[0] = (float)(int)(1e30f * input_0[0]);", "outside the range"),
+        ("static volatile int calls; calls++;", "data race"),
+    ],
+)
+def test_the_sanitizers_find_a_planted_fault(fault, finding, monkeypatch):
+    program = onnx_strata.compile(model := parse(RELU))
+    files = session.print_c(program.module)
+    files["net.c"] = files["net.c"].replace(b"return NET_OK;", f"{fault} return NET_OK;".encode())
+    monkeypatch.setattr(session, "print_c", lambda _: files)
+    with pytest.raises(CompileError, match=finding):
+        program.load(["-O0"], sanitize=True).run(None, random_inputs(model))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [([], "add --verify or --test-data"), (["--verify", "--target=cortex-m4"], "a target that this machine runs")],
+)
+def test_sanitize_says_what_it_needs(flags, message, tmp_path, capsys):
+    (file := tmp_path / "relu.onnx").write_bytes(parse(RELU).SerializeToString())
+    assert main([str(file), "-o", str(tmp_path / "net.c"), "--sanitize", *flags])
+    assert message in capsys.readouterr().err

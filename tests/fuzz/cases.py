@@ -3,10 +3,12 @@
 import random
 
 from fuzz.graphs import Graph
-from fuzz.quantised import quantised
-from fuzz.recipes import RECIPES, TYPES, convolve, product
+from fuzz.quantised import four_bits, quantised
+from fuzz.recipes import RECIPES, TYPES, arithmetic, attend, convolve, normalise, pool, product
 from onnx_strata.dialects.targets import TARGETS, runs_here
 from onnx_strata.passes.pipeline import LOWERINGS, default_pipeline
+
+LAYERS = [*[convolve] * 4, product, product, attend, four_bits, normalise, pool, arithmetic]
 
 
 def first_input(g, style):
@@ -31,7 +33,7 @@ def generate(seed):
     while True:
         g = Graph(rng.getrandbits(64), rng.choice([9, 10, 11, 12, 13, 13, 14, 16, 17, 18, 19, 20, 21, 22, 23, 23]))
         style = g.pick("small", "small", "small", "small", "layers", "quantised")
-        recipes = RECIPES + {"small": [], "layers": [convolve, product] * 30, "quantised": [quantised] * 200}[style]
+        recipes = RECIPES + {"small": [], "layers": LAYERS * 12, "quantised": [quantised] * 200}[style]
         g.pool, made, wanted = g.attempt(first_input, style), [], g.random.randint(2, 8 if style == "small" else 4)
         for _ in range(60 * len(g.pool)):
             results = g.attempt(g.pick(*recipes), g.pool[-1] if g.chance(0.75) else g.pick(*g.pool))

@@ -200,7 +200,7 @@ class Graph:
 
     def _model(self, nodes, inputs, outputs, constants=()):
         graph = helper.make_graph(nodes, "fuzz", inputs, outputs, constants)
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("ai.onnx.ml", 1)]
+        opsets = [helper.make_opsetid(*each) for each in (("", self.opset), ("ai.onnx.ml", 1), ("com.microsoft", 1))]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def model(self, outputs):

@@ -7,6 +7,7 @@ same integers, and errors cannot pile up along a chain. A layer for which that c
 import math
 
 import numpy as np
+from onnx import TensorProto, helper
 
 from fuzz.graphs import need
 from fuzz.recipes import SMOOTH, axis_of, filters, is_float, partner, recipe, width, window
@@ -73,6 +74,23 @@ def last(g, q, code):
     after = (g.constant(1 / 256, "float32"), g.constant(-128, "int8")) if kind == "Softmax" else coding(g)
     x = g.node("DequantizeLinear", q, *code)
     return g.op("QuantizeLinear", g.node(kind, *[x] * (1 + (kind == "Mul")), **named), *after, off_by=1), None
+
+
+@recipe(2)
+def four_bits(g, x):
+    need(x.rank > 1 and x.dtype == "float32" and all(each.size for each in x.arrays))
+    depth, columns, block = x.fixed(-1), width(g), g.pick(16, 32)
+    blocks, floor = -(-depth // block), x.scale
+    scales = g.numbers.uniform(0.05, 0.2, [columns, blocks]).astype("float32") / math.sqrt(depth)
+    if g.opset >= 21 and g.chance(0.5):
+        data = helper.make_tensor("w", TensorProto.INT4, [depth, columns], g.numbers.integers(-8, 8, depth * columns))
+        w = g.node("DequantizeLinear", g.node("Constant", value=data), g.constant(scales.T), axis=0, block_size=block)
+        return g.op("MatMul", x, w, rounding=16, floor=floor)
+    packed = [g.draw(shape, "uint8") for shape in ([columns, blocks, block // 2], [columns, -(-blocks // 2)])]
+    names = [g.constant(each).name for each in (packed[0], scales, packed[1])][: g.pick(2, 3)]
+    named = {"K": depth, "N": columns, "bits": 4, "block_size": block, "domain": "com.microsoft"}
+    node = helper.make_node("MatMulNBits", [x.name, *names], [g.name()], **named)
+    return g.run(node.output, 16, floor, nodes=[node])
 
 
 @recipe(3)

@@ -140,9 +140,9 @@ def order(g, x):
     return g.op(kind, x, axis=axis, **named)
 
 
-@recipe(4)
+@recipe(9)
 def normalise(g, x):
-    kind = g.pick(*"Softmax Softmax LogSoftmax Layer Layer Batch Batch Instance Group RMS Lp LRN".split())
+    kind = g.pick(*"Softmax Softmax Softmax LogSoftmax Layer Layer Layer Batch Batch Instance Group RMS Lp LRN".split())
     need(is_float(x) and x.rank > 1 and all(each.size for each in x.arrays))
     rounding = 8 if x.dtype != "float64" else 1e6
     new = lambda *shape: g.operand(list(shape), x.dtype)  # noqa: E731
@@ -360,7 +360,7 @@ def from_shape(g, x):
     return g.op("Add", x, g.node("Cast", extent, to=helper.np_dtype_to_tensor_dtype(x.dtype)), rounding=1)
 
 
-@recipe(2)
+@recipe(4)
 def recur(g, x):
     need(x.rank == 3 and x.dtype == "float32" and x.scale < 20 and all(0 < each.size < 5000 for each in x.arrays))
     (kind, gates), hidden = g.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4)), g.pick(1, 5, 16, 20)
@@ -376,11 +376,17 @@ def recur(g, x):
     return g.op(kind, x, w, r, results=2, rounding=16, floor=max(1, x.scale), **named)
 
 
-@recipe(1)
+@recipe(3)
 def attend(g, x):
-    need(x.rank == 4 and x.dtype == "float32" and x.scale < 8 and all(each.size for each in x.arrays))
-    k, v = (g.operand([*x.shape[:2], 7, n], x.dtype) for n in (x.fixed(3), width(g)))
-    return g.op("Attention", x, k, v, is_causal=g.pick(0, 1), rounding=32, floor=1)
+    need(x.rank > 1 and x.dtype == "float32" and x.scale < 8 and all(each.size for each in x.arrays))
+    keys, depth = g.pick(7, 20, x.shape[-2]), x.fixed(-1)
+    k, v = (weights(g, [*x.shape[:-2], keys, n], x.dtype, depth) for n in (depth, width(g)))
+    if x.rank == 4 and g.opset >= 23:
+        return g.op("Attention", x, k, v, is_causal=g.pick(0, 1), rounding=32, floor=1)
+    scores = g.node("MatMul", x, g.node("Transpose", k, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2]))
+    if g.chance(0.5):
+        scores = g.node("Add", scores, g.operand([keys], x.dtype))
+    return g.op("MatMul", g.node("Softmax", scores, axis=x.rank - 1), v, rounding=32, floor=1)
 
 
 @recipe(1)

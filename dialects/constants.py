@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import zipfile
+import zlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +16,11 @@ import numpy as np
 from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import STRING, DType
+from onnx_strata.dialects.limits import require_within
 
 FILE_VERSION = 1
+ARCHIVE_ERRORS = (OSError, EOFError, ValueError, OverflowError, RuntimeError, zipfile.BadZipFile, zlib.error)
+"""What reading a damaged ZIP archive can raise."""
 
 
 class Constant:
@@ -65,8 +69,10 @@ def save_constants(file: IO[bytes], constants: Iterable[Constant]) -> None:
 def load_constants(path: Path) -> Mapping[str, bytes]:
     try:
         with zipfile.ZipFile(path) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist()) - path.stat().st_size
+            require_within("bytes", unpacked, f"what the constants file {path} unpacks to")
             members = {name: archive.read(name) for name in archive.namelist()}
-    except (OSError, zipfile.BadZipFile) as error:
+    except ARCHIVE_ERRORS as error:
         raise CompileError(f"cannot read the constants file {path}: {error}") from error
     if (version := members.pop("version", b"none").decode(errors="replace")) != str(FILE_VERSION):
         raise CompileError(f"the constants file {path} has format version {version}; this release reads {FILE_VERSION}")

@@ -24,7 +24,13 @@ class CompileError(Exception):
         lines = [": ".join(part for part in (file, self.node, self.message) if part)]
         lines += [f"  note: {line}" for line in self.note.splitlines()]
         lines += [f"  help: {line}" for line in self.help.splitlines()]
-        return "\n".join(lines)
+        return "\n".join(map(_shown, "\n".join(lines).split("\n")))
+
+
+def _shown(line: str) -> str:
+    """A name from a model can neither flood the terminal nor send it commands."""
+    short = line if len(line) <= 2000 else f"{line[:500]} ... {line[-500:]}"
+    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in short)
 
 
 class InvalidShapeError(CompileError):

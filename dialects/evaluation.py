@@ -90,7 +90,7 @@ class Evaluator:
         outer = np.broadcast_shapes(*(np.shape(self._values[v]) for v in body.vars if v not in axes))
         inner, shape = self.over(axes)
         start = np.asarray(scalar.identity(total.attr, total.dtype).attr, total.dtype.numpy)
-        if (factors := _factors(total)) is not None and math.prod(outer + shape):
+        if (factors := factors_of(total)) is not None and math.prod(outer + shape):
             return inner._contract(factors, outer + shape, len(axes))
         if math.prod(outer + shape) > _LARGEST_GRID and math.prod(outer) > 1:
             rest = scalar.reduction(total.attr, axes[1:], body)
@@ -123,7 +123,7 @@ def _padded(array: Any, grid: tuple[int, ...]) -> tuple[int, ...]:
     return (1,) * (len(grid) - array.ndim) + array.shape
 
 
-def _factors(total: Expr) -> tuple[Expr, Expr, Expr] | None:
+def factors_of(total: Expr) -> tuple[Expr, Expr, Expr] | None:
     """(a, b, guard), if `total` sums a * b where guard holds."""
     guard, term = scalar.guarded_term(total)
     return (*term.args, guard) if total.attr == "add" and term.op == "mul" else None  # type: ignore[return-value]

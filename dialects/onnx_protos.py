@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper, numpy_helper
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 from xdsl.ir import Block, SSAValue
 
 from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.core import ConstantOp, Node, ReturnOp, hint
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.onnx import FUNCTION_BODY, find_schema, onnx_op
+from onnx_strata.dialects.limits import LimitError, limit, require_within
+from onnx_strata.dialects.onnx import FUNCTION_BODY, find_schema, onnx_op, schema_attributes
 from onnx_strata.dialects.onnx_gradient import differentiated_function, is_gradient, named_values
+from onnx_strata.dialects.tensor_protos import array_of, dense_size
 from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType
-
-MAX_NESTING = 64
-MAX_NODES = 1_000_000
 
 Scope = ChainMap[str, SSAValue]
 
@@ -30,6 +28,8 @@ _TYPES_LOST = (
     AttributeProto.SPARSE_TENSORS,
 )
 """Attribute types whose Python values look like those of strings and dense tensors."""
+_AS_GOOD = {AttributeProto.FLOAT: AttributeProto.INT, AttributeProto.FLOATS: AttributeProto.INTS}
+"""ONNX's text syntax takes `alpha = 2` for an integer."""
 
 
 def domain_of(name: str) -> str:
@@ -37,22 +37,9 @@ def domain_of(name: str) -> str:
 
 
 def imported_opsets(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
+    if odd := [entry for entry in owner.opset_import if not 0 <= entry.version < 1 << 31]:
+        raise CompileError(f"its opset for domain '{odd[0].domain}' is {odd[0].version}, which is no version")
     return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
-
-
-def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Any:
-    if isinstance(tensor, onnx.SparseTensorProto):
-        values, places = array_of(tensor.values), array_of(tensor.indices)
-        dense = np.full(tuple(tensor.dims), "" if values.dtype == object else 0, values.dtype)
-        dense.reshape(-1)[np.ravel_multi_index(tuple(places.T), dense.shape) if places.ndim == 2 else places] = values
-        return dense
-    dtypes.from_onnx(tensor.data_type)
-    if onnx.external_data_helper.uses_external_data(tensor):
-        raise CompileError(f"the data of tensor '{tensor.name}' is in another file", help="give the model by its path")
-    try:
-        return numpy_helper.to_array(tensor)
-    except (ValueError, TypeError) as error:
-        raise CompileError(f"the data of tensor '{tensor.name}' does not match its shape: {error}") from error
 
 
 def graph_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
@@ -125,6 +112,16 @@ def _single(value: onnx.ValueInfoProto) -> ValueType:
     return UNKNOWN
 
 
+def _require_type(attribute: AttributeProto, domain: str, op_type: str, opset: int) -> None:
+    schema = find_schema(domain, op_type, opset)
+    if schema is None or attribute.name not in schema_attributes(schema):
+        return
+    wanted = schema_attributes(schema)[attribute.name].type.value
+    if attribute.type not in (wanted, _AS_GOOD.get(wanted)):
+        found, needed = (AttributeProto.AttributeType.Name(kind) for kind in (attribute.type, wanted))
+        raise CompileError(f"its attribute '{attribute.name}' has type {found}, and must have type {needed}")
+
+
 class NodeReader:
     """Appends ops for nodes. Types are left unknown: the formulas give them."""
 
@@ -137,7 +134,8 @@ class NodeReader:
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in functions}
         self._arguments: Mapping[str, AttributeProto] = {}
         self._calls: list[FunctionProto] = []
-        self._count = 0
+        self._depth = self._count = self._bytes = 0
+        self._sizes: dict[tuple[str, str, str], int] = {}
         self.subgraphs: dict[str, GraphProto] = {}
         """The subgraphs read so far, by node and attribute, such as `4/body`."""
         self.attribute_types: dict[str, str] = {}
@@ -145,11 +143,37 @@ class NodeReader:
 
     def read_graph(self, graph: GraphProto, block: Block, scope: Scope, path: str = "") -> None:
         """Fills `block`, whose arguments are in `scope` already."""
+        if not path:
+            require_within("nodes", self._size(graph.node, 0), "the model, with its functions expanded")
         for name, tensor in stored_tensors(graph).items():
             if name not in scope.maps[0]:
+                self._charge(tensor)
                 block.add_op(constant := ConstantOp(array_of(tensor)).tag(names=[name]))
                 scope[name] = constant.result
         self._read_nodes(graph.node, [value.name for value in graph.output], block, scope, path)
+
+    def _size(self, nodes: Iterable[NodeProto], depth: int) -> int:
+        """How many ops the nodes will make. It visits each function once, however often that is called."""
+        total = 0
+        for node in nodes if depth <= limit("nesting") else ():
+            key = (domain_of(node.domain), node.op_type, node.overload)
+            if key in self._functions and key not in self._sizes:
+                self._sizes[key] = 0  # a call of itself is refused when it is read
+                self._sizes[key] = self._size(self._functions[key].node, depth + 1)
+            inner = (self._size(each.g.node, depth + 1) for each in node.attribute if each.type == each.GRAPH)
+            total += 1 + self._sizes.get(key, 0) + sum(inner)
+        return total
+
+    def _charge(self, data: AttributeProto | onnx.TensorProto | onnx.SparseTensorProto) -> None:
+        """Counts what takes more memory than it does in the file: a sparse tensor, or a copy for one more call."""
+        sparse = [data.sparse_tensor, *data.sparse_tensors] if isinstance(data, AttributeProto) else [data]
+        self._bytes += sum(
+            dense_size(each) for each in sparse if isinstance(each, onnx.SparseTensorProto) and each.dims
+        )
+        self._bytes += data.ByteSize() if self._calls else 0
+        if self._bytes > limit("bytes"):
+            name = data.values.name if isinstance(data, onnx.SparseTensorProto) else data.name
+            raise LimitError("bytes", f"with '{name}', the data of sparse tensors and of functions' calls")
 
     def read_function(
         self, function: FunctionProto, present: Sequence[bool], attributes: Iterable[AttributeProto], path: str
@@ -173,8 +197,11 @@ class NodeReader:
         self, nodes: Sequence[NodeProto], outputs: Sequence[str], block: Block, scope: Scope, path: str
     ) -> None:
         self._count += len(nodes)
-        if path.count("/") > 2 * MAX_NESTING or self._count > MAX_NODES:
-            raise CompileError(f"the model is past the limit of {MAX_NESTING} nested graphs or {MAX_NODES} nodes")
+        if self._count > limit("nodes"):
+            raise LimitError("nodes", "the model, with its functions expanded,")
+        if self._depth > limit("nesting"):
+            raise LimitError("nesting", "the model")
+        self._depth += 1
         for position in in_order(nodes):
             proto = nodes[position]
             number = self._positions[position] if self._positions and not path else position
@@ -184,6 +211,7 @@ class NodeReader:
             except CompileError as error:
                 error.node = error.node or node.label()
                 raise
+        self._depth -= 1
         if missing := [name for name in outputs if scope.get(name) is None]:
             raise CompileError(f"no node produces output '{missing[0]}'")
         block.add_op(ReturnOp([scope[name] for name in outputs]))
@@ -194,6 +222,7 @@ class NodeReader:
             if not attribute.ref_attr_name:
                 yield attribute
             elif attribute.ref_attr_name in self._arguments:
+                self._charge(self._arguments[attribute.ref_attr_name])
                 copy = AttributeProto()
                 copy.CopyFrom(self._arguments[attribute.ref_attr_name])
                 copy.name = attribute.name
@@ -217,10 +246,15 @@ class NodeReader:
         opset = self._opsets.get(domain, 0)
         for attribute in resolved:
             place = f"{node.index}/{attribute.name}"
+            if attribute.name in attributes or attribute.name in subgraphs:
+                raise CompileError(f"it has two attributes named '{attribute.name}'")
+            if self._functions or not self._calls:  # else it is in the body that a schema gives
+                _require_type(attribute, domain, proto.op_type, opset)
             if attribute.type == AttributeProto.GRAPH:
                 self.subgraphs[place] = attribute.g
                 subgraphs[attribute.name] = self._read_subgraph(attribute.g, scope, f"{place}/")
                 continue
+            self._charge(attribute)
             value = attributes[attribute.name] = attribute_value(attribute)
             is_lost = attribute.type in _TYPES_LOST or (isinstance(value, list) and not value)
             if is_lost and find_schema(domain, proto.op_type, opset) is None:
@@ -236,8 +270,8 @@ class NodeReader:
             0 if opset == self._module_opsets.get(domain, 0) else opset,
         )
         names = [name for name in proto.output if name]
-        if (twice := next((n for i, n in enumerate(names) if n in scope.maps[0] or n in names[:i]), None)) is not None:
-            raise CompileError(f"its output '{twice}' is defined a second time")
+        if twice := [name for name, count in Counter(names).items() if count > 1 or name in scope.maps[0]]:
+            raise CompileError(f"its output '{twice[0]}' is defined a second time")
         block.add_op(op.tag([node], () if self._calls else names))
         scope.update(zip(names, op.results))
 

@@ -11,6 +11,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from onnx_strata.dialects import index, tensor
 from onnx_strata.dialects.core import ConstantOp, GraphOp, StrataOp, constant_of, name_of
 from onnx_strata.dialects.diagnostics import CompileError, RunError
+from onnx_strata.dialects.evaluation_cost import is_affordable
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.onnx import OnnxOp, opsets_of
 from onnx_strata.dialects.settings import Settings
@@ -47,7 +48,7 @@ class FoldConstants(Pass):
     """Replaces each op on constants by its value, unless that is more than `growth` bytes larger than its operands.
 
     So a large broadcast stays a formula, and a large int8 weight stays int8. At the `onnx` level every quantised weight
-    stays, for `lower-quantized`.
+    stays, for `lower-quantized`. Work past the `folding` limit is left to the C.
     """
 
     name = "fold-constants"
@@ -77,7 +78,8 @@ class FoldConstants(Pass):
         erase_dead(module)
 
     def _fold(self, op: Operation, steps: Sequence[Operation], results: Sequence[SSAValue]) -> None:
-        if not all(_is_quick(step) and _is_closed(step) for step in steps):
+        stored = max((step.array.size for step in steps if isinstance(step, ConstantOp)), default=0)
+        if not all(_is_quick(step) and _is_closed(step) and is_affordable(step, stored) for step in steps):
             return
         interpreter = Interpreter()
         try:

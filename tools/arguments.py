@@ -6,11 +6,12 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Any
 
 from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.limits import LIMITS, use_limits
 from onnx_strata.dialects.targets import TARGETS
 
 
@@ -90,6 +91,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="bound the data-dependent extents that have no bound of their own, or those of one value")  # fmt: skip
     add("--max-string", type=_count, metavar="N", help="the most bytes in a string (default 63)")
     add("--max-sequence", type=_count, metavar="N", help="the most tensors in a sequence (default 16)")
+    add("--limit", action="append", default=[], type=_named(_count, "nodes=500000"), metavar="NAME=N",
+        help=f"raise a limit on what a model may cost to compile: {', '.join(LIMITS)}")  # fmt: skip
     add("--weights", metavar="MODE",
         help="auto (the default: inline up to 2 MB, then incbin), inline, source, incbin or external")  # fmt: skip
     add("--strict-float", action="store_true", default=None, help="no reassociation and no approximate math")
@@ -142,10 +145,11 @@ def report(error: CompileError) -> Exit:
     return Exit.MISMATCH if isinstance(error, DivergenceError) else Exit.REFUSED
 
 
-def run_command(command: Callable[[], int]) -> int:
+def run_command(command: Callable[[], int], limits: Iterable[tuple[str, int]] = ()) -> int:
     """Turns what a user can act on into a message and an exit status."""
     try:
-        status = command()
+        with use_limits(dict(limits)):
+            status = command()
         sys.stdout.flush()
         return status
     except CompileError as error:
@@ -155,3 +159,5 @@ def run_command(command: Callable[[], int]) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return Exit.OK
+    except OSError as cause:  # a full disk under standard output, or under a temporary file
+        return report(CompileError(f"{cause.filename or 'cannot write the output'}: {cause.strerror or cause}"))

@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         "--verify", action="store_true", help="build the C, and compare it with a reference on random inputs"
     )
     checks.add_argument(
-        "--test-data", type=Path, metavar="DIR", help="build the C, and compare it with ONNX-layout test data"
+        "--test-data", type=Path, metavar="PATH", help="build the C, and check it on .pb, .npy or .npz files"
     )
     checks.add_argument(
         "--sanitize", action="store_true", help="make those runs under the address, undefined and thread sanitizers"
@@ -108,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(
             "--check builds nothing, so it cannot go with --verify, --sanitize, --test-data, --testbench or --report"
         )
-    return int(run_command(lambda: _check(args) if args.check else _compile(args)))
+    return int(run_command(lambda: _check(args) if args.check else _compile(args), args.limit))
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ def _optimise(parser: argparse.ArgumentParser, args: argparse.Namespace, words: 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, words = parser.parse_known_args([_respelt(word) for word in (sys.argv[1:] if argv is None else argv)])
-    return int(run_command(lambda: _optimise(parser, args, words)))
+    return int(run_command(lambda: _optimise(parser, args, words), args.limit))
 
 
 if __name__ == "__main__":

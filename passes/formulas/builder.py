@@ -16,8 +16,10 @@ from xdsl.ir import Block, Operation, SSAValue
 from onnx_strata.dialects import index, scalar, tensor
 from onnx_strata.dialects.core import RANDOM_STATE, ConstantOp, Node, ShapeOp, StrataOp, constant_of, name_of
 from onnx_strata.dialects.diagnostics import InvalidShapeError, NeedsValueError, RunError, Status
+from onnx_strata.dialects.evaluation_cost import is_affordable
 from onnx_strata.dialects.expr import Dim, Expr, find, rewrite, substitute, to_dim
 from onnx_strata.dialects.interpreter import Interpreter
+from onnx_strata.dialects.limits import LimitError, require_within
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import tensor_type
 from onnx_strata.passes.formulas.computed_extents import derived_bound, in_integers
@@ -25,6 +27,8 @@ from onnx_strata.passes.formulas.value_ranges import ranged
 
 SMALL = 64
 """Tensors up to this size are followed element by element, which is what dissolves shape chains."""
+_LARGEST_KEPT = 1 << 16
+"""An array of more elements is computed again when it is next needed, so that such arrays do not pile up."""
 
 OpT = TypeVar("OpT", bound=StrataOp)
 _CURRENT: ContextVar[Builder] = ContextVar("builder")
@@ -55,7 +59,10 @@ class Builder:
         self._sources: dict[Expr, Sequence[Expr]] = {}
         self._symbols: dict[str, Expr] = {}
         self._extents: ChainMap[Expr, Expr] = ChainMap()
-        self._fixed: set[SSAValue] = set()
+        self._fixed: dict[SSAValue, int] = {}
+        """The values that are computed from constants alone, each with the size of the largest of those."""
+        self._costly: set[SSAValue] = set()
+        """Those that would be fixed but for the work that they take. They are read as data."""
         self._elements: dict[SSAValue, list[Expr]] = {}
         self._interpreter = Interpreter()
 
@@ -98,8 +105,15 @@ class Builder:
         if isinstance(op, ConstantOp | tensor.ComputeOp | tensor.RoutineOp) and all(map(self.is_fixed, op.operands)):
             exprs = [expr for inner in op.walk() if isinstance(inner, StrataOp) for expr in inner.expressions()]
             if not index.symbols(exprs) and all(tensor_type(result).is_static for result in op.results):
-                self._fixed.update(op.results)
+                stored = max(map(self._stored, op.operands), default=0)
+                if is_affordable(op, stored):
+                    self._fixed.update(dict.fromkeys(op.results, stored))
+                else:
+                    self._costly.update(op.results)
         return op
+
+    def _stored(self, value: SSAValue) -> int:
+        return self._fixed[value] if (array := constant_of(value)) is None else int(array.size)
 
     def variables(self, extents: Iterable[Dim]) -> list[Expr]:
         return [index.var(f"v{next(self._counter)}", self.extent(extent)) for extent in extents]
@@ -167,6 +181,9 @@ class Builder:
         sources = [value for load in find(exprs, "load") for value in _ancestors(load.attr, lambda _: True)]
         inputs = tuple(dict.fromkeys(name for v in sources if (name := self.input_names.get(v, _input_name(v)))))
         note = f"it depends on the values of input {', '.join(map(repr, inputs))}" if inputs else ""
+        if not inputs and self._costly.intersection(sources):
+            cause = LimitError("folding", "computing it from the model's constants")
+            note, help = cause.message, cause.help
         error = NeedsValueError(message, note=note, help=help)
         error.inputs = inputs
         return error
@@ -177,24 +194,29 @@ class Builder:
 
     def conceal(self, value: SSAValue) -> None:
         """Makes formulas read it as data, whatever it is computed from."""
-        self._fixed.discard(value)
+        self._fixed.pop(value, None)
         if _is_small(value):
             own = tensor_type(value)
             self._elements[value] = [scalar.load(value, i, own.dtype) for i in np.ndindex(*map(int, own.shape))]
 
     def array(self, value: SSAValue) -> Any:
         """The array of a value that `is_fixed`."""
-        arrays = self._interpreter.arrays
+        arrays, known = self._interpreter.arrays, len(self._interpreter.arrays)
         try:
             for needed in _ancestors(value, lambda v: v not in arrays):
                 if needed not in arrays and isinstance(needed.owner, Operation):
                     self._interpreter.run(needed.owner)
         except RunError as error:
             raise InvalidShapeError(str(error)) from error
-        return arrays[value]
+        found = arrays[value]
+        for each in list(itertools.islice(reversed(arrays), len(arrays) - known)):
+            if arrays[each].size > _LARGEST_KEPT:
+                del arrays[each]
+        return found
 
     def elements(self, value: SSAValue) -> list[Expr]:
         """Each element of a tensor of fixed shape: a literal, an expression over symbols, or else a load."""
+        require_within("list", tensor_type(value).capacity, "an operand that lists extents, axes or the like")
         for needed in _ancestors(value, lambda v: v not in self._elements and self._is_followed(v)):
             if needed not in self._elements and (needed is value or _is_small(needed)):
                 self._elements[needed] = self._find_elements(needed)

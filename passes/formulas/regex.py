@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from onnx_strata.dialects import index
 from onnx_strata.dialects.dtypes import BOOL, INDEX, U8, U16
 from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.limits import LimitError, limit
 from onnx_strata.passes.formulas.language import Tensor, cast, constant, equal, require, where
 from onnx_strata.passes.formulas.lookup import index_at
 from onnx_strata.passes.formulas.regex_syntax import FIRST_PLACEHOLDER, Atom, parse, refuse, span
@@ -16,7 +17,6 @@ from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine
 from onnx_strata.passes.formulas.text import byte, length
 
-MAX_STATES = 10_000
 MAX_REPEATS = 1000
 """RE2's limit on a count, and on the product of nested counts."""
 
@@ -37,9 +37,9 @@ _ASSERTIONS: dict[str, Callable[[str, str], bool]] = {
 """Whether each holds between two kinds of byte."""
 
 
-def _require_few(states: int, limit: int) -> None:
-    if states > limit:
-        refuse(f"its automaton has more than {MAX_STATES} states", help="use smaller counts, or split the pattern")
+def _require_few(states: int, share: int = 1) -> None:
+    if states > share * limit("regex-states"):
+        raise LimitError("regex-states", "the regular expression's automaton")
 
 
 class _Automaton:
@@ -54,7 +54,7 @@ class _Automaton:
         self.start = self._sequence(tree, 0, MAX_REPEATS)
 
     def _state(self, *jumps: int, assertion: str = "", steps: Iterable[tuple[int, int]] = ()) -> int:
-        _require_few(len(self.steps), 10 * MAX_STATES)
+        _require_few(len(self.steps), 10)
         self.jumps.append([(assertion, target) for target in jumps])
         self.steps.append({})
         for value, target in steps:
@@ -132,7 +132,7 @@ def _tables(pattern: str) -> tuple[list[int], list[int], list[list[int]], list[l
     states = [(frozenset[int](), "edge"), *dict.fromkeys(firsts)]
     numbers, successors, accepts = {state: n for n, state in enumerate(states)}, list[list[int]](), []
     for members, before in states:
-        _require_few(len(states), MAX_STATES)
+        _require_few(len(states))
         reached = {after: automaton.closure(members, before, after) for after in set(kinds)}
         steps = {after: [step for n in reached[after] for step in automaton.steps[n].items()] for after in reached}
         successors.append([])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
@@ -15,6 +16,7 @@ from onnx_strata.dialects import index
 from onnx_strata.dialects.attributes import from_attribute
 from onnx_strata.dialects.core import ConstantOp, GraphOp, ShapeOp, StrataOp, nodes_of, returned
 from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError
+from onnx_strata.dialects.limits import LimitError, limit, require_within
 from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, find_schema, schema_attributes
 from onnx_strata.dialects.onnx_protos import NodeReader, attribute_value
 from onnx_strata.dialects.settings import Settings
@@ -84,6 +86,7 @@ class Tracer:
         self.opsets = opsets
         self.annotate = annotate
         self.values: dict[SSAValue, Value] = {}
+        self._visits = Counter[Operation]()
 
     def bind(self, value: SSAValue, traced: Value) -> None:
         self.values[value] = traced
@@ -107,12 +110,17 @@ class Tracer:
             raise CompileError(f"{op.name} cannot stand at the onnx level")
         inputs = [None if value is None else self.values[value] for value in op.inputs]
         opset, last = op.opset(self.opsets), self.builder.block.last_op
+        self._visits[op] += 1
         try:
+            if self._visits[op] > limit("retraces"):  # a loop's body is traced until its types settle
+                raise LimitError("retraces", "finding the types in the loops around it")
             with self.builder.node(op.nodes or self.builder.nodes, op.names if any(op.names) else self.builder.outputs):
                 results = self._apply(op, opset, inputs)
             for position, output in enumerate(op.outputs):
                 if output is not None and (position >= len(results) or results[position] is None):
                     raise CompileError(f"its output {position} is not supported with these attributes")
+                if output is not None and isinstance(results[position], Tensor):
+                    require_within("rank", results[position].rank, "the rank of its output")
         except CompileError as error:
             if op.nodes and not error.node:
                 error.node = op.nodes[0].label(f", opset {opset}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from onnx_strata.declared_types import UNNAMED, declared_dims, declared_type, de
 from onnx_strata.dialects import dtypes, index
 from onnx_strata.dialects.core import MODEL, GraphOp, hint, set_module_entry
 from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.limits import require_within
 from onnx_strata.dialects.onnx import OPSETS, OnnxOp, is_op, newest_opset
 from onnx_strata.dialects.onnx_protos import NodeReader, attribute_value, graph_inputs, imported_opsets
 from onnx_strata.dialects.settings import Settings
@@ -32,8 +33,10 @@ def import_model(model: ModelFile, settings: Settings) -> ModuleOp:
     proto, graph, opsets = model.proto, model.proto.graph, imported_opsets(model.proto) or {"": 1}
     inputs = graph_inputs(graph)
     names = [value.name for value in inputs]
-    if twice := [name for n, name in enumerate(names) if name in names[:n]]:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise CompileError(f"two inputs are named '{twice[0]}'")
+    if not graph.output:
+        raise CompileError("its graph has no outputs")
     block = Block(arg_types=[_input_type(value, graph, settings) for value in inputs])
     for name, argument in zip(names, block.args):
         argument.name_hint = hint(name)
@@ -44,6 +47,9 @@ def import_model(model: ModelFile, settings: Settings) -> ModuleOp:
             raise CompileError(
                 f"its opset is {opsets[domain]}, and opsets from 1 to {newest_opset(domain)} are supported"
             )
+    unversioned = any(isinstance(op, OnnxOp) and not (op.domain or op.own_opset) for op in block.walk())
+    if proto.ir_version >= 3 and unversioned and "" not in imported_opsets(proto):
+        raise CompileError("it names no opset for ONNX's own operators", note="the file may be cut short")
     _keep_declared_types(block, graph, opsets)
     module = ModuleOp([GraphOp(block, names, [value.name for value in graph.output])])
     settings.store(module)
@@ -69,11 +75,12 @@ def _keep_declared_types(block: Block, graph: onnx.GraphProto, opsets: Mapping[s
 
 def _input_type(value: onnx.ValueInfoProto, graph: onnx.GraphProto, settings: Settings) -> ValueType:
     try:
+        require_within("rank", len(value.type.tensor_type.shape.dim), "its rank")
         if value.type.HasField("map_type"):
             return _map_type(value, graph)
         return declared_type(value.type, value.name, settings.max_sequence)
     except CompileError as error:
-        raise CompileError(f"input '{value.name}': {error.message}") from error
+        raise CompileError(f"input '{value.name}': {error.message}", help=error.help) from error
 
 
 def _map_type(value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> MapType:
@@ -83,6 +90,7 @@ def _map_type(value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> MapType:
     for node in readers:
         given = {attribute.name: attribute_value(attribute) for attribute in node.attribute}
         sparse = range(given.get("max_map", 1) if given.get("map_form") == "SPARSE" else 0)
+        require_within("list", len(sparse), "its map")
         known = given.get("string_vocabulary") or given.get("int64_vocabulary") or sparse
         if not known and len(readers) > 1:
             raise CompileError("a map that is read whole can have no other reader")

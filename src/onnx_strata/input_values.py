@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from onnx_strata.declared_types import declared_dims
 from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.onnx_protos import array_of
+from onnx_strata.dialects.tensor_protos import array_of
 
 _MOST_SPELT = 16
 _SPELLINGS = {"true": "true", "false": "false", "inf": "Infinity", "nan": "NaN"}
@@ -28,7 +28,7 @@ def fitted(given: Any, declared: onnx.ValueInfoProto) -> Any:
         if not declared.type.HasField("tensor_type"):
             raise ValueError("it is no tensor")
         dtype = dtypes.from_onnx(declared.type.tensor_type.elem_type)
-        array = _converted(np.asarray(_read(given, dtype)), dtype)
+        array = converted(np.asarray(_read(given, dtype)), dtype)
         return _shaped(array, declared_dims(declared.type)) if declared.type.tensor_type.HasField("shape") else array
     except (ValueError, OverflowError) as error:
         raise CompileError(f"input '{declared.name}' cannot be fixed to that value: {error}") from error
@@ -67,7 +67,7 @@ def _load(path: Path) -> Any:
         raise ValueError(f"{path} is no readable .npy or .pb file ({error})") from error
 
 
-def _converted(array: Any, dtype: dtypes.DType) -> Any:
+def converted(array: Any, dtype: dtypes.DType) -> Any:
     """Floats are rounded. Any other change of a value is refused."""
     is_text = all(isinstance(x, str) for x in array.flat) if array.dtype.kind == "O" else array.dtype.kind == "U"
     if array.size and (is_text != (dtype is dtypes.STRING) or (array.dtype.kind in "OS" and not is_text)):

@@ -18,6 +18,7 @@ from onnx_strata.c.weights import INLINE_LIMIT, weights_mode
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import graph_of
 from onnx_strata.dialects.diagnostics import CompileError, MismatchError, suggest
+from onnx_strata.dialects.limits import LimitError, use_limits
 from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.state_pairs import state_pairs
@@ -113,6 +114,12 @@ def reported_in(file: str) -> Iterator[None]:
     except CompileError as error:
         error.file = error.file or file
         raise
+    except (MemoryError, RecursionError) as cause:
+        spent = CompileError("there is not enough memory to compile it")
+        if isinstance(cause, RecursionError):
+            spent = LimitError("nesting", "a graph or an expression in it")
+        spent.file = file
+        raise spent from None
 
 
 def prepare(
@@ -161,6 +168,7 @@ def compile(
     max_extent: int | Mapping[str | None, int] | None = None,
     max_string: int = Settings.max_string,
     max_sequence: int = Settings.max_sequence,
+    limits: Mapping[str, int] | None = None,
     weights: str = "auto",
     strict_float: bool = False,
     optimize: str = "speed",
@@ -207,7 +215,7 @@ def compile(
         require_report_suffix(Path(report))
     record, measured = PassRecord(), None
     announce, data = progress or (lambda _: None), None if test_data is None else Path(test_data)
-    with load_plugins(plugins) as registry:
+    with use_limits(limits), load_plugins(plugins) as registry:
         passes = (
             default_pipeline(settings.machine) if pass_pipeline is None else parse_pipeline(pass_pipeline, registry)
         )

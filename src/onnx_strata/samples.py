@@ -1,4 +1,4 @@
-"""Inputs to try a model on: seeded random ones, or test data in ONNX's layout."""
+"""Inputs to try a model on: seeded random ones, or test data from files."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ from onnx_strata.dialects.core import Port
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.dtypes import DType
 from onnx_strata.dialects.expr import Expr
-from onnx_strata.dialects.onnx_protos import array_of
+from onnx_strata.dialects.tensor_protos import array_of
 from onnx_strata.dialects.types import MapType, OptionalType, SequenceType, dims_of
+from onnx_strata.numpy_data import SUFFIXES, read_arrays
 from onnx_strata.session import Session
 
 WORDS = ("a", "b", "cat", "1", "")
@@ -157,13 +158,18 @@ def first_accepted(
     )
 
 
-def read_test_data(folder: Path, inputs: Sequence[Port], outputs: Sequence[Port]) -> Iterator[Sample]:
-    """`folder` holds input_0.pb, ..., output_0.pb, ..., or folders named test_data_set_N that do."""
-    sets = sorted(folder.glob("test_data_set_*"), key=_number) or [folder]
-    for each in sets:
-        if not each.is_dir():
-            raise CompileError(f"the test data folder {each} does not exist")
-        feeds, expected = _read_side(each, "input", inputs), _read_side(each, "output", outputs)
+def read_test_data(path: Path, inputs: Sequence[Port], outputs: Sequence[Port]) -> Iterator[Sample]:
+    """`path` is one set, or a folder of sets. A sample from NumPy's files may have no expected outputs."""
+    archives = [] if any(path.glob("input_*")) else sorted(path.glob("*.npz"), key=lambda each: (_number(each), each))
+    for each in sorted(path.glob("test_data_set_*"), key=_number) or archives or [path]:
+        if not each.exists():
+            raise CompileError(f"the test data {each} does not exist")
+        if each.suffix in SUFFIXES or (any(each.glob("*.npy")) and not any(each.glob("input_*.pb"))):
+            feeds, expected = read_arrays(each, inputs, outputs)
+        elif each.is_dir():
+            feeds, expected = _read_side(each, "input", inputs), _read_side(each, "output", outputs)
+        else:
+            raise CompileError(f"the test data {each} is no folder, .npy or .npz file")
         yield Sample(each.name, dict(zip((port.name for port in inputs), feeds)), expected)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
-import hashlib
 import re
 import sys
 from dataclasses import dataclass, field, replace
@@ -16,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.importer import import_model
-from onnx_strata.model_file import ModelFile, parse_model, read_model
+from onnx_strata.model_file import ModelFile, as_text, model_from, read_file, read_model, text_format
 from onnx_strata.module_files import parse_text, side_file
 from onnx_strata.overrides import has_open_inputs, override_settings, override_shapes
 from onnx_strata.passes.onnx.infer_types import infer_types
@@ -25,13 +23,6 @@ from onnx_strata.selection import select
 
 STDIN = "<stdin>"
 SEPARATOR = "// -----"
-
-_OPENINGS = {
-    "onnxtxt": r"<|\w+\s*\([^)]*\)\s*=>",
-    "json": r'\{\s*"',
-    "textproto": r"(ir_version|producer_name)\s*:|(graph|opset_import)\s*:?\s*\{",
-}
-"""How each of ONNX's text formats starts, and IR does not."""
 
 
 @dataclass(frozen=True)
@@ -88,40 +79,15 @@ def open_source(path: str, constants: Path | None = None) -> Source:
     suffix, name = Path(path).suffix, STDIN if path == "-" else path
     if onnx.serialization.registry.get_format_from_file_extension(suffix):
         return Source(name, read_model(path))
-    try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-    except OSError as cause:
-        raise CompileError(f"cannot read it: {cause.strerror}") from cause
+    data = sys.stdin.buffer.read() if path == "-" else read_file(Path(path))
     if not data.strip():
         raise CompileError("it is empty")
-    text = _as_text(data)
+    text, file = as_text(data), "" if path == "-" else path
     if suffix == ".mlir" and text is None:
         raise CompileError("it is not text in UTF-8, as IR is")
     if text is None:
-        return Source(name, _model(data, "protobuf", path))
-    if suffix != ".mlir" and (format := _model_format(text)):
-        return Source(name, _model(text.encode(), format, path))
+        return Source(name, model_from(data, "protobuf", file))
+    if suffix != ".mlir" and (format := text_format(text)):
+        return Source(name, model_from(data, format, file))
     side_files = ([constants] if constants else []) + ([] if path == "-" else [side_file(Path(path))])
     return Source(name, text=text, side_files=side_files)
-
-
-def _as_text(data: bytes) -> str | None:
-    try:
-        text = data.decode("utf-16" if data.startswith(codecs.BOM_UTF16_LE) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return None
-    return None if re.search(r"[\x00-\x08]", text[:4096]) else text
-
-
-def _model_format(text: str) -> str | None:
-    start = re.sub(r"\A(?:\s|#.*)*", "", text)
-    return next((format for format, opening in _OPENINGS.items() if re.match(opening, start)), None)
-
-
-def _model(data: bytes, format: str, path: str) -> ModelFile:
-    proto = parse_model(data, format)
-    try:
-        onnx.load_external_data_for_model(proto, str(Path(path).absolute().parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as cause:
-        raise CompileError(f"cannot read its external data: {cause}") from cause
-    return ModelFile(proto, "" if path == "-" else path, hashlib.sha256(data).hexdigest())

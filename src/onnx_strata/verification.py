@@ -76,7 +76,7 @@ def random_samples(inputs: Sequence[Port], reference: Reference, words: Sequence
 
 
 def choose_reference(
-    candidates: Iterable[Callable[[], Reference]], draw: Callable[[Reference], list[Sample]]
+    candidates: Iterable[Callable[[], Reference]], draw: Callable[[Reference], list[Sample]], given: str = ""
 ) -> tuple[str, list[Sample]]:
     """Samples from the first reference that can give any, and a line that says which that is and why."""
     refusals: list[str] = []
@@ -88,9 +88,9 @@ def choose_reference(
         except UnavailableError as error:
             refusals.append(str(error))
     raise CompileError(
-        "the model does not accept random inputs",
+        f"the model does not accept {given or 'random inputs'}",
         note="\n".join(refusals),
-        help="verify it on real ones with --test-data",
+        help="" if given else "verify it on real ones with --test-data",
     )
 
 
@@ -279,7 +279,14 @@ def _batches(
         samples = list(read_test_data(test_data, entry.inputs, stored))
         if stream:
             samples = choose_reference(candidates, lambda reference: list(stream.chained(samples, reference)))[1]
-        batches.append((f"the test data in {test_data}", samples))
+        name = f"the test data in {test_data}"
+        if not all(sample.expected for sample in samples):
+            places = [list(declared).index(port.name) for port in entry.outputs]
+            reference, samples = choose_reference(
+                candidates, partial(_completed, samples, places), f"the inputs in {test_data}"
+            )
+            name = f"{reference}, on the inputs in {test_data}"
+        batches.append((name, samples))
     if random:
         words = words_of(model.proto, settings.max_string)
         draw = partial(stream.random if stream else partial(random_samples, entry.inputs), words=words)
@@ -289,6 +296,15 @@ def _batches(
             samples = [sample._replace(expected=[sample.expected[n] for n in places]) for sample in samples]
         batches.append((name, samples))
     return batches
+
+
+def _completed(samples: Sequence[Sample], places: Sequence[int], reference: Reference) -> list[Sample]:
+    """Samples without expected outputs get those of the reference's that are at `places`."""
+    try:
+        results = [None if sample.expected else reference.run(sample.feeds) for sample in samples]
+    except RunError as error:
+        raise UnavailableError(str(error)) from error
+    return [s._replace(expected=[found[n] for n in places]) if found else s for s, found in zip(samples, results)]
 
 
 def _without_state(module: ModuleOp) -> ModuleOp:

@@ -102,7 +102,7 @@ def test_regex_full_match():
         ("[b-a]", "runs backwards"),
         ("a{1001}", "more than 1000 times"),
         (r"\p{Greek}", "the class .* is not supported"),
-        ("[ab]*a[ab]{14}", "more than 10000 states"),
+        ("[ab]*a[ab]{14}", "limit of 10000 states"),
     ],
 )
 def test_patterns_that_are_refused(pattern, message):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
@@ -74,12 +74,21 @@ def _refuse_unbounded(graph: GraphOp) -> None:
             raise error
 
 
-def _kernel_name(nodes: Sequence[Node]) -> str:
-    """After the node that does the most, which is the one that is no view and no activation if there is one."""
-    if not nodes:
-        return "kernel"
-    heavy = ("Conv", "MatMul", "Gemm", "Pool", "Reduce", "Softmax", "Normalization", "Gather")
-    node = next((node for node in nodes if any(word in node.op_type for word in heavy)), nodes[-1])
+_PRODUCTS = re.compile("Conv|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN|^Linear|DFT|STFT")
+_REDUCTIONS = re.compile("Pool|Reduce|Softmax|Normalization|^Arg|TopK|CumSum|LRN")
+_LOOKUPS = re.compile("Gather|Scatter|Resize")
+
+
+def _worker(nodes: Sequence[Node], multiplies: bool, done: Container[Node]) -> Node:
+    """The node that does a kernel's work. Of one that is `done`, only a view or an epilogue is likely to be left."""
+    kinds = (_PRODUCTS, _REDUCTIONS, _LOOKUPS) if multiplies else (_REDUCTIONS, _LOOKUPS, _PRODUCTS)
+    for kind in kinds:
+        if found := [node for node in nodes if kind.search(node.op_type)]:
+            return next((node for node in found if node not in done), found[-1])
+    return nodes[-1]
+
+
+def _kernel_name(node: Node) -> str:
     return (
         "_".join(re.findall(r"[a-z0-9]+", f"op_{node.op_type}_{node.index}".lower())[1:])[:48].lstrip("0123456789_")
         or "op"
@@ -92,6 +101,8 @@ class _Lowering:
         self.kernels: list[loop.KernelOp] = []
         self.weights: list[loop.WeightOp] = []
         self._names: Counter[str] = Counter()
+        self._workers: dict[bool, set[Node]] = {False: set(), True: set()}
+        """The nodes that have named a kernel, by whether that one multiplies."""
 
     def lower_into(self, block: Block, targets: Sequence[str], carried: Sequence[str] = ()) -> list[loop.Statement]:
         """The statements of a block that leave its results in `targets`, and then in `carried`, its last arguments."""
@@ -106,7 +117,11 @@ class _Lowering:
         return f"{stem}{self._names[stem] - 1}"
 
     def kernel(self, body: Body, nodes: Sequence[Node]) -> str:
-        stem = _kernel_name(nodes)
+        stem = "kernel"
+        if nodes:
+            done = self._workers[body.macs > 0]
+            done.add(worker := _worker(nodes, body.macs > 0, done))
+            stem = _kernel_name(worker)
         self._names[stem] += 1
         name = stem if self._names[stem] == 1 else f"{stem}__{self._names[stem]}"
         self.kernels.append(loop.KernelOp(name, body.parameters, body.statements, body.macs))

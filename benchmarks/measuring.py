@@ -56,7 +56,7 @@ def compile_cost(file, flags):
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     compiler = [sys.executable, "-m", "onnx_strata.tools.onnx_compile", str(file.absolute()), *shlex.split(flags)]
-    script = f"{shlex.join(compiler)} --target=native -o net.c && cc -O2 {shlex.join(CFLAGS)} -c net.c"
+    script = f"{shlex.join(compiler)} --target=native -o net.c && ${{CC:-cc}} -O2 $CFLAGS {shlex.join(CFLAGS)} -c net.c"
     with tempfile.TemporaryDirectory() as out:
         start = time.perf_counter()
         done = subprocess.run([sys.executable, "-c", report, script], cwd=out, capture_output=True, check=True)

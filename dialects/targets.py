@@ -161,8 +161,16 @@ TARGETS = {
 """Best first: `native` is the first that the host can run."""
 
 
+def environment_words(variable: str) -> list[str]:
+    """A variable such as CFLAGS, split as a shell would."""
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise CompileError(f"cannot split {variable} into words: {str(error).lower()}") from error
+
+
 def c_compiler() -> list[str]:
-    return shlex.split(os.environ.get("CC") or "cc")
+    return environment_words("CC") or ["cc"]
 
 
 @cache

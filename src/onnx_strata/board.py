@@ -18,7 +18,7 @@ import numpy as np
 from onnx_strata.c.interface import Parameter
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.targets import Target, runs_in_qemu
+from onnx_strata.dialects.targets import Target, environment_words, runs_in_qemu
 from onnx_strata.files import write_files
 
 BOARD_FILES = Path(str(resources.files("onnx_strata.runtime_c"))) / "boards"
@@ -46,7 +46,7 @@ def _tools(target: Target) -> list[list[str]]:
     commands = []
     for variable in ("ARM_CC", "QEMU_ARM") if target.board else ("AARCH64_CC", "QEMU_AARCH64"):
         program, packages = _TOOLS[variable]
-        commands.append(command := shlex.split(os.environ.get(variable, "")) or [program])
+        commands.append(command := environment_words(variable) or [program])
         if not shutil.which(command[0]):
             raise CompileError(
                 f"running code for {target.name} on this machine needs {command[0]}, which is not installed",
@@ -61,7 +61,8 @@ def _machine(target: Target) -> str:
 
 def cross_compile(arguments: Sequence[str], folder: Path, target: Target) -> None:
     """Runs the cross compiler in `folder`, with the target's flags."""
-    command = [*_tools(target)[0], "-O2", *target.cflags, *arguments]
+    own = environment_words("ARM_CFLAGS" if target.board else "AARCH64_CFLAGS")  # CFLAGS is for this machine's compiler
+    command = [*_tools(target)[0], "-O2", *target.cflags, *own, *arguments]
     environment = os.environ | {"LC_ALL": "C"}
     built = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
     if overflow := re.search(r"region `(FLASH|RAM)' overflowed by (\d+) bytes", built.stderr):

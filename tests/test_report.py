@@ -5,12 +5,13 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
 import onnx_strata
 from commands import compile_command
-from support import BOARD_TARGETS, parse, random_inputs, require_board
+from support import BOARD_TARGETS, NEON, parse, random_inputs, require_board
 
 ROOT = Path(__file__).parent.parent
 LAYERS = """(float[2,30] x) => (float[2,4] y) {
@@ -59,11 +60,70 @@ def test_each_pass_says_what_it_changed(written):
     assert fewer == ["fuse-elementwise"]
 
 
+def untimed(report):
+    return report | {"timing": None, "calls": [call | {"time": None} for call in report["calls"]]}
+
+
+def test_each_call_is_timed_in_a_copy(written):
+    report, header = written
+    assert (report["timing"]["unit"], report["timing"]["missing"]) == ("nanoseconds", None)
+    assert report["timing"]["total"] == sum(call["time"] for call in report["calls"]) > 0
+    assert [call["runs"] for call in report["calls"]] == [1, 1, 1]
+    assert "profile" not in header and not report["options"]["profile"]
+
+
+def test_a_board_counts_instructions():
+    require_board()
+    report = onnx_strata.compile(layers(), target="cortex-m4", verify=True, report=True).report
+    assert report["timing"]["unit"] == "instructions"
+    assert report["timing"]["total"] == pytest.approx(report["measured"]["instructions"], rel=0.05)
+    assert all(call["time"] >= call["multiply_adds"] for call in report["calls"])
+
+
+@pytest.mark.parametrize("target", NEON)
+def test_an_emulator_is_not_timed(target, tmp_path):
+    onnx.save(layers(), tmp_path / "m.onnx")
+    flags = ["-o", tmp_path / "m.c", "--target", target, "--report", tmp_path / "m.json"]
+    assert "note: the report has no times" in compile_command(tmp_path / "m.onnx", *flags).ok().err
+    assert {call["time"] for call in json.loads((tmp_path / "m.json").read_text())["calls"]} == {None}
+
+
+def test_a_loop_that_may_never_end_is_timed_only_on_test_data(tmp_path):
+    model = parse("""(float[1] x) => (float[1] y) {
+        go = Constant<value = bool {1}>()
+        y = Loop("", go, x) <body = b (int64 i, bool c, float[1] a) => (bool more, float[1] next) {
+            next = Add(a, one) far = Greater(next, nine) near = Not(far) more = Squeeze(near) }> }""",
+        one=np.float32([1]), nine=np.float32([9]))  # fmt: skip
+    assert "--test-data" in onnx_strata.compile(model, report=True).report["timing"]["missing"]
+    for name, value in (("input", 3), ("output", 10)):
+        onnx.save_tensor(onnx.numpy_helper.from_array(np.float32([value])), tmp_path / f"{name}_0.pb")
+    assert (
+        max(call["runs"] for call in onnx_strata.compile(model, report=True, test_data=tmp_path).report["calls"]) == 7
+    )
+
+
+@pytest.mark.parametrize(
+    ("graph", "names"),
+    [
+        ("(float[3,8] x) => (float y) { g = Gather(x, i) y = MatMul(g, w) }", ["matmul_1"]),
+        ("(float[3,8] x) => (float y) { g = Gather(x, i) y = ReduceMax(g) }", ["reducemax_1"]),
+        (
+            "(float[2,8,1,1] x) => (float y) { p = MaxPool<kernel_shape=[1,1]>(x) f = Flatten(p) y = Gemm(f, w) }",
+            ["gemm_2"],
+        ),
+    ],
+)
+def test_a_kernel_is_named_after_the_node_that_does_its_work(graph, names):
+    report = onnx_strata.compile(parse(graph, i=np.int64([2]), w=(8, 1)), report=True).report
+    assert [call["kernel"] for call in report["calls"]] == names
+
+
 @pytest.mark.parametrize("case", ["loop_swap_carried_early_exit", "if_captures_outer_values", "qdq_conv_per_channel"])
 def test_a_report_changes_nothing_and_repeats(case, tmp_path):
     model = ROOT / f"tests/cases/{case}.onnxtxt"
     reported = onnx_strata.compile(model, report=tmp_path / "r.json", max_extent=9)
-    assert json.loads((tmp_path / "r.json").read_text()) == onnx_strata.compile(model, report=True, max_extent=9).report
+    again = onnx_strata.compile(model, report=True, max_extent=9).report
+    assert untimed(json.loads((tmp_path / "r.json").read_text())) == untimed(again)
     plain = onnx_strata.compile(model, max_extent=9)
     assert plain.write(tmp_path / "a/m.c")[0].read_text() == reported.write(tmp_path / "b/m.c")[0].read_text()
 

@@ -69,11 +69,17 @@ class Peak(NamedTuple):
     """The ONNX nodes of the steps that use that many."""
 
 
-def peak_of(module: ModuleOp) -> Peak:
-    """Where a program needs the most memory. If its plan overlaps buffers, all that may overlap count as doing so."""
+def slots_of(module: ModuleOp) -> Slots:
+    """If the program's plan overlaps buffers, all that may overlap count as doing so."""
     slots = Slots(module)
     if is_planned(module) and _overlapping(module, slots):
         slots = Slots(module, overlaps=Overlaps(module))
+    return slots
+
+
+def peak_of(module: ModuleOp) -> Peak:
+    """Where a program needs the most memory."""
+    slots = slots_of(module)
     most, steps = slots.peak()
     nodes = [node for step in steps for node in slots.liveness.steps[step].nodes]
     return Peak(arena_size(module), most, tuple(dict.fromkeys(nodes)))

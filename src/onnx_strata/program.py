@@ -244,7 +244,8 @@ def compile(
             announce("testbench")
             program._testbench = verification.make_testbench(program, source, unoptimised, data)
     if report:
-        program.report = make_report(module, program.notes, record, measured)
+        announce("report")
+        program.report = make_report(module, program.notes, record, measured, data)
         if report is not True:
             write_report(program.report, Path(report))
     return program

@@ -22,7 +22,11 @@ from onnx_strata.dialects.text import levels_of, print_module
 from onnx_strata.files import write_files
 from onnx_strata.pass_manager import Instrument, Step
 from onnx_strata.passes.loop.liveness import Liveness, byte_size
+from onnx_strata.passes.loop.plan_buffers import slots_of
 from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
+from onnx_strata.profiling import Timing
+from onnx_strata.report_page import report_page
+from onnx_strata.report_times import measure_times
 from onnx_strata.stack import kernel_stack, stack_estimate
 from onnx_strata.statistics import costs_of
 
@@ -31,17 +35,18 @@ VERSION = 1
 
 
 def require_report_suffix(path: Path) -> None:
-    if path.suffix != ".json":
-        raise CompileError(f"a report is written as JSON, and '{path}' does not end in .json")
+    if path.suffix not in (".json", ".html"):
+        raise CompileError(f"a report is JSON or HTML, and '{path}' does not end in .json or .html")
 
 
 def write_report(report: Mapping[str, Any], path: Path) -> Path:
     require_report_suffix(path)
-    return write_files(path.parent, {path.name: (json.dumps(report, indent=1) + "\n").encode()})[0]
+    text = report_page(report) if path.suffix == ".html" else json.dumps(report, indent=1) + "\n"
+    return write_files(path.parent, {path.name: text.encode()})[0]
 
 
 class PassRecord(Instrument):
-    """Describes the IR as it comes in, and after each pass. It holds no times, so that reports can be compared."""
+    """Describes the IR as it comes in, and after each pass."""
 
     def __init__(self) -> None:
         self.entries: list[dict[str, Any]] = []
@@ -75,13 +80,17 @@ def _costs(module: ModuleOp) -> dict[str, int] | None:
 
 
 def make_report(
-    module: ModuleOp, notes: Sequence[str], passes: PassRecord, measured: Measurement | None
+    module: ModuleOp, notes: Sequence[str], passes: PassRecord, measured: Measurement | None, test_data: Path | None
 ) -> dict[str, Any]:
     interface, costs, liveness = Interface.of(module), costs_of(module), Liveness(module)
     settings, model, weights = interface.settings, module_entry(module, MODEL), used_weights(loop.program_of(module))
     sizes = {weight.buffer: byte_size(weight.type, settings) for weight in weights}
     kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
     calls = {step: op for step, op in enumerate(liveness.steps) if isinstance(op, loop.CallOp)}
+    times, values = measure_times(module, test_data), dict[str, str]()
+    for op in calls.values():
+        written = [name for parameter, name in zip(kernels[op.callee].parameters, op.buffers) if parameter.written]
+        values |= {buffer: value for buffer, value in zip(written, op.names) if value and buffer not in values}
     return {
         "format": "onnx-strata report",
         "version": VERSION,
@@ -91,6 +100,8 @@ def make_report(
         "arena_bytes": interface.arena_size,
         "arena_alignment": interface.arena_alignment,
         "live_bytes": costs.peak_bytes,
+        "peak_steps": list(slots_of(module).peak()[1]),
+        "timing": times.summary,
         "stack_bytes": stack_estimate(module),
         "measured": measured and measured._asdict(),
         "weight_bytes": costs.weight_bytes,
@@ -102,12 +113,12 @@ def make_report(
             {"name": name, "stack_bytes": kernel_stack(kernels[name], settings)}
             for name in dict.fromkeys(op.callee for op in calls.values())
         ],
-        "calls": [_call(step, op, kernels[op.callee], sizes) for step, op in calls.items()],
+        "calls": [_call(step, op, kernels[op.callee], sizes, times.calls.get(op)) for step, op in calls.items()],
         "weights": [{"name": op.buffer, "type": str(op.type), "bytes": sizes[op.buffer]} for op in weights],
         "steps": len(liveness.steps),
         "buffers": [
             {"name": name, "type": str(life.op.type), "offset": life.op.offset, "bytes": life.size}
-            | {"first_step": life.first, "last_step": life.last}
+            | {"value": values.get(name), "first_step": life.first, "last_step": life.last}
             for name, life in liveness.lifetimes.items()
         ],
         "passes": passes.entries,
@@ -124,13 +135,17 @@ def _port(argument: Argument, interface: Interface) -> dict[str, Any]:
     }
 
 
-def _call(step: int, call: loop.CallOp, kernel: loop.KernelOp, weights: Mapping[str, int]) -> dict[str, Any]:
+def _call(
+    step: int, call: loop.CallOp, kernel: loop.KernelOp, weights: Mapping[str, int], timing: Timing | None
+) -> dict[str, Any]:
     written = [buffer for parameter, buffer in zip(kernel.parameters, call.buffers) if parameter.written]
     read = dict.fromkeys(buffer for parameter, buffer in zip(kernel.parameters, call.buffers) if not parameter.written)
     return {
         "step": step,
         "kernel": call.callee,
         "nodes": [node._asdict() for node in call.nodes],
+        "time": timing and timing.ticks,
+        "runs": timing and timing.runs,
         "multiply_adds": kernel.macs,
         "weight_bytes": sum(weights.get(name, 0) for name in read),
         "reads": list(read),

@@ -41,7 +41,10 @@ class Session:
     A model's state belongs to the session, so calls to a model that has one take turns.
     """
 
-    def __init__(self, module: ModuleOp, cflags: Sequence[str] = (), sanitize: bool = False) -> None:
+    def __init__(
+        self, module: ModuleOp, cflags: Sequence[str] = (), sanitize: bool = False, only_profile: bool = False
+    ) -> None:
+        """`only_profile` saves a build, and leaves only `profile` and `reset` usable."""
         self._settings, self._interface = Settings.of(module), Interface.of(module)
         files = print_c(module)
         self._weights = []
@@ -57,12 +60,12 @@ class Session:
         self._has_dims = self._interface.has_dims
         self._places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
         load = Sanitized if sanitize else Board if runs_in_qemu(self._settings.machine) else Library
-        self._machine = load(files, parameters, self._settings, cflags)
         if self._settings.profile:
             self._timed_calls = timed_calls(loop.program_of(module))
             totals = Parameter("totals", "uint64_t", 16 * len(self._timed_calls), 8, True)
-            files["timed.c"] = profiling.timed_caller(self._interface)
-            self._timed = cache(lambda: load(files, [totals, *parameters], self._settings, cflags, profiling.FUNCTION))
+            timed = files | {"timed.c": profiling.timed_caller(self._interface)}
+            self._timed = cache(lambda: load(timed, [totals, *parameters], self._settings, cflags, profiling.FUNCTION))
+        self._machine = self._timed() if only_profile else load(files, parameters, self._settings, cflags)
         self._states = [np.zeros(parameter.size, np.uint8) for parameter in parameters if parameter.name == "state"]
         self._lock = threading.Lock()
         self.reset()

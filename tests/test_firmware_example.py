@@ -25,7 +25,7 @@ def run(*command):
 def assert_reads_the_drawings(output, folder):
     answers = re.findall(r"(\w+) +reads the \d as (\d)", output)
     assert answers == [(model, digit) for digit in "247" for model in ("float", "int8")]
-    arenas = [int(re.search(r"ARENA_SIZE (\d+)", header.read_text())[1]) for header in folder.glob("digits_*.h")]
+    arenas = [int(re.search(r"ARENA_SIZE (\d+)", header.read_text())[1]) for header in folder.rglob("digits_*.h")]
     assert max(arenas) <= int(re.search(r"one arena of (\d+)", output)[1]) < sum(arenas)
 
 

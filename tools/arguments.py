@@ -13,6 +13,7 @@ from typing import Any
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.limits import LIMITS, use_limits
 from onnx_strata.dialects.targets import TARGETS
+from onnx_strata.tools.messages import say
 
 
 class Exit(IntEnum):
@@ -21,6 +22,26 @@ class Exit(IntEnum):
     USAGE = 2
     MISMATCH = 3
     INTERRUPTED = 130
+
+
+EXIT_CODES = "exit codes: 0 success, 1 refused or failed, 2 malformed command line, 3 mismatch, 130 interrupted"
+
+
+class Print(argparse.Action):
+    """A flag that prints what its `const` returns, and exits."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(self.const())
+        parser.exit()
+
+
+def add_version_flag(parser: argparse.ArgumentParser) -> None:
+    def text() -> str:
+        from importlib.metadata import version  # slow to import
+
+        return f"{parser.prog} {version('onnx-strata')} (onnx {version('onnx')}, xdsl {version('xdsl')})"
+
+    parser.add_argument("--version", action=Print, nargs=0, const=text, help="print the version and exit")
 
 
 def _extent(text: str) -> int | tuple[int, int]:
@@ -141,7 +162,7 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
 def report(error: CompileError) -> Exit:
     from onnx_strata.checking import DivergenceError
 
-    print(f"error: {error}", file=sys.stderr)
+    say(f"error: {error}")
     return Exit.MISMATCH if isinstance(error, DivergenceError) else Exit.REFUSED
 
 

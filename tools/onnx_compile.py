@@ -9,19 +9,23 @@ from pathlib import Path
 
 from onnx_strata.dialects.diagnostics import MismatchError
 from onnx_strata.tools.arguments import (
+    EXIT_CODES,
     Exit,
+    Print,
     add_model_flags,
     add_pipeline_flags,
+    add_version_flag,
     model_options,
     pipeline_options,
     run_command,
 )
+from onnx_strata.tools.messages import say
 from onnx_strata.tools.progress import Progress
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="onnx-compile", description="Compiles an ONNX model to C.", allow_abbrev=False
+        prog="onnx-compile", description="Compiles an ONNX model to C.", epilog=EXIT_CODES, allow_abbrev=False
     )
     parser.add_argument("model", type=Path, help="the model, as .onnx or in one of ONNX's text formats")
     parser.add_argument(
@@ -31,6 +35,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE.c",
         help="the C file; its stem names the header and prefixes every symbol (default: the model's stem, here)",
     )
+    add = parser.add_argument
+    add("-q", "--quiet", action="store_true", help="print only errors")
+    add("--depfile", type=Path, metavar="FILE", help="write a Make rule that lists the files that were read")
+    add("--cmake-dir", action=Print, nargs=0, const=lambda: Path(__file__).with_name("cmake"),
+        help="print the folder in which CMake finds the package OnnxStrata, and exit")  # fmt: skip
+    add_version_flag(parser)
     add_model_flags(parser)
     add_pipeline_flags(parser)
     checks = parser.add_argument_group("checking")
@@ -49,7 +59,9 @@ def _parser() -> argparse.ArgumentParser:
     checks.add_argument(
         "--testbench", action="store_true", help="also write a main with test vectors, for the host or a board"
     )
-    checks.add_argument("--report", type=Path, metavar="FILE.json", help="write costs, kernels, memory plan and passes")
+    checks.add_argument(
+        "--report", type=Path, metavar="FILE", help="write times, kernels, memory plan and passes, as .html or .json"
+    )
     return parser
 
 
@@ -70,14 +82,18 @@ def _check(args: argparse.Namespace) -> int:
         faults, notes = survey(model, settings, dims, input_shapes)
     for fault in faults:
         fault.file = model.path
-        print(f"error: {fault}")
-    for note in notes:
-        print(f"note: {note}")
-    print(f"{model.path}: {len(faults) or 'no'} fault{'s' * (len(faults) != 1)}")
+        say(f"error: {fault}", sys.stdout)
+    if not args.quiet:
+        for note in notes:
+            say(f"note: {note}", sys.stdout)
+        print(f"{model.path}: {len(faults) or 'no'} fault{'s' * (len(faults) != 1)}")
     return Exit.REFUSED if faults else Exit.OK
 
 
 def _compile(args: argparse.Namespace) -> int:
+    from onnx_strata.dependencies import files_read, make_rule
+    from onnx_strata.files import write_files
+    from onnx_strata.model_file import read_model
     from onnx_strata.program import compile
     from onnx_strata.report import require_report_suffix, write_report
 
@@ -86,28 +102,36 @@ def _compile(args: argparse.Namespace) -> int:
     options = model_options(args) | pipeline_options(args)
     options |= {key: getattr(args, key) for key in ("verify", "sanitize", "test_data", "testbench")}
     try:
-        with Progress() as progress:
-            program = compile(args.model, progress=progress, report=bool(args.report), **options)
+        with Progress(args.quiet) as progress:
+            model = read_model(args.model)
+            program = compile(model, progress=progress, report=bool(args.report), **options)
             progress("write")
-            files = program.write(args.output or f"{args.model.stem}.c")
+            output = args.output or Path(f"{args.model.stem}.c")
+            if args.depfile:
+                values = options.get("input_values", {}).values()
+                rule = make_rule(output, files_read(model, args.load_plugin, values, args.test_data))
+            files = program.write(output)
+            files += write_files(args.depfile.parent, {args.depfile.name: rule}) if args.depfile else []
             files += [write_report(program.report, args.report)] if program.report else []
     except MismatchError as error:
-        print(*error.lines, sep="\n")
-        print(f"error: {args.model}: {error.message}, so nothing was written", file=sys.stderr)
+        say("\n".join(error.lines), sys.stdout)
+        say(f"error: {args.model}: {error.message}, so nothing was written")
         return Exit.MISMATCH
-    for note in program.notes:
-        print(f"note: {note}", file=sys.stderr)
-    print(f"wrote {', '.join(map(str, files))}", program.summary, *program.verification, sep="\n")
+    if not args.quiet:
+        for note in program.notes:
+            say(f"note: {note}")
+        if program.report and (reason := program.report["timing"]["missing"]):
+            say(f"note: the report has no times: {reason}")
+        say("\n".join([f"wrote {', '.join(map(str, files))}", str(program.summary), *program.verification]), sys.stdout)
     return Exit.OK
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    if args.check and (args.verify or args.sanitize or args.test_data or args.testbench or args.report):
-        parser.error(
-            "--check builds nothing, so it cannot go with --verify, --sanitize, --test-data, --testbench or --report"
-        )
+    for key in ("verify", "sanitize", "test_data", "testbench", "report", "depfile"):
+        if args.check and getattr(args, key):
+            parser.error(f"--check builds nothing, so it cannot go with --{key.replace('_', '-')}")
     return int(run_command(lambda: _check(args) if args.check else _compile(args), args.limit))
 
 

@@ -9,7 +9,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onnx_strata.dialects.diagnostics import suggest
-from onnx_strata.tools.arguments import Exit, add_model_flags, add_pipeline_flags, model_options, report, run_command
+from onnx_strata.tools.arguments import (
+    EXIT_CODES,
+    Exit,
+    add_model_flags,
+    add_pipeline_flags,
+    add_version_flag,
+    model_options,
+    report,
+    run_command,
+)
 
 _FORMATS = ("mlir", "onnx", "c", "dot", "svg")
 _MLIR_FLAGS = {
@@ -29,9 +38,12 @@ def _parser() -> argparse.ArgumentParser:
         prog="onnx-opt",
         usage="%(prog)s [options] [input]",
         description="Runs passes on a model or on IR, and prints the result.",
-        epilog="--PASS and --PASS=OPTION=VALUE are short for a pipeline. --mlir-timing and the like work too.",
+        epilog="--PASS and --PASS=OPTION=VALUE are short for a pipeline. --mlir-timing and the like work too.\n"
+        + EXIT_CODES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+    add_version_flag(parser)
     add = parser.add_argument
     add("input", nargs="?", default="-", help="a model in any of ONNX's formats, IR, or - for standard input")
     add("-o", dest="output", type=_output, metavar="FILE", help="where to write (default: standard output)")

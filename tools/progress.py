@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import time
@@ -12,7 +13,8 @@ _QUIET_SECONDS = 2.0
 class Progress:
     """Within `with`, shows the current step once the work has taken a while. Shows nothing off a terminal."""
 
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
         self._step = ""
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._show, daemon=True)
@@ -21,7 +23,7 @@ class Progress:
         self._step = step
 
     def __enter__(self) -> Progress:
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not self._quiet and os.environ.get("TERM") != "dumb":
             self._thread.start()
         return self
 

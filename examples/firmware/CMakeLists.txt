@@ -16,31 +16,22 @@ set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
 
 project(firmware C)
 find_program(ONNX_COMPILE onnx-compile REQUIRED)
-
-# Compiles a model into `target`, which can then include NAME.h. Further arguments go to onnx-compile.
-function(add_onnx_model target name model)
-    set(stem ${CMAKE_CURRENT_BINARY_DIR}/${name})
-    add_custom_command(
-        OUTPUT ${stem}.c ${stem}.h
-        COMMAND ${ONNX_COMPILE} ${model} -o ${stem}.c ${ARGN}
-        DEPENDS ${model}
-        VERBATIM)
-    target_sources(${target} PRIVATE ${stem}.c ${stem}.h)
-    target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-endfunction()
+execute_process(COMMAND ${ONNX_COMPILE} --cmake-dir OUTPUT_VARIABLE OnnxStrata_DIR OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(OnnxStrata REQUIRED)
 
 set(MODELS ${PROJECT_SOURCE_DIR}/../digits)
 set(BOARDS ${PROJECT_SOURCE_DIR}/../../runtime_c/boards)
 set(ARCH -mcpu=${CPU} -mthumb -mfloat-abi=hard)
 
+add_compile_options(${ARCH} -O2 -Wall -Wextra)
+onnx_strata_add_model(digits_f32 ${MODELS}/model.onnx --target=${CPU} --io-in-arena)
+onnx_strata_add_model(digits_int8 ${MODELS}/model_int8.onnx --target=${CPU} --io-in-arena)
+
 add_executable(firmware main.c ${BOARDS}/start.c)
-add_onnx_model(firmware digits_f32 ${MODELS}/model.onnx --target=${CPU} --io-in-arena)
-add_onnx_model(firmware digits_int8 ${MODELS}/model_int8.onnx --target=${CPU} --io-in-arena)
 target_include_directories(firmware PRIVATE ${BOARDS})
-target_compile_options(firmware PRIVATE ${ARCH} -O2 -Wall -Wextra)
 target_link_directories(firmware PRIVATE ${BOARDS})
 target_link_options(firmware PRIVATE ${ARCH} --specs=rdimon.specs -nostartfiles -T${BOARD}.ld -Wl,--gc-sections)
-target_link_libraries(firmware m)
+target_link_libraries(firmware digits_f32 digits_int8)
 
 add_custom_target(run
     qemu-system-arm -M ${BOARD} -display none -monitor none -serial none -semihosting -icount shift=7

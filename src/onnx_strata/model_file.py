@@ -60,6 +60,8 @@ class ModelFile:
     """Once the model has been cut down: where each of its nodes stands in the file."""
     unread: Sequence[str] = ()
     """The inputs that it has no use for since then."""
+    data_files: Sequence[Path] = ()
+    """Where its external data came from."""
 
 
 def read_model(model: ModelLike) -> ModelFile:
@@ -112,8 +114,8 @@ def model_from(data: bytes, format: str, path: str) -> ModelFile:
     """`format` is one of `onnx.serialization`'s. Without a `path`, external data is in the current folder."""
     proto = _parse(data, format)
     tensors = [each for each in _mend_texts(proto) if isinstance(each, onnx.TensorProto)]
-    load_external_data([each for each in tensors if each.data_location == each.EXTERNAL], Path(path or "-"))
-    return ModelFile(proto, path, hashlib.sha256(data).hexdigest())
+    files = load_external_data([each for each in tensors if each.data_location == each.EXTERNAL], Path(path or "-"))
+    return ModelFile(proto, path, hashlib.sha256(data).hexdigest(), data_files=files)
 
 
 def _parse(data: bytes, format: str) -> onnx.ModelProto:

@@ -49,7 +49,9 @@ def _cache_key(files: Sequence[Path], compiler: Sequence[str]) -> str | None:
     """The preprocessor's output stands for the headers, the compiler's version and what `-march=native` means here."""
     names = [file.name for file in files if file.suffix == ".c"]
     try:
-        expanded = subprocess.run([*compiler, "-fPIC", "-E", "-P", "-dD", *names], cwd=files[0].parent, capture_output=True)
+        expanded = subprocess.run(
+            [*compiler, "-fPIC", "-E", "-P", "-dD", *names], cwd=files[0].parent, capture_output=True
+        )
     except OSError:
         return None
     if expanded.returncode:

@@ -23,7 +23,7 @@ LIMITS = {
     "bytes": Limit(500_000_000, "bytes beyond those in the files"),
     "folding": Limit(1 << 24, "steps at compile time"),
     "list": Limit(10_000, "entries"),
-    "retraces": Limit(500, "visits to one node"),
+    "retraces": Limit(256, "visits to one node"),
     "regex-states": Limit(10_000, "states"),
 }
 
@@ -50,6 +50,12 @@ def require_within(name: str, found: int, what: str) -> None:
     """`found` is the whole amount, so the help can give a number that is enough."""
     if found > limit(name):
         raise LimitError(name, f"{what}, at {found},", found)
+
+
+def require_rank(rank: int, spare: bool = False) -> None:
+    """With `spare`, it is that of a step inside a formula, which may cut each axis in two."""
+    if not spare or rank > 2 * limit("rank") + 2:
+        require_within("rank", rank, "a tensor's rank")
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self
+from urllib.parse import unquote
 
 from onnx import defs
 from xdsl.dialects.builtin import ModuleOp
@@ -163,11 +165,22 @@ def _spread(values: Sequence[SSAValue], present: Sequence[bool]) -> list[SSAValu
     return [next(remaining) if there else None for there in present]
 
 
+def _spelt(name: str) -> str:
+    """As part of an op's name, with `$3A` for a byte that cannot stand there. A function may be called anything."""
+    return re.sub(rb"[^\w.]", lambda odd: b"$%02X" % odd[0][0], name.encode()).decode()
+
+
+def op_named(name: str) -> type[OnnxOp]:
+    """The class whose `name` this is."""
+    domain, _, op_type = name.removeprefix("onnx.").replace("$", "%").rpartition(".")
+    return _generate(unquote(op_type), unquote(domain))
+
+
 @cache
 def _generate(op_type: str, domain: str) -> type[OnnxOp]:
-    name = ".".join(part for part in ("onnx", domain, op_type) if part)
+    name = ".".join(part for part in ("onnx", _spelt(domain), _spelt(op_type).replace(".", "$2E")) if part)
     generated: type[OnnxOp] = irdl_op_definition(type("Op", (OnnxOp,), {"name": name, "__module__": __name__}))
-    generated.domain, generated.op_type, generated.__name__ = domain, op_type, f"{op_type}Op"
+    generated.domain, generated.op_type, generated.__name__ = domain, op_type, f"{_spelt(op_type)}Op"
     return generated
 
 

@@ -22,7 +22,7 @@ from onnx_strata.dialects.core import STRATA, GraphOp, ReturnOp, label_of
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr_parser import ExprParser
 from onnx_strata.dialects.loop import LOOP, KernelOp, ProgramOp, Statement
-from onnx_strata.dialects.onnx import OnnxOp, onnx_op
+from onnx_strata.dialects.onnx import OnnxOp, op_named
 from onnx_strata.dialects.tensor import TENSOR, ControlOp, TensorOp
 
 FORMAT = "strata.format"
@@ -48,8 +48,7 @@ class StrataContext(Context):
     def get_optional_op(self, name: str, *, dialect_stack: Sequence[str] = ()) -> type[Operation] | None:
         if not name.startswith("onnx."):
             return super().get_optional_op(name, dialect_stack=dialect_stack)
-        domain, _, op_type = name.removeprefix("onnx.").rpartition(".")
-        return onnx_op(op_type, domain)
+        return op_named(name)
 
 
 def levels_of(module: ModuleOp) -> set[Level]:

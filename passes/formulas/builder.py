@@ -19,7 +19,7 @@ from onnx_strata.dialects.diagnostics import InvalidShapeError, NeedsValueError,
 from onnx_strata.dialects.evaluation_cost import is_affordable
 from onnx_strata.dialects.expr import Dim, Expr, find, rewrite, substitute, to_dim
 from onnx_strata.dialects.interpreter import Interpreter
-from onnx_strata.dialects.limits import LimitError, require_within
+from onnx_strata.dialects.limits import LimitError, require_rank, require_within
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import tensor_type
 from onnx_strata.passes.formulas.computed_extents import derived_bound, in_integers
@@ -116,6 +116,7 @@ class Builder:
         return self._fixed[value] if (array := constant_of(value)) is None else int(array.size)
 
     def variables(self, extents: Iterable[Dim]) -> list[Expr]:
+        require_rank(len(extents := list(extents)), spare=True)
         return [index.var(f"v{next(self._counter)}", self.extent(extent)) for extent in extents]
 
     def symbol(self, lo: float, hi: float, sources: Sequence[Expr] = ()) -> Expr:
@@ -216,7 +217,7 @@ class Builder:
 
     def elements(self, value: SSAValue) -> list[Expr]:
         """Each element of a tensor of fixed shape: a literal, an expression over symbols, or else a load."""
-        require_within("list", tensor_type(value).capacity, "an operand that lists extents, axes or the like")
+        require_within("list", tensor_type(value).capacity, "a list of extents, axes or the like")
         for needed in _ancestors(value, lambda v: v not in self._elements and self._is_followed(v)):
             if needed not in self._elements and (needed is value or _is_small(needed)):
                 self._elements[needed] = self._find_elements(needed)

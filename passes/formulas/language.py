@@ -17,6 +17,7 @@ from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError, St
 from onnx_strata.dialects.dtypes import F32, I64, INDEX, DType
 from onnx_strata.dialects.expr import Dim, Expr, Operand, to_dim
 from onnx_strata.dialects.index import FALSE
+from onnx_strata.dialects.limits import require_rank, require_within
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import Shape, TensorType, spell_shape, tensor_type
 from onnx_strata.passes.formulas.builder import SMALL, current
@@ -137,6 +138,7 @@ class Tensor:
 
     def reshape(self, *shape: Dim) -> Tensor:
         """The same elements in another shape, which the caller has made sure is of the same size."""
+        require_rank(len(shape), spare=True)
         new = tuple(map(current().extent, shape))
         if new == self.shape:
             return self
@@ -352,7 +354,9 @@ def require_all(x: Tensor, condition: Callable[[Expr], Expr], message: str, stat
 
 def ints(operand: Tensor | Sequence[int]) -> list[int]:
     """Integers that must be known at compile time, from an attribute or from the operand that later opsets take."""
-    return [int(n) for n in (operand.array().ravel().tolist() if isinstance(operand, Tensor) else operand)]
+    listed = operand.array().ravel() if isinstance(operand, Tensor) else operand
+    require_within("list", len(listed), "a list of extents, axes or the like")
+    return [int(n) for n in listed]
 
 
 def dims(operand: Tensor | Sequence[int]) -> list[Dim]:

@@ -16,7 +16,7 @@ from onnx_strata.dialects import index
 from onnx_strata.dialects.attributes import from_attribute
 from onnx_strata.dialects.core import ConstantOp, GraphOp, ShapeOp, StrataOp, nodes_of, returned
 from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError
-from onnx_strata.dialects.limits import LimitError, limit, require_within
+from onnx_strata.dialects.limits import LimitError, limit, require_rank
 from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, find_schema, schema_attributes
 from onnx_strata.dialects.onnx_protos import NodeReader, attribute_value
 from onnx_strata.dialects.settings import Settings
@@ -120,7 +120,7 @@ class Tracer:
                 if output is not None and (position >= len(results) or results[position] is None):
                     raise CompileError(f"its output {position} is not supported with these attributes")
                 if output is not None and isinstance(results[position], Tensor):
-                    require_within("rank", results[position].rank, "the rank of its output")
+                    require_rank(results[position].rank)
         except CompileError as error:
             if op.nodes and not error.node:
                 error.node = op.nodes[0].label(f", opset {opset}")

@@ -36,9 +36,8 @@ def comment(lines: Iterable[str], indent: str = "") -> list[str]:
     """A block comment. Long lines wrap, and nothing in them can end the comment or form a trigraph."""
     wrapped = []
     for line in lines:
-        safe = re.sub(
-            r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", r"\\", line.encode("ascii", "backslashreplace").decode()
-        )
+        plain = re.sub(r"[^ -~]", lambda odd: ascii(odd[0])[1:-1], line)
+        safe = re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", r"\\", plain)
         hanging = " " * (len(safe) - len(safe.lstrip()) + 2)
         pieces = textwrap.wrap(
             safe, WIDTH - 6 - len(indent), subsequent_indent=hanging, break_on_hyphens=False, break_long_words=False

@@ -51,6 +51,7 @@ def test_the_page_shows_the_plan_the_kernels_and_the_passes(report, tmp_path):
     steps = """
         const boxes = all("#plan .buffer").map((each) => each.getBBox()).map((box) => [box.width, box.height]);
         const seen = {boxes, peak: texts(".peak-label"), passes: texts("#changes .name")};
+        one("#names").click();
         all("#calls th").at(-1).click();
         seen.rows = all("#calls tbody tr").map((row) => [...row.cells].map((cell) => cell.textContent));
         set("#filter", "relu", "input");

@@ -15,7 +15,7 @@ def files_read(model: ModelFile, plugins: Iterable[str], values: Iterable[str], 
     """After a compile that succeeded. `values` are those of `--input-value`."""
     folder = Path(model.path).parent
     for file in model.data_files:  # the model chooses these names, and Make's built-in rules hand names to a shell
-        _refuse(r"[^\w .,+#@/-]", Path(os.path.relpath(file.resolve(), folder.resolve())).as_posix())
+        _refuse(r"[^\w .,+#@/-]", file.relative_to(folder).as_posix())
     files = [Path(model.path), *model.data_files]
     files += [*map(Path, plugins), *(Path(value[1:]) for value in values if value.startswith("@"))]
     if test_data:

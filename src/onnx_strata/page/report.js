@@ -53,7 +53,8 @@ const cost = (call) => timed ? call.time : call.multiply_adds;
 const operators = new Map(), writers = new Map();
 for (const call of calls) {
   const named = call.nodes.find((node) => call.kernel.startsWith(`${node.op_type.toLowerCase()}_`));
-  call.operator = (named ?? call.nodes.at(-1))?.op_type ?? "copy";
+  call.worker = named ?? call.nodes.at(-1);
+  call.operator = call.worker?.op_type ?? "copy";
   call.words = [call.kernel, ...call.nodes.map((node) => `${node.op_type} ${nodeName(node)}`)].join(" ").toLowerCase();
   operators.set(call.operator, (operators.get(call.operator) ?? 0) + cost(call));
   for (const name of call.writes) if (!writers.has(name)) writers.set(name, call);
@@ -157,9 +158,11 @@ function drawPlan() {
   for (const buffer of report.buffers.filter((each) => visible(each.first_step, each.last_step))) {
     const shape = box(buffer.first_step, buffer.last_step, y(buffer.offset + buffer.bytes), y(buffer.offset));
     draw(shape, "buffer", writers.get(buffer.name), { buffer });
-    if (shape.width > 50 && shape.height > 15) {
-      const text = `${ports.get(buffer.name) ?? buffer.value ?? buffer.name} · ${bytes(buffer.bytes)}`;
-      svg(root, "text", { class: "label", x: shape.x + 5, y: shape.y + 12 }, clipped(text, Math.floor((shape.width - 8) / 6.6)));
+    // In its last step a buffer may lie under the one that replaces it.
+    const room = Math.floor((box(buffer.first_step, Math.max(buffer.first_step, buffer.last_step - 1), 0, 0).width - 8) / 6.6);
+    if (room >= bytes(buffer.bytes).length && shape.height > 15) {
+      const full = `${ports.get(buffer.name) ?? buffer.value ?? buffer.name} · ${bytes(buffer.bytes)}`;
+      svg(root, "text", { class: "label", x: shape.x + 5, y: shape.y + 12 }, full.length <= room ? full : bytes(buffer.bytes));
     }
   }
   const shown = calls.filter((call) => visible(call.step, call.step)), most = largest(shown, cost) || 1;
@@ -238,7 +241,12 @@ function callRow(call) {
     bar.style.width = percent(of(call), most);
     return html("td", "number", text(of(call)), bar);
   });
-  const nodes = call.nodes.map((node) => html("span", "chip", node.op_type, " ", html("small", "", nodeName(node))));
+  const nodes = call.nodes.map((node) => {
+    const named = node === call.worker || byId("names").checked;
+    const chip = html("span", "chip", node.op_type, named ? [" ", html("small", "", nodeName(node))] : []);
+    chip.title = `node ${node.index} ${node.name}`;
+    return chip;
+  });
   const runs = timed && call.runs !== 1 ? html("small", "", call.runs ? ` ran ${exact(call.runs)} times` : " did not run") : "";
   return html("tr", `${colour(call.operator)} ${call === table.chosen ? "chosen" : ""}`, html("td", "number quiet", `${call.step}`),
     html("td", "name", html("i", "swatch"), html("code", "", call.kernel), runs), html("td", "", chips(nodes)), cells);
@@ -298,6 +306,7 @@ function drawPasses() {
 
 byId("filter").oninput = () => showCalls({});
 byId("more").onclick = () => showCalls({ first: Math.max(0, table.first - PAGE_ROWS), rows: table.rows + 5 * PAGE_ROWS });
+byId("names").onchange = drawCalls;
 byId("idle").onchange = drawPasses;
 drawSummary();
 drawCalls();

@@ -2,41 +2,54 @@
 
 import random
 
+from fuzz import recipes as r
 from fuzz.graphs import Graph
 from fuzz.quantised import four_bits, quantised
-from fuzz.recipes import RECIPES, TYPES, arithmetic, attend, convolve, normalise, pool, product
 from onnx_strata.dialects.targets import TARGETS, runs_here
 from onnx_strata.passes.pipeline import LOWERINGS, default_pipeline
 
-LAYERS = [*[convolve] * 4, product, product, attend, four_bits, normalise, pool, arithmetic]
+STYLES = {
+    "mixed": (30, 9, []),
+    "views": (20, 12, [r.transpose, r.reshape, r.reshape, r.cut, r.extend, r.extend, r.arithmetic, r.reduce]),
+    "rows": (13, 5, [r.product, r.product, r.attend, four_bits, r.normalise, r.affine, r.spelt_out, r.reshape]),
+    "images": (19, 6, [r.convolve, r.convolve, r.dense, r.dense, r.pool, r.affine, r.arithmetic, r.extend]),
+    "quantised": (18, 3, [quantised]),
+}
+"""The share of the seeds, the most results, and the recipes that are preferred."""
+OPSETS = [9, 10, 11, 12, 13, 13, 14, 16, 17, 18, 19, 20, 21, 22, 23, 23]
+
+
+def style_of(seed):
+    return random.Random(f"style {seed}").choices(list(STYLES), [each[0] for each in STYLES.values()])[0]
 
 
 def first_input(g, style):
-    if style == "small":
-        shape = [g.pick(1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 19) for _ in range(g.pick(0, 1, 2, 2, 3, 3, 4, 4, 4, 5))]
+    if style in ("mixed", "views"):
+        shape = [g.pick(1, 1, 2, 3, 4, 5, 6, 8, 9, 16, 19) for _ in range(g.pick(0, 1, 2, 2, 3, 3, 4, 4, 4, 5))]
         shape = [min(n, 4) if len(shape) > 3 and g.chance(0.5) else n for n in shape]
-    elif g.chance(0.65):
-        shape = [g.pick(1, 1, 2), g.pick(1, 3, 8, 16, 20, 32, 64), *(g.random.randint(4, 22) for _ in range(2))]
+    elif style == "images" or (style == "quantised" and g.chance(0.7)):
+        shape = [g.pick(1, 1, 1, 2), g.pick(1, 3, 8, 16, 20, 32, 64)]
+        shape += [g.random.randint(4, 28) for _ in range(g.pick(1, 2, 2, 2, 2))]
     else:
-        shape = [*g.pick([], [2], [1]), g.pick(1, 6, 13, 32, 50), g.pick(16, 31, 64, 100, 256)]
-    if shape and g.chance(0.3):
+        shape = [*g.pick([], [], [2], [1, 3]), g.pick(1, 6, 13, 32, 50), g.pick(16, 31, 64, 64, 100, 256)]
+    if shape and g.chance(0.5 if style == "views" else 0.25):
         for axis in g.random.sample(range(len(shape)), min(len(shape), g.pick(1, 1, 2))):
             most = shape[axis] + 2
-            shape[axis] = (most, least := g.pick(1, (most + 1) // 2), g.random.randint(least, most))
-    dtype = g.pick("int8", "uint8", "float32") if style == "quantised" else g.pick(*TYPES, *["float32"] * 12)
-    return g.input(shape, "float32" if style == "layers" else dtype)
+            shape[axis] = (most, least := g.pick(0, 1, 1, 1, most // 2, most // 2), g.random.randint(least, most))
+    types = {"quantised": ["int8", "uint8", "float32"], "rows": ["float32"], "images": ["float32"]}
+    return g.input(shape, g.pick(*types.get(style, r.TYPES + ["float32"] * 12)))
 
 
 def generate(seed):
     """A graph of at least two nodes, and its outputs."""
-    rng = random.Random(f"graph {seed}")
+    rng, style = random.Random(f"graph {seed}"), style_of(seed)
+    _, most, preferred = STYLES[style]
     while True:
-        g = Graph(rng.getrandbits(64), rng.choice([9, 10, 11, 12, 13, 13, 14, 16, 17, 18, 19, 20, 21, 22, 23, 23]))
-        style = g.pick("small", "small", "small", "small", "layers", "quantised")
-        recipes = RECIPES + {"small": [], "layers": LAYERS * 12, "quantised": [quantised] * 200}[style]
-        g.pool, made, wanted = g.attempt(first_input, style), [], g.random.randint(2, 8 if style == "small" else 4)
-        for _ in range(60 * len(g.pool)):
-            results = g.attempt(g.pick(*recipes), g.pool[-1] if g.chance(0.75) else g.pick(*g.pool))
+        g = Graph(rng.getrandbits(64), rng.choice(OPSETS))
+        g.pool, made, wanted = g.attempt(first_input, style), [], g.random.randint(2, most)
+        for _ in range(80 * len(g.pool)):
+            recipe = g.pick(*preferred) if preferred and g.chance(0.85) else g.pick(*r.RECIPES)
+            results = g.attempt(recipe, g.pool[-1] if g.chance(0.8) else g.pick(*g.pool))
             made += results
             g.pool += [y for y in results if y.dtype.kind == "f" or not y.error]
             if len(made) >= wanted:
@@ -48,24 +61,27 @@ def generate(seed):
 
 
 def options_for(seed):
-    """Keywords of `compile`, and under `cc`, `cflags` and `sanitize` how to build. `ram_limit` is a share."""
-    rng = random.Random(f"options {seed}")
+    """Keywords of `compile`, and those of `checks.OWN`."""
+    rng, style = random.Random(f"options {seed}"), style_of(seed)
     vectors = [name for name, target in TARGETS.items() if target.lanes > 1 and runs_here(target)]
     others = [name for name, target in TARGETS.items() if not runs_here(target) and (target.board or target.emulated)]
-    target = rng.choice(rng.choices([["generic"], vectors or ["generic"], others], [52, 44, 4])[0])
+    shares = [62, 35, 3] if style in ("mixed", "views") else [30, 60, 10]
+    target = rng.choice(rng.choices([["generic"], vectors or ["generic"], others], shares)[0])
     optional = sorted({each.name for each in default_pipeline(TARGETS[target])} - {*LOWERINGS})
     drawn = {
-        "disable_pass": (0.4, rng.sample(optional, rng.choice([1, 1, 2, 4, 10]))),
+        "disable_pass": (0.35, rng.sample(optional, rng.choice([1, 1, 2, 4, 10]))),
         "io_in_arena": (0.25, True),
-        "optimize": (0.2, "size"),
+        "optimize": (0.15, "size"),
         "strict_float": (0.1, True),
-        "threads": (0.15 * (target in vectors), rng.choice([2, 3])),
-        "ram_limit": (0.06, rng.choice([0.5, 0.8, 0.95])),
+        "threads": (0.25 * (target in vectors), rng.choice([2, 3])),
+        "ram_limit": (0.25 if style in ("images", "quantised") else 0.03, rng.choice([0.5, 0.7, 0.9])),
         "sanitize": (0.06 * (target not in others), True),
+        "cache": (0.4 * bool(TARGETS[target].cache), rng.choice([1 << 13, 1 << 15, 1 << 16])),
+        "eager": (0.5, True),
     }
     options = {"target": target} | {key: value for key, (share, value) in drawn.items() if rng.random() < share}
-    if "ram_limit" in options:
-        options.pop("disable_pass", None)
+    if "ram_limit" in options:  # the limit is met for the default pipeline
+        options = {key: value for key, value in options.items() if key not in ("disable_pass", "eager")}
     if target == "generic" and "sanitize" not in options and rng.random() < 0.85:
         return options | {"cc": "tcc"}
     level = rng.choices(["-O0", "-O1", "-O2"], [7, 1, 2])[0]

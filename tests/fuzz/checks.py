@@ -1,7 +1,9 @@
 """Compiles, builds and runs a case, and reduces one that fails."""
 
 import os
+import re
 import traceback
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -11,8 +13,14 @@ from memory_tracer import check_plan
 import onnx_strata
 from fuzz.graphs import FEEDS
 from onnx_strata.dialects.diagnostics import CompileError, RunError
+from onnx_strata.dialects.targets import TARGETS
+from onnx_strata.passes.pipeline import default_pipeline
 from onnx_strata.reducer import reduce_while
 from support import WARNINGS
+
+OWN = ("cc", "cflags", "sanitize", "ram_limit", "cache", "eager")
+"""`ram_limit` is a share of the arena. A smaller `cache` and `eager` passes treat a small model like a large one."""
+EAGER = {"use-threads": {"cycles": 0}, "order-kernels": {"overlap": True}, "plan-buffers": {"overlap": True}}
 
 
 class Fault(NamedTuple):
@@ -23,14 +31,21 @@ class Fault(NamedTuple):
 def compiled(model, options):
     names = {dim.dim_param for x in model.graph.input for dim in x.type.tensor_type.shape.dim} - {""}
     dims = {name: (min(sizes := [*map(int, name.split("_")[1:])]), max(sizes)) for name in names}
-    keywords = {key: value for key, value in options.items() if key not in ("cc", "cflags", "sanitize", "ram_limit")}
-    program = onnx_strata.compile(model, dims=dims, **keywords)
-    if limit := int(options.get("ram_limit", 0) * program.summary.arena_bytes):
-        try:
-            return onnx_strata.compile(model, dims=dims, ram_limit=limit, **keywords)
-        except CompileError as error:
-            if "cannot be brought within" not in str(error):
-                raise
+    keywords = {key: value for key, value in options.items() if key not in OWN}
+    target = TARGETS[options["target"]]
+    if "eager" in options:
+        passes = default_pipeline(target)
+        keywords["pass_pipeline"] = [replace(each, **EAGER.get(each.name, {})) for each in passes]
+    with mock.patch.dict(TARGETS, {target.name: replace(target, cache=options.get("cache", target.cache))}):
+        program = onnx_strata.compile(model, dims=dims, **keywords)
+        if limit := int(options.get("ram_limit", 0) * program.summary.arena_bytes):
+            try:
+                return onnx_strata.compile(model, dims=dims, ram_limit=limit, **keywords)
+            except CompileError as error:
+                if not (least := re.search(r"the smallest that can be reached is (\d+)", str(error))):
+                    raise
+            if int(least[1]) < program.summary.arena_bytes:
+                return onnx_strata.compile(model, dims=dims, ram_limit=int(least[1]), **keywords)
     return program
 
 

@@ -79,7 +79,7 @@ def last(g, q, code):
 @recipe(2)
 def four_bits(g, x):
     need(x.rank > 1 and x.dtype == "float32" and all(each.size for each in x.arrays))
-    depth, columns, block = x.fixed(-1), width(g), g.pick(16, 32)
+    depth, columns, block = x.fixed(-1), width(g), g.pick(16, 32, 32, 64)
     blocks, floor = -(-depth // block), x.scale
     scales = g.numbers.uniform(0.05, 0.2, [columns, blocks]).astype("float32") / math.sqrt(depth)
     if g.opset >= 21 and g.chance(0.5):

@@ -228,6 +228,51 @@ def convolve(g, x):
     return g.op("Relu", y) if g.chance(0.3) else y
 
 
+@recipe(1)
+def dense(g, x):
+    """A convolution that suits Winograd's filters, after one that lets the channels come last."""
+    need(x.dtype == "float32" and x.rank in (3, 4) and all(0 < each[:, 0].size < 900 for each in x.arrays))
+    for size in (1, g.pick(3, 3, 3, 5))[x.fixed(1) >= 32 and x not in g.inputs :]:
+        shape = [g.pick(32, 40, 48, 64), x.fixed(1), *[size] * (x.rank - 2)]
+        pads = (
+            [g.pick(size // 2, size // 2, 0 if min(x.least(2), x.least(-1)) >= size else size // 2)] * 2 * (x.rank - 2)
+        )
+        w = g.constant(g.draw(shape, x.dtype) / math.sqrt(math.prod(shape[1:])), x.dtype)
+        x = g.op("Conv", x, w, g.operand(shape[:1], x.dtype), pads=pads, rounding=8 * size, floor=x.scale)
+    return x
+
+
+@recipe(2)
+def affine(g, x):
+    need(is_float(x) and x.rank > 1)
+    for _ in range(g.pick(1, 2, 3)):
+        shape = g.pick([], [x.fixed(-1)], *[[x.fixed(1)] + [1] * (x.rank - 2)] * 2)
+        kind, by = g.pick("Add", "Sub", "Mul", "Mul", "Div"), g.numbers.choice([-1.5, 0.6, 1, 1.3], shape)
+        operands = [x, g.constant(by, x.dtype)][:: 1 if kind == "Div" else g.pick(1, -1)]
+        x = g.op(kind, *operands, rounding=2, floor=max(1, x.scale))
+    return x
+
+
+@recipe(1)
+def spelt_out(g, x):
+    """A LogSoftmax or a normalisation, as exporters write it."""
+    need(x.dtype == "float32" and all(each.size for each in x.arrays))
+    axes, floor = [axis_of(g, x)], max(1, x.scale)
+    if g.chance(0.5):
+        y = g.node("Sub", x, g.node("ReduceMax", x, axes=axes))
+        return g.op("Sub", y, g.node("Log", g.node("ReduceSum", g.node("Exp", y), axes=axes)), rounding=8, floor=floor)
+    y = g.node("Sub", x, g.node("ReduceMean", x, axes=axes))
+    variance = g.node("Add", g.node("ReduceMean", g.node("Mul", y, y), axes=axes), g.constant(0.25, x.dtype))
+    return g.op("Div", y, g.node("Sqrt", variance), rounding=16, floor=floor)
+
+
+@recipe(4)
+def folded(g, x):
+    """Any recipe on a constant, which the compiler works out itself."""
+    need(all(isinstance(n, int) for n in x.shape) and x.arrays[0].size < 2000)
+    return g.pick(*RECIPES)(g, g.constant(g.draw(x.shape, x.dtype)))
+
+
 @recipe(4)
 def pool(g, x):
     kind = g.pick("MaxPool", "MaxPool", "AveragePool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool")

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, wraps
 from typing import Any
 
+from onnx_strata.dialects import limits
 from onnx_strata.dialects.dtypes import BOOL, INDEX
 from onnx_strata.dialects.expr import Dim, Expr, node, to_dim
 
@@ -147,6 +148,9 @@ def _sum(left: Terms, right: Terms, scale: int = 1) -> Terms:
 
 
 def _product(left: Terms, right: Terms) -> Terms:
+    degree = max(map(len, left), default=0) + max(map(len, right), default=0)
+    if degree > 2 and len(left) * len(right) * degree > limits.limit("factors"):
+        raise limits.LimitError("factors", "a product of extents or indices, multiplied out,")
     total: Terms = {}
     for a, p in left.items():
         for b, q in right.items():

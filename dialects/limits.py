@@ -23,6 +23,7 @@ LIMITS = {
     "bytes": Limit(500_000_000, "bytes beyond those in the files"),
     "folding": Limit(1 << 24, "steps at compile time"),
     "list": Limit(10_000, "entries"),
+    "factors": Limit(10_000, "factors"),
     "retraces": Limit(256, "visits to one node"),
     "regex-states": Limit(10_000, "states"),
 }

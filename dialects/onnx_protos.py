@@ -116,8 +116,8 @@ def _require_type(attribute: AttributeProto, domain: str, op_type: str, opset: i
     schema = find_schema(domain, op_type, opset)
     if schema is None or attribute.name not in schema_attributes(schema):
         return
-    wanted = schema_attributes(schema)[attribute.name].type.value
-    if attribute.type not in (wanted, _AS_GOOD.get(wanted)):
+    wanted: Any = schema_attributes(schema)[attribute.name].type
+    if attribute.type not in (wanted := int(wanted), _AS_GOOD.get(wanted)):
         found, needed = (AttributeProto.AttributeType.Name(kind) for kind in (attribute.type, wanted))
         raise CompileError(f"its attribute '{attribute.name}' has type {found}, and must have type {needed}")
 

@@ -16,10 +16,12 @@ from google.protobuf.message import Message
 
 from commands import opt
 from onnx_strata import CompileError
+from onnx_strata.c.printer import print_c
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import print_module
 from onnx_strata.model_file import read_model
 from onnx_strata.pass_manager import PassError
+from onnx_strata.passes.pipeline import missing_lowerings
 from onnx_strata.program import compile, prepare, reported_in
 from onnx_strata.sources import open_source
 
@@ -142,7 +144,9 @@ def is_accepted(kind, data, folder, fully=True):
     try:
         with reported_in(str(path)):
             if kind == "ir":
-                print_module(open_source(str(path)).read({}, []))
+                print_module(module := open_source(str(path)).read({}, []))
+                if not missing_lowerings(module):
+                    print_c(module)
             elif fully:
                 compile(path).write(folder / "net.c")
             else:

@@ -38,6 +38,11 @@ def loops(depth, innermost="Neg({x})"):
     return f"(float[2] x0, int64 trips) => (float y0) {{ {nodes} }}"
 
 
+def squared(times):
+    steps = " ".join(f"s{n + 1} = Mul(s{n}, s{n})" for n in range(times))
+    return parse(f"(float[n] a) => (int64 s{times}) {{ s0 = Shape(a) {steps} }}")
+
+
 def filled(nodes, *shape, **weights):
     fill = "big = ConstantOfShape<value = int64[1] {1}>(shape)"
     return parse(f"(float[1] x) => (float y) {{ {fill} {nodes} }}", shape=np.array(shape), **weights)
@@ -86,6 +91,14 @@ def test_deep_calls_compile_once_the_limit_is_raised(tmp_path):
     assert program.load().run(None, {"x": np.float32([1, 2])})[0].tolist() == [-1, -2]
 
 
+def test_products_of_open_extents():
+    with pytest.raises(CompileError, match="--limit factors="):
+        onnx_strata.compile(squared(40), dims={"n": (0, 1)})
+    with pytest.raises(CompileError, match="limit of 10 factors"):
+        onnx_strata.compile(squared(4), dims={"n": (0, 2)}, limits={"factors": 10})
+    assert onnx_strata.compile(squared(4), dims={"n": (0, 2)}).load().run(None, {"a": np.float32([0, 0])})[0] == 2**16
+
+
 def test_an_unknown_limit():
     compile_command("m.onnx", "--limit", "node=5").refused("did you mean 'nodes'?")
 
@@ -95,6 +108,8 @@ def one_node(node, shape="1,1,4", opset=17, **weights):
 
 
 HUGE = 1 << 29
+NGRAMS = f"""mode = "TF", min_gram_length = 1, max_gram_length = 2, max_skip_count = 0, ngram_counts = [0, {HUGE}],
+    ngram_indexes = [0], pool_int64s = [1]"""
 REFUSED = {
     "self-call": (with_functions(["q = my.F0(p)"]), "function 'F0' calls itself"),
     "mutual calls": (with_functions(["q = my.F1(p)", "q = my.F0(p)"]), "calls itself"),
@@ -112,6 +127,7 @@ REFUSED = {
     "axis from a huge sum": (filled(SUMMED, HUGE, 2, one=ONE), "--limit folding="),
     "ConstantOfShape": (filled("y = Cast<to = 1>(big)", HUGE, HUGE), "limit"),
     "Range": (one_node("y = Range(a, b, a)", a=np.float32(1), b=np.float32(1e18)), "limit"),
+    "n-grams": (parse(f"(int64[4] x) => (float y) {{ y = TfIdfVectorizer<{NGRAMS}>(x) }}"), "whole 1-grams"),
     "Tile": (one_node("y = Tile(x, n)", n=np.array([HUGE, HUGE, 1])), "limit"),
 }
 LEFT_TO_THE_C = {

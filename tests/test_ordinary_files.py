@@ -182,9 +182,9 @@ def test_a_fault_between_files_undoes_them_all(tmp_path, link, fault, step):
         if next(steps) == step:
             raise fault
 
-    with mock.patch("os.replace", failing), mock.patch("os.link", side_effect=link):
-        with pytest.raises((KeyboardInterrupt, onnx_strata.CompileError)):
-            write_files(tmp_path, dict.fromkeys("abc", b"2"))
+    stops = pytest.raises((KeyboardInterrupt, onnx_strata.CompileError))
+    with mock.patch("os.replace", failing), mock.patch("os.link", side_effect=link), stops:
+        write_files(tmp_path, dict.fromkeys("abc", b"2"))
     assert contents(tmp_path) == earlier
 
 

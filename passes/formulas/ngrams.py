@@ -20,7 +20,8 @@ from onnx_strata.passes.formulas.routine import Routine
 def _grams(pool: list[Any], starts: list[int]) -> list[list[Any]]:
     grams = []
     for n, (start, stop) in enumerate(pairwise([*starts, len(pool)]), 1):
-        require(0 <= start <= stop and (stop - start) % n == 0, f"ngram_counts does not cut out whole {n}-grams")
+        whole = 0 <= start <= stop <= len(pool) and (stop - start) % n == 0
+        require(whole, f"ngram_counts does not cut out whole {n}-grams")
         grams += [pool[k : k + n] for k in range(start, stop, n)]
     return grams
 

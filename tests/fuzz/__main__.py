@@ -62,6 +62,9 @@ def main():
             print(f"seed {seed}: the process died or ran out of time with {options_for(seed)}", flush=True)
             counts.update(["graphs", "faults", "died"])
             worker = start()
+        except Exception as error:
+            print(f"seed {seed}: the fuzzer itself failed", error.__cause__, flush=True)
+            counts.update(["graphs", "faults", "fuzzer error"])
         if counts["graphs"] % 100 == 0 or seed == seeds[-1]:
             print(f"to seed {seed}: {counts['faults']} faults;", dict(sorted(counts.items())), flush=True)
     worker.shutdown()

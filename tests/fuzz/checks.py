@@ -3,6 +3,7 @@
 import os
 import re
 import traceback
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
@@ -61,6 +62,15 @@ def difference(actual, value, feed):
     return None
 
 
+def extreme(x):
+    """With a third of the elements at the edges of their type."""
+    if x.dtype == bool:
+        return x
+    limits, rng = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype), np.random.default_rng(x.size)
+    edges = [limits.min, limits.max, 0, *([np.nan, np.inf, -np.inf] if x.dtype.kind == "f" else [-(limits.min < 0)])]
+    return np.where(rng.random(x.shape) < 1 / 3, rng.choice(np.array(edges, x.dtype), x.shape), x)
+
+
 def trace_plan(program, model, values):
     """Whether the tracer could follow the plan: it needs small kernels, whose addresses do not depend on data."""
     if program.summary.multiply_adds > 3000 or not 0 < program.summary.arena_bytes < 3000:
@@ -84,7 +94,7 @@ def check(model, values, options, done):
         program = compiled(model, options)
         stage = "build"
         flags = ["-Werror"] if options["cc"] == "tcc" else [*WARNINGS, *options.get("cflags", ())]
-        with mock.patch.dict(os.environ, CC=options["cc"]):
+        with mock.patch.dict(os.environ, CC=options["cc"], ONNX_STRATA_CACHE_MB="0"):
             session = program.load(flags, sanitize="sanitize" in options)
         stage = "run"
         for feed in range(FEEDS):
@@ -92,6 +102,8 @@ def check(model, values, options, done):
             for y, actual in zip(model.graph.output, results, strict=True):
                 if found := difference(actual, values[y.name], feed):
                     return Fault("wrong", found)
+        with suppress(RunError):  # such inputs have no right result, but they must do no harm
+            session.run(None, {x.name: extreme(values[x.name].arrays[0]) for x in model.graph.input})
         stage = "plan"
         done += ["sanitized"] * ("sanitize" in options) + ["traced"] * trace_plan(program, model, values)
     except (CompileError, RunError) as error:

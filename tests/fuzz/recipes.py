@@ -231,7 +231,7 @@ def convolve(g, x):
 @recipe(1)
 def dense(g, x):
     """A convolution that suits Winograd's filters, after one that lets the channels come last."""
-    need(x.dtype == "float32" and x.rank in (3, 4) and all(0 < each[:, 0].size < 900 for each in x.arrays))
+    need(x.dtype == "float32" and x.rank in (3, 4) and all(0 < each.size < 900 * each.shape[1] for each in x.arrays))
     for size in (1, g.pick(3, 3, 3, 5))[x.fixed(1) >= 32 and x not in g.inputs :]:
         shape = [g.pick(32, 40, 48, 64), x.fixed(1), *[size] * (x.rank - 2)]
         pads = (

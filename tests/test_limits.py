@@ -99,6 +99,16 @@ def test_products_of_open_extents():
     assert onnx_strata.compile(squared(4), dims={"n": (0, 2)}).load().run(None, {"a": np.float32([0, 0])})[0] == 2**16
 
 
+def test_a_high_rank_evaluates_and_compiles_once_the_limit_is_raised():
+    model, x = one_node("y = Transpose(x)", "2," + "1," * 38 + "3"), np.arange(6, dtype=np.float32)
+    feeds = {"x": x.reshape(2, *[1] * 38, 3)}
+    with onnx_strata.use_limits({"rank": 40}):
+        for runner in (onnx_strata.Evaluator(model), onnx_strata.compile(model).load()):
+            assert runner.run(None, feeds)[0].ravel().tolist() == [0, 3, 1, 4, 2, 5]
+    with pytest.raises(CompileError, match="--limit rank=40"):
+        onnx_strata.compile(model)
+
+
 def test_an_unknown_limit():
     compile_command("m.onnx", "--limit", "node=5").refused("did you mean 'nodes'?")
 

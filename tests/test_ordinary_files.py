@@ -82,6 +82,13 @@ def test_odd_paths_and_stems(tmp_path, stem, prefix, compiler):
     run_testbench(folder, stem, compiler)
 
 
+def test_a_path_that_is_not_utf8(tmp_path):
+    (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    (model := folder / f"{folder.name}.onnx").write_bytes(LAYER.SerializeToString())
+    assert "wrote" in compile_command(model, "-o", folder / "net.c").ok().out
+    compile_command(model, "-o", model.with_suffix(".c")).refused("choose another name with -o")
+
+
 def test_names_stay_text_in_every_file(tmp_path):
     odd = '*/ INJECTED /* ??/\n#error \\\r"%n%s\0\u202e*\\\n/ \\'
     model = parse(

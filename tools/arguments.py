@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import re
 import sys
@@ -168,6 +169,8 @@ def report(error: CompileError) -> Exit:
 
 def run_command(command: Callable[[], int], limits: Iterable[tuple[str, int]] = ()) -> int:
     """Turns what a user can act on into a message and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with use_limits(dict(limits)):
             status = command()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onnx_strata.dialects.diagnostics import CompileError, MismatchError, RunError, Status
+    from onnx_strata.dialects.limits import use_limits
     from onnx_strata.evaluator import Evaluator
     from onnx_strata.graph_builder import GraphBuilder
     from onnx_strata.program import Program, compile
@@ -25,6 +26,7 @@ __all__ = [
     "Session",
     "Status",
     "compile",
+    "use_limits",
 ]
 
 _HOMES = {
@@ -32,6 +34,7 @@ _HOMES = {
     "MismatchError": "dialects.diagnostics",
     "RunError": "dialects.diagnostics",
     "Status": "dialects.diagnostics",
+    "use_limits": "dialects.limits",
     "Evaluator": "evaluator",
     "GraphBuilder": "graph_builder",
     "Program": "program",

@@ -38,7 +38,7 @@ _STRICT = """\
 
 def print_c(module: ModuleOp, stem: str = "net") -> dict[str, bytes | bytearray]:
     """The files by name: `stem`.c, `stem`.h, and the weights' own where they have one."""
-    if not stem or re.search(r'["\\\x00-\x1f]|\?\?', stem):
+    if not stem or re.search(r'["\\\x00-\x1f\ud800-\udfff]|\?\?', stem):
         raise CompileError(f"C cannot include a file named {stem + '.h'!r}", help="choose another name with -o")
     program, settings, prefix = loop.program_of(module), Settings.of(module), identifier(stem)
     interface, statements = Interface.of(module), list(loop.descend(program.statements()))

@@ -19,6 +19,8 @@ from onnx_strata.dialects.diagnostics import CompileError
 _LAYOUT = "libraries-1"
 _DEFAULT_MEGABYTES = 512
 _DIGEST_SIZE = 32
+_MOST_ENTRIES = 1000
+"""Each addition looks at them all."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,6 @@ class LibraryCache:
         for path in self.folder.iterdir():
             with suppress(FileNotFoundError):
                 entries.append((path.stat(), path))
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-            if (room := room - status.st_size) < 0:
+        for count, (status, path) in enumerate(sorted(entries, key=lambda entry: -entry[0].st_mtime_ns)):
+            if (room := room - status.st_size) < 0 or count >= _MOST_ENTRIES:
                 path.unlink(missing_ok=True)

@@ -22,6 +22,7 @@ from onnx_strata.dialects.core import STRATA, GraphOp, ReturnOp, label_of
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr_parser import ExprParser
 from onnx_strata.dialects.loop import LOOP, KernelOp, ProgramOp, Statement
+from onnx_strata.dialects.module_entries import verify_entries
 from onnx_strata.dialects.onnx import OnnxOp, op_named
 from onnx_strata.dialects.tensor import TENSOR, ControlOp, TensorOp
 
@@ -128,6 +129,7 @@ def parse_module(
         version = from_attribute(module.attributes.get(FORMAT, to_attribute(FORMAT_VERSION)))
         if version != FORMAT_VERSION:
             raise CompileError(f"the IR has format version {version}; this release reads {FORMAT_VERSION}")
+        verify_entries(module)
         verify(module)
     except CompileError as error:
         error.file = file

@@ -191,6 +191,14 @@ def test_a_damaged_constants_file(tmp_path):
         assert "constant" in result.err if result.status else result.out == printed
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "key"),
+    [('"generic"', "5", "target"), ("17 : i64", "[17]", "ai.onnx"), ("ir_version", "metadata", "metadata")],
+)
+def test_module_entries_of_the_wrong_kind(old, new, key):
+    opt("--emit=onnx", stdin=opt(stdin=GOOD).ok().out.replace(old, new)).refused(f"the entry '{key}'")
+
+
 @pytest.mark.parametrize("kind", mutations.KINDS)
 def test_mutated_files(tmp_path, kind):
     files = [mutations.KINDS[kind](random.Random(seed)) for seed in range(100)]

@@ -1,0 +1,42 @@
+"""Checks the kinds of the values in the module's own dictionaries, which IR that was written by hand may get wrong."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.dialects.core import MODEL, module_entry
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.onnx import OPSETS
+from onnx_strata.dialects.settings import KEY, Settings
+
+_TEXTS = ("file", "sha256", "graph", "producer", "producer_version", "domain", "doc", "graph_doc")
+_MODEL: dict[str, Any] = {
+    **dict.fromkeys(_TEXTS, str),
+    **dict.fromkeys(("ir_version", "model_version", "random"), int),
+    **dict.fromkeys(("metadata", "attribute_types"), (dict, str)),
+    **dict.fromkeys(("unranked_inputs", "output_types"), (dict, str | dict)),
+    "unread_inputs": (list, str),
+    "output_shapes": (dict, (list, int | str)),
+    "subgraphs": (dict, (dict, list)),
+}
+"""A kind is a type, or a container's type with the kind of its values."""
+
+
+def verify_entries(module: ModuleOp) -> None:
+    alike: dict[type, Any] = {bool: int, tuple: list | str, type(None): int}
+    settings = {key: alike.get(type(value), type(value)) for key, value in asdict(Settings()).items()}
+    opsets = dict.fromkeys(module_entry(module, OPSETS), int)
+    for name, kinds in ((MODEL, _MODEL), (KEY, settings), (OPSETS, opsets)):
+        for key, value in module_entry(module, name).items():
+            if not _fits(value, kinds.get(key, object)):
+                raise CompileError(f"the entry '{key}' of the module's {name} cannot be {value!r}")
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    if not isinstance(kind, tuple):
+        return isinstance(value, kind)
+    items = value.values() if isinstance(value, dict) else value
+    return isinstance(value, kind[0]) and all(_fits(item, kind[1]) for item in items)

@@ -18,8 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 import onnx_strata
-from onnx_strata.board import cross_compile
 from onnx_strata.dialects.targets import TARGETS
+from onnx_strata.running.board import cross_compile
 
 
 class Figures(NamedTuple):

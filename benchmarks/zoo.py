@@ -15,9 +15,9 @@ import onnx
 from measuring import CFLAGS, compile_cost, keywords, print_row, relative_error, runtime_session
 
 import onnx_strata
-from onnx_strata.comparison import interleaved
 from onnx_strata.dialects.loop import program_of
-from onnx_strata.samples import read_test_data
+from onnx_strata.opt.comparison import interleaved
+from onnx_strata.verifying.samples import read_test_data
 
 
 def with_logits(model):

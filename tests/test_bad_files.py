@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 import mutations
 from commands import compile_command, opt
 from onnx_strata import Evaluator
-from onnx_strata.model_file import read_model
+from onnx_strata.reading.model_file import read_model
 from support import parse
 
 ADD = "(float[4] x) => (float y) { y = Add(x, w) }"

@@ -7,9 +7,9 @@ import pytest
 import onnx_strata
 from commands import compile_command
 from onnx_strata import CompileError, RunError, Status
-from onnx_strata.board import Board
 from onnx_strata.c.interface import Parameter
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.running.board import Board
 from support import BOARD_TARGETS, assert_same, load, parse, random_inputs, require_board, run_onnx_runtime
 
 RELU = "(float[4] x) => (float[4] y) { y = Relu(x) }"

@@ -5,20 +5,20 @@ import onnx
 import pytest
 
 import onnx_strata
-from onnx_strata.checking import DivergenceError, EachPassChecker, run_module
-from onnx_strata.comparison import compare_pipelines
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.constants import Constant
 from onnx_strata.dialects.core import ConstantOp, PyAttr
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import print_module
-from onnx_strata.importer import import_model
-from onnx_strata.model_file import read_model
+from onnx_strata.opt.checking import DivergenceError, EachPassChecker, run_module
+from onnx_strata.opt.comparison import compare_pipelines
 from onnx_strata.passes.base import Pass, erase, insert_before, replace
 from onnx_strata.passes.formulas.registry import Definition, definitions
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.pipeline import default_pipeline
-from onnx_strata.verification import verify
+from onnx_strata.reading.importer import import_model
+from onnx_strata.reading.model_file import read_model
+from onnx_strata.verifying.verification import verify
 from support import parse, random_inputs, run_onnx_runtime
 
 NETWORK = parse(

@@ -6,10 +6,10 @@ from importlib import resources
 import pytest
 
 import onnx_strata
-from onnx_strata import session
 from onnx_strata.c.runtime import support_for
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.targets import TARGETS
+from onnx_strata.running import session
 from onnx_strata.tools.onnx_compile import main
 from support import ISO_C99, WARNINGS, parse, random_inputs, require
 

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 from onnx_strata import CompileError, RunError
-from onnx_strata.evaluator import Evaluator
+from onnx_strata.verifying.evaluator import Evaluator
 from support import assert_same, parse, random_inputs, run_onnx_runtime
 
 LAYER = "(float[n,3] x) => (float y) { m = MatMul(x, w) r = Relu(m) y = Softmax(r) }"

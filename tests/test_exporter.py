@@ -9,13 +9,13 @@ from onnx_strata import CompileError
 from onnx_strata.dialects.core import graph_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import StrataContext, parse_module, print_module
-from onnx_strata.exporter import export_model, write_onnx
+from onnx_strata.export.exporter import export_model, write_onnx
 from onnx_strata.graph_builder import GraphBuilder
-from onnx_strata.importer import import_model
-from onnx_strata.input_shapes import set_input_shapes
-from onnx_strata.model_file import read_model
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.pipeline import PASSES
+from onnx_strata.reading.importer import import_model
+from onnx_strata.reading.input_shapes import set_input_shapes
+from onnx_strata.reading.model_file import read_model
 from support import assert_same, parse, random_inputs, run_onnx_runtime
 
 ONNX_PASSES = ("inline-functions", "fold-constants", "simplify-shapes", "merge-affine", "fold-scales")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import onnx_strata
-from onnx_strata.library_cache import LibraryCache
+from onnx_strata.running.library_cache import LibraryCache
 from support import parse
 
 X = np.arange(4, dtype=np.float32)

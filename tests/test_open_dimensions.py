@@ -5,7 +5,7 @@ import pytest
 
 import onnx_strata
 from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
-from onnx_strata.dimension_names import range_of
+from onnx_strata.reading.dimension_names import range_of
 from support import assert_same, load, parse, run_onnx_runtime
 
 TARGETS = ["generic", "native"]

@@ -11,7 +11,8 @@ import onnx
 import pytest
 
 from commands import compile_command, opt
-from onnx_strata import module_files
+from onnx_strata.dialects.targets import TARGETS
+from onnx_strata.opt import module_files
 from support import assert_same, parse, random_inputs, run_onnx_runtime
 
 ROOT = Path(__file__).parent.parent
@@ -221,6 +222,10 @@ def test_help_imports_nothing_heavy():
     code += "from onnx_strata.tools.onnx_opt import main; main(['--help'])"
     words = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "--pass-pipeline" in words and not {"onnx", "numpy", "xdsl"} & set(words)
+
+
+def test_help_names_every_target():
+    assert set(TARGETS) <= set(re.findall(r"[\w-]+", re.sub(r"-\n\s+", "-", opt("--help").out)))
 
 
 def test_docs_are_current():

@@ -213,5 +213,5 @@ def test_compiles_in_threads_do_not_collide(tmp_path):
 
 
 def test_a_full_disk_under_standard_output():
-    with mock.patch("onnx_strata.emission.Output.write", side_effect=OSError(errno.ENOSPC, "No space left")):
+    with mock.patch("onnx_strata.opt.emission.Output.write", side_effect=OSError(errno.ENOSPC, "No space left")):
         opt(stdin=UNSORTED).refused("cannot write the output: No space left")

@@ -10,11 +10,11 @@ import onnx_strata
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import StrataContext
 from onnx_strata.graph_builder import GraphBuilder
-from onnx_strata.importer import import_model
-from onnx_strata.model_file import read_model
+from onnx_strata.opt.picture import to_dot, to_svg
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.pipeline import PASSES
-from onnx_strata.picture import to_dot, to_svg
+from onnx_strata.reading.importer import import_model
+from onnx_strata.reading.model_file import read_model
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 

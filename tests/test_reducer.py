@@ -9,7 +9,7 @@ import pytest
 
 from onnx_strata import CompileError
 from onnx_strata.graph_builder import GraphBuilder
-from onnx_strata.reducer import reduce_model
+from onnx_strata.opt.reducer import reduce_model
 from support import parse, random_inputs, run_onnx_runtime
 
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import onnx_strata
-from onnx_strata.report import write_report
+from onnx_strata.reports.report import write_report
 from support import parse, require
 
 LAYERS = """(float[2,30] x) => (float[2,4] y) {

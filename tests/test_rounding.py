@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 
-from onnx_strata.differences import compare
-from onnx_strata.model_file import read_model
-from onnx_strata.references import onnx_runtime_values
-from onnx_strata.rounding import measure_drift
+from onnx_strata.reading.model_file import read_model
+from onnx_strata.verifying.differences import compare
+from onnx_strata.verifying.references import onnx_runtime_values
+from onnx_strata.verifying.rounding import measure_drift
 from support import load, parse, random_inputs, run_onnx_runtime
 
 STEP = np.float32(0.02)

@@ -7,8 +7,8 @@ from onnx import helper, numpy_helper
 
 import onnx_strata
 from commands import compile_command, opt
-from onnx_strata.differences import compare
-from onnx_strata.evaluator import Evaluator
+from onnx_strata.verifying.differences import compare
+from onnx_strata.verifying.evaluator import Evaluator
 from support import assert_same, run_onnx_runtime
 
 HEADER = '<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3, "my": 1]>\n'

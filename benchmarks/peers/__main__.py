@@ -22,11 +22,11 @@ from benchmarks.measuring import CFLAGS, keywords, print_row, relative_error, ru
 from benchmarks.peers import engines
 from benchmarks.peers.chart import draw_chart
 from benchmarks.peers.machine import measure_limits
-from onnx_strata.comparison import interleaved
 from onnx_strata.dialects.loop import program_of
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.samples import read_test_data
-from onnx_strata.toolchain import build_library
+from onnx_strata.opt.comparison import interleaved
+from onnx_strata.running.toolchain import build_library
+from onnx_strata.verifying.samples import read_test_data
 
 _SETTLE = 0.15
 """Seconds for which a side's idle threads may go on spinning."""

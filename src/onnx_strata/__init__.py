@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onnx_strata.dialects.diagnostics import CompileError, MismatchError, RunError, Status
     from onnx_strata.dialects.limits import use_limits
-    from onnx_strata.evaluator import Evaluator
     from onnx_strata.graph_builder import GraphBuilder
     from onnx_strata.program import Program, compile
-    from onnx_strata.session import Session
+    from onnx_strata.running.session import Session
+    from onnx_strata.verifying.evaluator import Evaluator
 
 __all__ = [
     "CompileError",
@@ -35,11 +35,11 @@ _HOMES = {
     "RunError": "dialects.diagnostics",
     "Status": "dialects.diagnostics",
     "use_limits": "dialects.limits",
-    "Evaluator": "evaluator",
+    "Evaluator": "verifying.evaluator",
     "GraphBuilder": "graph_builder",
     "Program": "program",
     "compile": "program",
-    "Session": "session",
+    "Session": "running.session",
 }
 
 

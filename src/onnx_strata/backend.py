@@ -19,9 +19,9 @@ from onnx_strata.dialects.onnx import newest_opset
 from onnx_strata.dialects.onnx_protos import graph_inputs
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.strings import encoded
-from onnx_strata.input_shapes import Extent
 from onnx_strata.program import compile
-from onnx_strata.session import Session
+from onnx_strata.reading.input_shapes import Extent
+from onnx_strata.running.session import Session
 
 
 def _as_value(given: Any) -> Any:

@@ -16,7 +16,7 @@ from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.onnx import find_schema, newest_opset, schema_attributes
 from onnx_strata.dialects.onnx_protos import domain_of
-from onnx_strata.graph_writer import Names
+from onnx_strata.export.graph_writer import Names
 
 DEFAULT_OPSET = 22
 """ONNX Runtime loads it, which it does not do for the newest opset of the onnx package."""

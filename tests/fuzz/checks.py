@@ -15,8 +15,8 @@ import onnx_strata
 from fuzz.graphs import FEEDS
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.targets import TARGETS
+from onnx_strata.opt.reducer import reduce_while
 from onnx_strata.passes.pipeline import default_pipeline
-from onnx_strata.reducer import reduce_while
 from support import WARNINGS
 
 OWN = ("cc", "cflags", "sanitize", "ram_limit", "cache", "eager")

@@ -1,0 +1,1 @@
+"""Turns the `onnx` dialect back into a model."""

@@ -1,0 +1,98 @@
+"""`--run` and `--check-each`: runs IR on seeded inputs, and finds the pass that changes its results."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.dialects.diagnostics import CompileError, RunError
+from onnx_strata.dialects.text import print_module
+from onnx_strata.verifying.differences import first_divergence, output_differences
+from onnx_strata.verifying.evaluator import describe
+from onnx_strata.verifying.samples import first_accepted, small_sizes, variations
+from onnx_strata.verifying.snapshots import Snapshot, runnable
+
+_SHOWN_ELEMENTS = 8
+
+
+class DivergenceError(CompileError):
+    """A pass changed what the model computes. `node` is the first ONNX node whose value differs, if one is known."""
+
+    pass_name = ""
+
+
+class EachPassChecker:
+    """Runs the module now, and again on the same inputs after each pass."""
+
+    def __init__(self, module: ModuleOp) -> None:
+        self._text = print_module(module)
+        inputs, run = runnable(module)
+        feeds, snapshot = first_accepted(inputs, small_sizes(inputs), run)
+        self._feeds, self._before = [feeds], [snapshot]
+        for varied in variations(inputs, feeds).values():
+            with suppress(RunError):
+                self._before.append(run(varied))
+                self._feeds.append(varied)
+
+    def after(self, pass_name: str, module: ModuleOp) -> None:
+        """Raises `DivergenceError` if the results are not those from before the pass."""
+        if (text := print_module(module)) == self._text:
+            return
+        try:
+            snapshots = list(map(runnable(module).run, self._feeds))
+        except (RunError, CompileError) as cause:
+            error: DivergenceError | None = DivergenceError(
+                f"the model does not run after pass '{pass_name}'", note=str(cause)
+            )
+        else:
+            error = next(filter(None, map(partial(_divergence, pass_name), snapshots, self._before)), None)
+        if error is not None:
+            error.pass_name = pass_name
+            raise error
+        self._text, self._before = text, snapshots
+
+
+def _divergence(pass_name: str, after: Snapshot, before: Snapshot) -> DivergenceError | None:
+    """The outputs decide: a correct pass may leave its old name on a value that it has changed."""
+    wrong = [found.description for found in output_differences(after, before) if not found.agrees]
+    if not wrong:
+        return None
+    first = first_divergence(after, before)
+    error = DivergenceError(
+        f"values diverge{' here' * bool(first)} after pass '{pass_name}'",
+        note="\n".join([str(first), *wrong] if first and first.value not in before.outputs else wrong),
+        help=f"see what it did with --print-ir-before={pass_name} --print-ir-after={pass_name}",
+    )
+    error.node = first.node.label() if first else ""
+    return error
+
+
+def run_module(module: ModuleOp) -> list[str]:
+    """A line per output: its name, type, range and first elements."""
+    inputs, run = runnable(module)
+    lines = []
+    for name, value in first_accepted(inputs, small_sizes(inputs), run)[1].outputs.items():
+        first = list(itertools.islice(_spelt_elements(value), _SHOWN_ELEMENTS + 1))
+        shown = first[:_SHOWN_ELEMENTS] + ["..."] * (len(first) > _SHOWN_ELEMENTS)
+        lines.append(f"{name}: {describe(value)}" + f": {' '.join(shown)}" * bool(shown))
+    return lines
+
+
+def _spelt_elements(value: Any) -> Iterator[str]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _spelt_elements(item)
+    elif isinstance(value, dict):
+        yield from (f"{key!r}={_spelt(x)}" for key, x in value.items())
+    elif value is not None:
+        yield from map(_spelt, np.ravel(value)[: _SHOWN_ELEMENTS + 1].tolist())
+
+
+def _spelt(element: Any) -> str:
+    return f"{element:.6g}" if isinstance(element, float) else repr(element)

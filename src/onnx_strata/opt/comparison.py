@@ -1,0 +1,100 @@
+"""The benchmark mode: what two pipelines make of one model."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from onnx_strata.c.printer import print_c
+from onnx_strata.dialects import loop
+from onnx_strata.dialects.diagnostics import CompileError, RunError
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.targets import runs_in_qemu
+from onnx_strata.dialects.text import StrataContext
+from onnx_strata.files import write_files
+from onnx_strata.program import Program
+from onnx_strata.running.toolchain import build_library
+from onnx_strata.verifying.differences import compare
+from onnx_strata.verifying.samples import first_accepted, first_run, sizes_to_try
+
+
+def interleaved(calls: Sequence[Callable[[], object]], seconds: float, settle: float = 0) -> list[float]:
+    """The median time of each call. They take turns in short bursts, whose first run only warms the caches.
+
+    With `settle`, so do all runs in that many seconds, in which the others' threads stop waiting for work.
+    """
+    times: list[list[float]] = [[] for _ in calls]
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end or len(times[0]) < 15:
+        for call, own in zip(calls, times):
+            start = time.perf_counter()
+            call()
+            while time.perf_counter() < start + settle:
+                call()
+            for _ in range(5):
+                start = time.perf_counter()
+                call()
+                own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in times]
+
+
+def compare_pipelines(
+    module: ModuleOp, passes_a: Sequence[ModulePass], passes_b: Sequence[ModulePass], seconds: float = 3
+) -> str:
+    """A table of what the baseline `passes_a` and the candidate `passes_b` cost, at the largest input shapes."""
+    if runs_in_qemu(target := Settings.of(module).machine):
+        raise CompileError(f"this machine cannot time code for {target.name}", help="use --target=native")
+    programs = [_compiled(module, passes) for passes in (passes_a, passes_b)]
+    baseline, candidate = sessions = [program.load() for program in programs]
+    entry = loop.program_of(programs[0].module)
+    feeds, expected = first_accepted(entry.inputs, sizes_to_try(entry.inputs), partial(first_run, baseline))
+    try:
+        differences = list(map(compare, first_run(candidate, feeds), expected))
+    except RunError as error:
+        raise CompileError("the candidate refuses inputs that the baseline accepts", note=str(error)) from error
+    times = interleaved([partial(session.run, None, feeds) for session in sessions], seconds)
+    summaries = [program.summary for program in programs]
+    lines = [
+        f"{'':14}{'baseline':>16}{'candidate':>16}{'ratio':>8}",
+        _row("time, ms", [each * 1e3 for each in times], ".4f"),
+        _row("arena, bytes", [each.arena_bytes for each in summaries]),
+        _row("weights, bytes", [each.weight_bytes for each in summaries]),
+        _row("code, bytes", [_code_bytes(program.module) for program in programs]),
+        _row("multiply-adds", [each.multiply_adds for each in summaries]),
+        "the results agree" if all(found.agrees for found in differences) else "THE RESULTS DIFFER",
+    ]
+    lines += [f"  output {port.name!r}: {found.description}" for port, found in zip(entry.outputs, differences)]
+    return "\n".join(lines)
+
+
+def _compiled(module: ModuleOp, passes: Sequence[ModulePass]) -> Program:
+    copy, context = module.clone(), StrataContext()
+    for each in passes:
+        each.apply(context, copy)
+    return Program(copy)
+
+
+def _row(label: str, figures: Sequence[float], form: str = ",") -> str:
+    baseline, candidate = figures
+    ratio = f"{candidate / baseline:.3f}" if baseline else "-"
+    return f"{label:14}{baseline:>16{form}}{candidate:>16{form}}{ratio:>8}"
+
+
+def _code_bytes(module: ModuleOp) -> int:
+    """The machine code in the library that is built from the C."""
+    with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
+        files, library = write_files(Path(folder), print_c(module)), Path(folder, "net.so")
+        build_library([file for file in files if file.suffix == ".c"], library, Settings.of(module))
+        try:
+            listing = subprocess.run(["size", "-A", library], capture_output=True, text=True, check=True).stdout
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(f"cannot measure the code's size: {error}", help="install binutils") from error
+    return sum(int(line.split()[1]) for line in listing.splitlines() if line.startswith((".text", "__text")))

@@ -1,0 +1,115 @@
+"""Writes what `onnx-opt` ends with: IR, C, an ONNX model or a picture."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.c.printer import print_c
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.text import print_module, stored_constants
+from onnx_strata.files import write_files
+from onnx_strata.opt.module_files import EMBED_LIMIT, add_constants, embedded, save_text
+from onnx_strata.opt.sources import SEPARATOR
+from onnx_strata.passes.pipeline import missing_lowerings
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where results go: a file, or standard output for None."""
+
+    path: Path | None
+    constants: Path | None = None
+    locations: bool = False
+
+    @property
+    def file(self) -> Path | None:
+        """The path, unless it is a stream such as /dev/null, which can have no files beside it."""
+        path = self.path
+        return None if path is None or path.is_char_device() or path.is_fifo() else path
+
+    def write(self, data: bytes) -> None:
+        if self.file:
+            write_files(self.file.parent, {self.file.name: data})
+        elif self.path:
+            try:
+                self.path.write_bytes(data)
+            except OSError as cause:
+                raise CompileError(f"cannot write {self.path}: {cause.strerror}") from cause
+        else:
+            sys.stdout.flush()
+            sys.stdout.buffer.write(data)
+
+    def emit(self, modules: Sequence[ModuleOp], format: str) -> None:
+        """Only IR can hold several modules."""
+        if format == "mlir":
+            self._ir(modules)
+        elif format == "c":
+            self._c(modules[0])
+        elif format == "onnx":
+            self._onnx(modules[0])
+        else:
+            from onnx_strata.opt.picture import to_dot, to_svg
+
+            self.write(to_dot(modules[0]).encode() if format == "dot" else to_svg(modules[0]))
+
+    def _ir(self, modules: Sequence[ModuleOp]) -> None:
+        texts = [print_module(module, self.locations) for module in modules]
+        constants = [constant for module in modules for constant in stored_constants(module)]
+        if self.constants:
+            add_constants(constants, self.constants)
+        if self.file:
+            save_text(f"{SEPARATOR}\n".join(texts), constants, self.file)
+            return
+        if not (self.constants or self.path):
+            texts = [text + _trailer(module) for text, module in zip(texts, modules)]
+        self.write(f"{SEPARATOR}\n".join(texts).encode())
+
+    def _c(self, module: ModuleOp) -> None:
+        if missing := missing_lowerings(module):
+            raise CompileError(
+                "--emit=c needs fully lowered IR",
+                help=f"run {','.join(missing)} first; from the onnx level, --default-pipeline runs every pass",
+            )
+        if self.file:
+            if self.file.suffix == ".h":
+                raise CompileError(f"{self.file} is the name of the header", help="name the C file with -o")
+            files = print_c(module, self.file.stem)
+            write_files(self.file.parent, {self.file.name: files.pop(f"{self.file.stem}.c"), **files})
+        else:
+            files = print_c(module)
+            self.write(bytes(files.pop("net.c")))
+            note(f"this is net.c alone; -o FILE.c also writes {' and '.join(files)}")
+
+    def _onnx(self, module: ModuleOp) -> None:
+        from onnx_strata.export.exporter import export_model, write_onnx
+
+        if self.file:
+            write_onnx(module, self.file)
+        elif self.path is None and sys.stdout.isatty():
+            raise CompileError("an ONNX model is binary, and standard output is a terminal", help="name a file with -o")
+        elif sum(len(constant.data()) for constant in set(stored_constants(module))) > 2_000_000_000:
+            raise CompileError("a model over 2 GB needs a file of data beside it", help="name a file with -o")
+        else:
+            self.write(export_model(module).SerializeToString())
+
+
+def _trailer(module: ModuleOp) -> str:
+    """What keeps the constants of IR on standard output."""
+    if not (constants := list(stored_constants(module))):
+        return ""
+    if sys.stdout.isatty():
+        note("large constants are shown by their handles; -o FILE saves them too")
+    elif (comment := embedded(constants)) is not None:
+        return comment
+    else:
+        note(f"the constants are over {EMBED_LIMIT // 10**6} MB and left out; keep them with -o or --constants FILE")
+    return ""
+
+
+def note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)

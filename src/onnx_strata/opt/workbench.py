@@ -1,0 +1,169 @@
+"""Does what the flags of `onnx-opt` ask for."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.targets import Target, find_target
+from onnx_strata.opt.emission import Output, note
+from onnx_strata.opt.expected_errors import mismatches
+from onnx_strata.opt.instruments import CheckEach, PrintIR, SaveSteps, Statistics, Timing
+from onnx_strata.opt.pass_list import list_passes
+from onnx_strata.opt.sources import STDIN, Source, open_source
+from onnx_strata.pass_manager import Instrument, PassManager, close_inputs_for
+from onnx_strata.passes.pipeline import default_pipeline, require_lowered
+from onnx_strata.pipeline_text import edit_pipeline, parse_pipeline, positions
+from onnx_strata.plugins import Registry
+from onnx_strata.program import reported_in
+
+
+@dataclass(frozen=True)
+class _WholePipeline(ModulePass):
+    """Lowers a copy of `original` through the manager, which reports a pass that fails."""
+
+    name = "whole-pipeline"
+
+    manager: PassManager
+    original: ModuleOp
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        self.manager.run(op, self.original.clone)
+        require_lowered(op)
+
+
+@dataclass
+class Workbench:
+    """`flags` is the parsed command line, and `options` its shape and target flags as keywords of `compile`."""
+
+    flags: Namespace
+    options: dict[str, Any]
+    registry: Registry
+
+    def run(self) -> list[CompileError]:
+        """Returns the errors of the input's parts, where one does not stop the others."""
+        flags = self.flags
+        named = parse_pipeline(flags.pass_pipeline or (), self.registry)
+        if flags.list_passes:
+            print(list_passes(self.registry.all()))
+        elif flags.print_pipeline:
+            print(*self._pipeline(named, find_target(flags.target or "generic")), sep="\n")
+        else:
+            with reported_in(STDIN if flags.input == "-" else flags.input):
+                source = open_source(flags.input, flags.constants)
+                if flags.reduce:
+                    self._reduce(source)
+                elif flags.benchmark:
+                    self._benchmark(source, named)
+                else:
+                    return self._optimise(source, named)
+        return []
+
+    @property
+    def _output(self) -> Output:
+        return Output(self.flags.output, self.flags.constants, self.flags.print_locations)
+
+    def _pipeline(self, named: list[ModulePass], target: Target) -> list[ModulePass]:
+        """Flags that mean nothing without passes take the default pipeline where no other is named."""
+        flags = self.flags
+        edits = (flags.insert_pass_before, flags.insert_pass_after, flags.disable_pass)
+        implied = any(edits) or flags.print_pipeline or flags.check_each or flags.benchmark
+        default = flags.default_pipeline or (implied and flags.pass_pipeline is None)
+        return edit_pipeline(default_pipeline(target) if default else named, self.registry, *edits)
+
+    def _read(self, source: Source, named: list[ModulePass], quiet: bool = False) -> ModuleOp:
+        notes: list[str] = []
+        module = source.read(self.options, notes)
+        if self.flags.check_each or self.flags.benchmark:  # all the runs take the same inputs
+            notes += close_inputs_for(self._pipeline(named, Settings.of(module).machine), module)
+        for each in () if quiet else notes:
+            note(each)
+        return module
+
+    def _optimise(self, source: Source, named: list[ModulePass]) -> list[CompileError]:
+        flags = self.flags
+        modules, errors = [], []
+        for number, part in enumerate(source.split() if flags.split_input_file else [source], 1):
+            failure = None
+            try:
+                with reported_in(part.name):
+                    modules.append(self._transform(part, named, number))
+            except CompileError as error:
+                if not (flags.split_input_file or flags.verify_diagnostics):
+                    raise
+                failure = error
+            if flags.verify_diagnostics:
+                errors += mismatches(part, failure)
+            elif failure:
+                errors.append(failure)
+        if flags.run:
+            from onnx_strata.opt.checking import run_module
+
+            print(*(line for module in modules for line in run_module(module)), sep="\n")
+        if modules and (not errors if flags.output else not flags.run):
+            self._output.emit(modules, flags.emit)
+        return errors
+
+    def _transform(self, source: Source, named: list[ModulePass], part: int) -> ModuleOp:
+        module = self._read(source, named)
+        passes = self._pipeline(named, Settings.of(module).machine)
+        instruments = self._instruments(passes, part)
+        manager = PassManager(passes, instruments, self.registry.files, True, self.flags.reproducer)
+        try:
+            manager.run(module, lambda: self._read(source, named, quiet=True))
+        finally:
+            for each in manager.notes:
+                note(each)
+        if self.flags.check_each:
+            note(f"the values agree after each of {len(passes)} pass{'es' * (len(passes) != 1)}")
+        return module
+
+    def _instruments(self, passes: Sequence[ModulePass], part: int) -> list[Instrument]:
+        flags = self.flags
+
+        def steps(names: list[str], every: bool) -> list[int]:
+            named = [at for group in names for name in group.split(",") for at in positions(name, passes)]
+            return [at + 1 for at in (range(len(passes)) if every else named)]
+
+        after_all = flags.print_ir_after_all or (flags.print_ir_after_change and not flags.print_ir_after)
+        before, after = steps(flags.print_ir_before, flags.print_ir_before_all), steps(flags.print_ir_after, after_all)
+        instruments: list[Instrument] = [PrintIR(before, after, flags.print_ir_after_change, flags.print_locations)]
+        if folder := flags.print_ir_dir:
+            instruments.append(
+                SaveSteps(folder / str(part) if flags.split_input_file else folder, flags.print_locations)
+            )
+        chosen = ((flags.timing, Timing), (flags.statistics, Statistics), (flags.check_each, CheckEach))
+        return instruments + [instrument() for wanted, instrument in chosen if wanted]
+
+    def _benchmark(self, source: Source, named: list[ModulePass]) -> None:
+        from onnx_strata.opt.comparison import compare_pipelines
+
+        module, text = self._read(source, named), self.flags.baseline_pipeline
+        target = Settings.of(module).machine
+        baseline = default_pipeline(target) if text is None else parse_pipeline(text, self.registry)
+        candidate = self._pipeline(named, target)
+        print(compare_pipelines(module, self._as_one(baseline, module), self._as_one(candidate, module)))
+
+    def _as_one(self, passes: Sequence[ModulePass], original: ModuleOp) -> list[ModulePass]:
+        manager = PassManager(passes, (), self.registry.files, reproducer=self.flags.reproducer)
+        return [_WholePipeline(manager, original)]
+
+    def _reduce(self, source: Source) -> None:
+        from onnx_strata.export.exporter import export_model
+        from onnx_strata.opt.reducer import reduce_model
+
+        model = source.model.proto if source.model else export_model(self._read(source, []))
+        reduced = reduce_model(model, self.flags.reduce, lambda line: print(line, file=sys.stderr))
+        formats = onnx.serialization.registry
+        format = formats.get_format_from_file_extension(self.flags.output.suffix) or "protobuf"
+        self._output.write(formats.get(format).serialize_proto(reduced))

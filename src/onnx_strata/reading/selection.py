@@ -1,0 +1,107 @@
+"""Cuts a model down to what `--output`, `--input-value` and `--state` ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx
+from onnx import numpy_helper
+
+from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.dialects.onnx_gradient import is_gradient
+from onnx_strata.dialects.onnx_protos import attribute_value, graph_inputs, stored_tensors
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.state_pairs import state_pairs
+from onnx_strata.dialects.types import UNKNOWN
+from onnx_strata.reading.declared_types import declared_type
+from onnx_strata.reading.input_values import fitted, spelt
+from onnx_strata.reading.model_file import ModelFile
+
+
+def select(
+    model: ModelFile, settings: Settings, input_values: Mapping[str, Any] | None = None
+) -> tuple[ModelFile, Settings]:
+    """The model with the chosen outputs and then the states' new values as its outputs, and only the nodes behind them.
+
+    A fixed input gets an initializer, and the settings a record of it.
+    """
+    graph = model.proto.graph
+    declared = {value.name: value for value in graph.input}
+    if unknown := [name for name in input_values or () if name not in declared]:
+        raise CompileError(f"the model has no input named '{unknown[0]}'", help=suggest(unknown[0], declared))
+    fixed = {name: fitted(value, declared[name]) for name, value in (input_values or {}).items()}
+    pairs = state_pairs(settings.state, [value.name for value in graph_inputs(graph)])
+    if both := [name for name in pairs if name in fixed]:
+        raise CompileError(f"input '{both[0]}' cannot be both fixed and a state")
+    own = [value.name for value in graph.output]
+    wanted = [*(settings.outputs or own)]
+    wanted += [name for name in dict.fromkeys(pairs.values()) if name not in wanted]
+    if wanted == own and not (fixed or settings.outputs):
+        return model, settings
+    names = [*declared, *stored_tensors(graph), *(name for node in graph.node for name in node.output if name)]
+    if unknown := [name for name in wanted if name not in names]:
+        hint = "-o names the file to write" if unknown[0].endswith((".c", ".mlir")) else suggest(unknown[0], names)
+        raise CompileError(f"the model has no value named '{unknown[0]}'", help=hint)
+    record = {name: spelt(array) for name, array in fixed.items()}
+    return _cut(model, wanted, fixed, list(pairs)), replace(settings, input_values=record)
+
+
+def _cut(model: ModelFile, outputs: Sequence[str], fixed: Mapping[str, Any], states: Sequence[str]) -> ModelFile:
+    old, proto = model.proto.graph, onnx.ModelProto()
+    positions, needed = _behind(old, outputs)
+    _copy_except(model.proto, proto, "graph")
+    _copy_except(old, graph := proto.graph, "node", "input", "output", "initializer", "sparse_initializer")
+    graph.node.extend(old.node[position] for position in positions)
+    kept = needed - fixed.keys()
+    graph.initializer.extend(tensor for tensor in old.initializer if tensor.name in kept)
+    graph.sparse_initializer.extend(tensor for tensor in old.sparse_initializer if tensor.values.name in kept)
+    graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in fixed.items() if name in needed)
+    constants = stored_tensors(old).keys() | fixed.keys()
+    graph.input.extend(value for value in old.input if value.name in needed or value.name not in constants)
+    declared = {value.name: value for value in (*old.input, *old.output)}
+    graph.output.extend(declared.get(name, onnx.ValueInfoProto(name=name)) for name in outputs)
+    unread = [value for value in graph.input if value.name not in needed and value.name not in states]
+    for value in unread:
+        _make_compilable(value)
+    return replace(model, proto=proto, positions=positions, unread=[value.name for value in unread])
+
+
+def _copy_except(source: Any, target: Any, *left_out: str) -> None:
+    fields = {field.name: value for field, value in source.ListFields() if field.name not in left_out}
+    target.MergeFrom(type(source)(**fields))
+
+
+def _behind(graph: onnx.GraphProto, outputs: Sequence[str]) -> tuple[list[int], set[str]]:
+    """The positions of the nodes that the outputs need, and the names that they and those nodes read."""
+    makers = {name: position for position, node in enumerate(graph.node) for name in node.output if name}
+    positions, needed, pending = set[int](), set[str](), list(outputs)
+    while pending:
+        needed.add(name := pending.pop())
+        if name in makers and makers[name] not in positions:
+            positions.add(makers[name])
+            pending += _read_by(graph.node[makers[name]])
+    return sorted(positions), needed
+
+
+def _read_by(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            inner = attribute.g
+            local = {*(v.name for v in inner.input), *stored_tensors(inner), *(y for n in inner.node for y in n.output)}
+            read = [*(value.name for value in inner.output), *(x for each in inner.node for x in _read_by(each))]
+            yield from (name for name in read if name not in local)
+        elif is_gradient(node) and attribute.name in ("y", "xs", "zs"):
+            yield from [attribute_value(attribute)] if attribute.name == "y" else attribute_value(attribute)
+
+
+def _make_compilable(value: onnx.ValueInfoProto) -> None:
+    """An input that nothing reads keeps its place whatever its type is. One that C cannot take becomes empty."""
+    try:
+        if value.type.HasField("tensor_type") and declared_type(value.type, value.name) != UNKNOWN:
+            return
+    except CompileError:
+        pass
+    value.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [0]))

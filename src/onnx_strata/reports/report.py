@@ -1,0 +1,153 @@
+"""What `--report` writes: a program's costs, kernels, memory plan and passes, as plain data."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.c.interface import Argument, Interface
+from onnx_strata.c.printer import used_weights
+from onnx_strata.c.weights import weights_mode
+from onnx_strata.dialects import loop
+from onnx_strata.dialects.core import MODEL, module_entry
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.text import levels_of, print_module
+from onnx_strata.files import write_files
+from onnx_strata.pass_manager import Instrument, Step
+from onnx_strata.passes.loop.liveness import Liveness, byte_size
+from onnx_strata.passes.loop.plan_buffers import slots_of
+from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
+from onnx_strata.reports.report_page import report_page
+from onnx_strata.reports.report_times import measure_times
+from onnx_strata.reports.stack import kernel_stack, stack_estimate
+from onnx_strata.reports.statistics import costs_of
+from onnx_strata.running.board import Measurement
+from onnx_strata.running.profiling import Timing
+
+VERSION = 1
+"""It rises when a key is removed or changes its meaning, and not when one is added."""
+
+
+def require_report_suffix(path: Path) -> None:
+    if path.suffix not in (".json", ".html"):
+        raise CompileError(f"a report is JSON or HTML, and '{path}' does not end in .json or .html")
+
+
+def write_report(report: Mapping[str, Any], path: Path) -> Path:
+    require_report_suffix(path)
+    text = report_page(report) if path.suffix == ".html" else json.dumps(report, indent=1) + "\n"
+    return write_files(path.parent, {path.name: text.encode()})[0]
+
+
+class PassRecord(Instrument):
+    """Describes the IR as it comes in, and after each pass."""
+
+    def __init__(self) -> None:
+        self.entries: list[dict[str, Any]] = []
+        self._text = ""
+        self._state: dict[str, Any] = {}
+
+    def start(self, module: ModuleOp) -> None:
+        self._add("import", module)
+
+    def after(self, step: Step, module: ModuleOp) -> None:
+        self._add(step.name, module)
+
+    def _add(self, name: str, module: ModuleOp) -> None:
+        text = print_module(module)
+        if changed := text != self._text:
+            ops = Counter(op.name for top in module.ops for op in top.walk())
+            self._text = text
+            self._state = {
+                "levels": sorted(levels_of(module)),
+                "ops": dict(sorted(ops.items())),
+                "costs": _costs(module),
+            }
+        self.entries.append({"name": name, "changed": changed, **self._state})
+
+
+def _costs(module: ModuleOp) -> dict[str, int] | None:
+    try:
+        return costs_of(module)._asdict()
+    except CompileError:  # a later pass may remove what cannot be lowered yet
+        return None
+
+
+def make_report(
+    module: ModuleOp, notes: Sequence[str], passes: PassRecord, measured: Measurement | None, test_data: Path | None
+) -> dict[str, Any]:
+    interface, costs, liveness = Interface.of(module), costs_of(module), Liveness(module)
+    settings, model, weights = interface.settings, module_entry(module, MODEL), used_weights(loop.program_of(module))
+    sizes = {weight.buffer: byte_size(weight.type, settings) for weight in weights}
+    kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
+    calls = {step: op for step, op in enumerate(liveness.steps) if isinstance(op, loop.CallOp)}
+    times, values = measure_times(module, test_data), dict[str, str]()
+    for op in calls.values():
+        written = [name for parameter, name in zip(kernels[op.callee].parameters, op.buffers) if parameter.written]
+        values |= {buffer: value for buffer, value in zip(written, op.names) if value and buffer not in values}
+    return {
+        "format": "onnx-strata report",
+        "version": VERSION,
+        "model": {key: model.get(key) or None for key in ("file", "sha256")},
+        "options": asdict(settings) | {"weights": weights_mode(weights, settings), "outputs": list(settings.outputs)},
+        "notes": list(notes),
+        "arena_bytes": interface.arena_size,
+        "arena_alignment": interface.arena_alignment,
+        "live_bytes": costs.peak_bytes,
+        "peak_steps": list(slots_of(module).peak()[1]),
+        "timing": times.summary,
+        "stack_bytes": stack_estimate(module),
+        "measured": measured and measured._asdict(),
+        "weight_bytes": costs.weight_bytes,
+        "multiply_adds": costs.multiply_adds,
+        "float_nodes": list(float_nodes(module)),
+        "inputs": [_port(argument, interface) for argument in interface.inputs],
+        "outputs": [_port(argument, interface) for argument in interface.outputs],
+        "kernels": [
+            {"name": name, "stack_bytes": kernel_stack(kernels[name], settings)}
+            for name in dict.fromkeys(op.callee for op in calls.values())
+        ],
+        "calls": [_call(step, op, kernels[op.callee], sizes, times.calls.get(op)) for step, op in calls.items()],
+        "weights": [{"name": op.buffer, "type": str(op.type), "bytes": sizes[op.buffer]} for op in weights],
+        "steps": len(liveness.steps),
+        "buffers": [
+            {"name": name, "type": str(life.op.type), "offset": life.op.offset, "bytes": life.size}
+            | {"value": values.get(name), "first_step": life.first, "last_step": life.last}
+            for name, life in liveness.lifetimes.items()
+        ],
+        "passes": passes.entries,
+    }
+
+
+def _port(argument: Argument, interface: Interface) -> dict[str, Any]:
+    return {
+        "name": argument.port.name,
+        "buffer": argument.name,
+        "type": str(argument.port.type),
+        "bytes": interface.size_of(argument),
+        "offset": interface.offsets.get(argument.name),
+    }
+
+
+def _call(
+    step: int, call: loop.CallOp, kernel: loop.KernelOp, weights: Mapping[str, int], timing: Timing | None
+) -> dict[str, Any]:
+    written = [buffer for parameter, buffer in zip(kernel.parameters, call.buffers) if parameter.written]
+    read = dict.fromkeys(buffer for parameter, buffer in zip(kernel.parameters, call.buffers) if not parameter.written)
+    return {
+        "step": step,
+        "kernel": call.callee,
+        "nodes": [node._asdict() for node in call.nodes],
+        "time": timing and timing.ticks,
+        "runs": timing and timing.runs,
+        "multiply_adds": kernel.macs,
+        "weight_bytes": sum(weights.get(name, 0) for name in read),
+        "reads": list(read),
+        "writes": written,
+    }

@@ -1,0 +1,75 @@
+"""Measures each call of a kernel for the report, in a profiled copy of the program."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.c.profile import timed_calls
+from onnx_strata.dialects import loop
+from onnx_strata.dialects.core import module_entry, set_module_entry
+from onnx_strata.dialects.diagnostics import CompileError, RunError
+from onnx_strata.dialects.expr import ACCESSES, walk
+from onnx_strata.dialects.settings import KEY, Settings
+from onnx_strata.dialects.targets import runs_in_qemu
+from onnx_strata.running.profiling import Timing
+from onnx_strata.running.session import Session
+from onnx_strata.verifying.samples import first_accepted, read_test_data, sizes_to_try
+
+_SECONDS = 0.5
+_RUNS = range(3, 200)
+
+
+class Times(NamedTuple):
+    summary: dict[str, Any]
+    """The report's `timing`."""
+    calls: dict[loop.CallOp, Timing]
+
+
+def measure_times(module: ModuleOp, test_data: Path | None) -> Times:
+    """Where the program cannot be timed, the summary says why, and no call has a time."""
+    try:
+        timings, summary = _measure(module, test_data)
+    except (CompileError, RunError, ValueError) as error:
+        summary = dict.fromkeys(("unit", "total", "inputs", "repeats"))
+        return Times(summary | {"missing": " ".join(str(error).split())}, {})
+    summary |= {"total": sum(each.ticks for each in timings), "missing": None}
+    return Times(summary, dict(zip(timed_calls(loop.program_of(module)), timings, strict=True)))
+
+
+def _measure(module: ModuleOp, test_data: Path | None) -> tuple[list[Timing], dict[str, Any]]:
+    target, program = Settings.of(module).machine, loop.program_of(module)
+    if runs_in_qemu(target) and not target.board:
+        raise CompileError(f"this machine only emulates {target.name}, which says nothing of its speed")
+    if not test_data and _has_open_loop(program):
+        raise CompileError("a loop ends on the data, and might never end on random inputs", help="give --test-data")
+    profiled = module.clone()
+    set_module_entry(profiled, KEY, {**module_entry(module, KEY), "profile": True})
+    session = Session(profiled, only_profile=True)
+
+    def run(feeds: dict[str, Any]) -> list[Timing]:
+        session.reset()
+        return session.profile(feeds)
+
+    if test_data:
+        feeds = next(read_test_data(test_data, program.inputs, program.outputs)).feeds
+        first = run(feeds)
+    else:
+        feeds, first = first_accepted(program.inputs, sizes_to_try(program.inputs), run)
+    runs, end = [first], time.monotonic() + _SECONDS
+    while not target.board and (len(runs) < _RUNS.start or (len(runs) < _RUNS.stop and time.monotonic() < end)):
+        runs.append(run(feeds))
+    shapes = {name: list(value.shape) for name, value in feeds.items() if hasattr(value, "shape")}
+    return [min(each, key=lambda timing: timing.ticks) for each in zip(*runs)], {
+        "unit": "instructions" if target.board else "nanoseconds",
+        "inputs": {"source": "test data" if test_data else "random", "shapes": shapes},
+        "repeats": len(runs),
+    }
+
+
+def _has_open_loop(program: loop.ProgramOp) -> bool:
+    loops = (op for op in program.walk() if isinstance(op, loop.WhileOp))
+    return any(each.op in ACCESSES for op in loops for each in walk(op.expressions()))

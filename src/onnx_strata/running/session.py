@@ -1,0 +1,164 @@
+"""Builds a program's C, loads it here or in QEMU, and calls it on NumPy arrays."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.c.interface import Argument, Interface, Parameter
+from onnx_strata.c.printer import print_c
+from onnx_strata.c.profile import timed_calls
+from onnx_strata.c.text import spell_nodes
+from onnx_strata.dialects import loop
+from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
+from onnx_strata.dialects.parts import blank
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.targets import runs_in_qemu
+from onnx_strata.reading.input_values import spelt
+from onnx_strata.running import profiling
+from onnx_strata.running.board import Board, Measurement
+from onnx_strata.running.exchange import Exchange, aligned, require_known
+from onnx_strata.running.sanitizers import Sanitized
+from onnx_strata.running.toolchain import Library
+
+
+class PortInfo(NamedTuple):
+    """An input or an output. An extent that varies is given by its name."""
+
+    name: str
+    shape: list[int | str]
+    dtype: np.dtype[Any]
+
+
+class Session:
+    """A loaded program, called like an ONNX Runtime session. Threads may share one: each has its own arena.
+
+    A model's state belongs to the session, so calls to a model that has one take turns.
+    """
+
+    def __init__(
+        self, module: ModuleOp, cflags: Sequence[str] = (), sanitize: bool = False, only_profile: bool = False
+    ) -> None:
+        """`only_profile` saves a build, and leaves only `profile` and `reset` usable."""
+        self._settings, self._interface = Settings.of(module), Interface.of(module)
+        files = print_c(module)
+        self._weights = []
+        if self._interface.has_weights:
+            self._weights = [aligned(len(file := files.pop("net_weights.bin")), self._interface.arena_alignment)]
+            self._weights[0][:] = np.frombuffer(file, np.uint8)
+        parameters = self._interface.parameters(weights_size=sum(each.size for each in self._weights))
+        self._checks = [op for op in loop.program_of(module).walk() if isinstance(op, loop.CheckOp)]
+        self._threads = threading.local()
+        self._inputs = {argument.port.name: argument.data for argument in self._interface.inputs}
+        unread = {name: self._inputs[name] for name in self._interface.unread}
+        self._unread = {name: blank([*map(int, own.shape)], own.dtype) for name, own in unread.items()}
+        self._has_dims = self._interface.has_dims
+        self._places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
+        load = Sanitized if sanitize else Board if runs_in_qemu(self._settings.machine) else Library
+        if self._settings.profile:
+            self._timed_calls = timed_calls(loop.program_of(module))
+            totals = Parameter("totals", "uint64_t", 16 * len(self._timed_calls), 8, True)
+            timed = files | {"timed.c": profiling.timed_caller(self._interface)}
+            self._timed = cache(lambda: load(timed, [totals, *parameters], self._settings, cflags, profiling.FUNCTION))
+        self._machine = self._timed() if only_profile else load(files, parameters, self._settings, cflags)
+        self._states = [np.zeros(parameter.size, np.uint8) for parameter in parameters if parameter.name == "state"]
+        self._lock = threading.Lock()
+        self.reset()
+
+    def reset(self, seed: int = 0) -> None:
+        """Starts the model's state anew, if it has one. `seed` is that of its random operators."""
+        with self._lock:
+            for state in self._states:
+                self._machine.reset(state, seed)
+
+    def measure(self, input_feed: Mapping[str, Any]) -> Measurement:
+        """Runs the model on its board in QEMU, and returns the instructions and the stack that the call took."""
+        if not self._settings.machine.board:
+            raise CompileError(f"only a Cortex-M target can be measured, and this is {self._settings.target}")
+        measurement = self._run(input_feed, self._machine)[1]
+        assert measurement
+        return measurement
+
+    def profile(self, input_feed: Mapping[str, Any]) -> list[profiling.Timing]:
+        """Runs the model, and returns the time at each place where it calls a kernel."""
+        if not self._settings.profile:
+            raise CompileError("the model was compiled without a profile", help="compile it with profile=True")
+        totals = np.zeros((len(self._timed_calls), 2), np.uint64)
+        self._run(input_feed, self._timed(), self._machine.lend(totals.reshape(-1)))
+        return [
+            profiling.Timing(f"net_{call.callee}", spell_nodes(call.nodes), *row)
+            for call, row in zip(self._timed_calls, totals.tolist())
+        ]
+
+    def get_inputs(self) -> list[PortInfo]:
+        return [_describe(argument) for argument in self._interface.inputs]
+
+    def get_outputs(self) -> list[PortInfo]:
+        return [_describe(argument) for argument in self._interface.outputs]
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """The named outputs, or all of them for None. Raises `RunError` where the C returns an error."""
+        if not output_names:
+            return self._run(input_feed, self._machine)[0]
+        require_known("output", output_names, self._places)
+        results = self._run(input_feed, self._machine)[0]
+        return [results[self._places[name]] for name in output_names]
+
+    def _run(
+        self, input_feed: Mapping[str, Any], machine: Board | Library, *leading: Any
+    ) -> tuple[list[Any], Measurement | None]:
+        exchange, context = getattr(self._threads, "own", None) or self._join()
+        if self._unread or input_feed.keys() != self._inputs.keys():
+            input_feed = self._taken(input_feed)
+        held, room, offsets = exchange.inputs(input_feed), exchange.room(), self._interface.offsets
+        if offsets:
+            for argument, data in zip(self._interface.inputs, held):
+                exchange.arena[offsets[argument.name] :][: data.nbytes] = np.frombuffer(data, np.uint8)
+        arguments = [*leading, *context] if offsets else [*leading, *context, *map(machine.lend, held + room)]
+        if self._states:
+            with self._lock:
+                status, measurement = machine.run(arguments)
+        else:
+            status, measurement = machine.run(arguments)
+        if status:
+            raise self._error(Status(status))
+        if offsets:
+            for argument, data in zip(self._interface.outputs, room):
+                np.frombuffer(data, np.uint8)[:] = exchange.arena[offsets[argument.name] :][: data.nbytes]
+        return exchange.outputs(room), measurement
+
+    def _taken(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A fixed input may still be given its value, and one that `outputs` cut off anything or nothing."""
+        fixed = self._settings.input_values
+        for name in feed.keys() - self._inputs:
+            if any(name == state.port.name for state in self._interface.states):
+                raise ValueError(f"input '{name}' is a state, which the session keeps; reset() starts it anew")
+            if name in fixed and spelt(feed[name]) != fixed[name]:
+                raise ValueError(f"input '{name}' was fixed to {fixed[name]}; leave it out")
+        return {name: value for name, value in feed.items() if name not in fixed} | self._unread
+
+    def _join(self) -> tuple[Exchange, list[Any]]:
+        """Gives this thread its exchange, and the arguments that come before the inputs."""
+        exchange = Exchange(self._interface)
+        context = [exchange.arena, *[exchange.dims] * self._has_dims, *self._weights, *self._states]
+        self._threads.own = exchange, list(map(self._machine.lend, context))
+        return self._threads.own
+
+    def _error(self, status: Status) -> RunError:
+        """The C gives only a code, so the message lists the checks that return it."""
+        failures = [(check.nodes, check.failure[1]) for check in self._checks if check.failure[0] is status]
+        causes = list(
+            dict.fromkeys(f"{nodes[0].label()}: {message}" if nodes else message for nodes, message in failures)
+        )
+        return RunError(status, f"{status.meaning}: {'; or '.join(causes[:4])}{'; or another' * (len(causes) > 4)}")
+
+
+def _describe(argument: Argument) -> PortInfo:
+    extents = argument.port.type.dims
+    shape = [dim if isinstance(dim, int) else dim.attr[0] if dim.op == "symbol" else str(dim) for dim in extents]
+    return PortInfo(argument.port.name, shape, argument.data.dtype.numpy)

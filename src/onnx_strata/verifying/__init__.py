@@ -1,0 +1,1 @@
+"""Compares a program, or IR, with a reference."""

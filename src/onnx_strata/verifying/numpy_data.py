@@ -1,0 +1,71 @@
+"""Test data in NumPy's files: a .npy, a .npz, or a folder of .npy files."""
+
+from __future__ import annotations
+
+import tokenize
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnx_strata.dialects.constants import ARCHIVE_ERRORS
+from onnx_strata.dialects.core import Port
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.types import TensorType
+from onnx_strata.reading.input_values import converted
+
+SUFFIXES = (".npy", ".npz")
+
+
+def read_arrays(path: Path, inputs: Sequence[Port], outputs: Sequence[Port]) -> tuple[list[Any], list[Any]]:
+    """The inputs and the expected outputs in the ports' order. The second list is empty if no output is given."""
+    if path.suffix == ".npy" and len(inputs) != 1:
+        raise CompileError(f"{path} is one array, and the model has {len(inputs)} inputs", help="put them in a .npz")
+    arrays = _load(path, inputs[0].name) if path.suffix in SUFFIXES else _load_folder(path)
+    given, expected = _keys(arrays, "input", inputs), _keys(arrays, "output", outputs)
+    if not any(key in arrays and key not in given for key in expected):
+        expected = []
+    for key, port in zip([*given, *expected], [*inputs, *outputs]):
+        if key not in arrays:
+            raise CompileError(
+                f"{path} has no array for '{port.name}'",
+                note=f"it holds: {', '.join(arrays) or 'nothing'}",
+                help=f"name it '{port.name}' or '{key}'",
+            )
+    if spare := [key for key in arrays if key not in (*given, *expected)]:  # else a misspelt output would go unchecked
+        raise CompileError(f"{path} has an array '{spare[0]}', which is no input or output of the model")
+    return (
+        [_fitted(arrays[key], port, path) for key, port in zip(given, inputs)],
+        [_fitted(arrays[key], port, path) for key, port in zip(expected, outputs)],
+    )
+
+
+def _keys(arrays: Mapping[str, Any], side: str, ports: Sequence[Port]) -> list[str]:
+    return [port.name if port.name in arrays else f"{side}_{n}" for n, port in enumerate(ports)]
+
+
+def _load_folder(folder: Path) -> dict[str, Any]:
+    return {name: array for file in sorted(folder.glob("*.npy")) for name, array in _load(file, file.stem).items()}
+
+
+def _load(file: Path, name: str) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            loaded = np.load(stream, allow_pickle=False)
+            return {name: loaded} if isinstance(loaded, np.ndarray) else {k: np.asarray(v) for k, v in loaded.items()}
+    except (*ARCHIVE_ERRORS, MemoryError, SyntaxError, TypeError, tokenize.TokenError) as error:
+        reason = "it holds Python objects, or is no NumPy file" if "pickle" in str(error) else error
+        raise CompileError(f"cannot read the test data {file}: {getattr(error, 'strerror', None) or reason}") from error
+
+
+def _fitted(array: Any, port: Port, path: Path) -> Any:
+    if not isinstance(port.type, TensorType):
+        raise CompileError(f"'{port.name}' is {port.type}, which no NumPy file holds", help="give it as a .pb file")
+    dtype = port.type.dtype
+    if array.dtype.kind == "V" and array.dtype.itemsize == dtype.numpy.itemsize and dtype.is_storage_only:
+        return array.view(dtype.numpy)  # how NumPy saves bfloat16 and the like
+    try:
+        return array if array.dtype == dtype.numpy else converted(array, dtype)
+    except (ValueError, TypeError) as error:
+        raise CompileError(f"{path}: the {array.dtype} array does not fit '{port.name}': {error}") from error

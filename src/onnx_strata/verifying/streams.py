@@ -1,0 +1,112 @@
+"""Samples for a model with `--state`: calls in a row, in which a reference without state gets its outputs fed back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from onnx_strata.dialects import index
+from onnx_strata.dialects.core import Port
+from onnx_strata.dialects.diagnostics import RunError
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.parts import blank
+from onnx_strata.dialects.types import dims_of
+from onnx_strata.verifying.references import Reference, UnavailableError
+from onnx_strata.verifying.samples import RANGES, Sample, random_feeds, sizes_to_try
+
+STEPS = 4
+_MOST_GUESSES = 12
+
+
+class Stream:
+    """`inputs` and `outputs` are those of the model without state, and `pairs` names the output for each state."""
+
+    def __init__(self, inputs: Sequence[Port], outputs: Sequence[str], pairs: Mapping[str, str]) -> None:
+        self._inputs = [port for port in inputs if port.name not in pairs]
+        self._states = [port for port in inputs if port.name in pairs]
+        self._places = {name: outputs.index(output) for name, output in pairs.items()}
+
+    def random(self, reference: Reference, words: Sequence[str]) -> list[Sample]:
+        """A stream for each size that the reference accepts. It ends early where the state would pass its bounds."""
+        samples, refusal = list[Sample](), "the state passes its bounds in the first call"
+        picks = sizes_to_try(self._inputs)
+        least = {symbol: int(symbol.lo) for symbol in picks[0]}
+        for sizes in picks:
+            state, held = self._start(sizes)
+            for step in range(STEPS):
+                attempts = itertools.chain(*(self._guesses(each, held) for each in (sizes, least)))
+                for guess in attempts:
+                    try:
+                        feeds, expected = self._call(reference, guess, state, words, seed=step)
+                    except UnavailableError as error:
+                        refusal = str(error)
+                        continue
+                    if (following := self._extents(self._next(expected))) is not None:
+                        break
+                else:
+                    break
+                label = [f"call {step + 1}", *(f"{symbol.attr[0]}={n}" for symbol, n in guess.items())]
+                samples.append(Sample(", ".join(label), feeds, expected, continues=step > 0))
+                state, held = self._next(expected), following
+        if not samples:
+            raise UnavailableError(refusal)
+        return samples
+
+    def chained(self, samples: Iterable[Sample], reference: Reference) -> Iterator[Sample]:
+        """The samples as calls in a row, each with the state that the reference has by then."""
+        state = None
+        for step, sample in enumerate(samples):
+            shapes = [(own.dims, getattr(sample.feeds[name], "shape", ())) for name, own in self._inputs]
+            sizes = {dim: n for pair in shapes for dim, n in zip(*pair) if isinstance(dim, Expr)}
+            feeds = sample.feeds | (state := state or self._start(sizes)[0])
+            yield sample._replace(feeds=feeds, continues=step > 0)
+            with suppress(UnavailableError, RunError):  # the run of the C reports it
+                state = self._next(reference.run(feeds))
+
+    def _call(
+        self, reference: Reference, sizes: Mapping[Expr, int], state: dict[str, Any], words: Sequence[str], seed: int
+    ) -> tuple[dict[str, Any], list[Any]]:
+        """The first random feeds that the reference accepts, and its outputs."""
+        refusal = ""
+        for ranges in RANGES:
+            feeds = random_feeds(self._inputs, sizes, ranges, words, seed) | state
+            try:
+                return feeds, reference.run(feeds)
+            except (UnavailableError, RunError) as error:
+                refusal = str(error)
+        raise UnavailableError(refusal)
+
+    def _start(self, sizes: Mapping[Expr, int]) -> tuple[dict[str, Any], dict[Expr, int]]:
+        """The state after a reset, and its extents."""
+        held = {s: sizes.get(s, int(s.lo)) for s in index.symbols(dims_of(own for _, own in self._states))}
+        shapes = [[n if isinstance(n, int) else held[n] for n in own.dims] for _, own in self._states]
+        return {name: blank(shape, own.parts()[""].dtype) for (name, own), shape in zip(self._states, shapes)}, held
+
+    def _next(self, outputs: Sequence[Any]) -> dict[str, Any]:
+        return {name: outputs[place] for name, place in self._places.items()}
+
+    def _extents(self, state: Mapping[str, Any]) -> dict[Expr, int] | None:
+        """None if it does not fit its types."""
+        held: dict[Expr, int] = {}
+        for name, own in self._states:
+            for dim, actual in zip(map(index.lift, own.dims), state[name].shape):
+                if not dim.lo <= actual <= dim.hi or (dim.op == "symbol" and held.setdefault(dim, actual) != actual):
+                    return None
+        return held
+
+    @staticmethod
+    def _guesses(sizes: Mapping[Expr, int], held: Mapping[Expr, int]) -> list[dict[Expr, int]]:
+        """Sizes to try. A mask is as long as a cache and the new elements together, which no type says."""
+        free = sorted((symbol for symbol in sizes if symbol not in held), key=lambda symbol: -symbol.hi)
+        plain = {symbol: held.get(symbol, n) for symbol, n in sizes.items()}
+        pasts = dict.fromkeys(n for symbol, n in held.items() if symbol not in sizes)
+        sums = [
+            plain | {total: past + new}
+            for total in free
+            for past in pasts
+            for new in dict.fromkeys([*(plain[other] for other in sizes if other is not total), 1])
+            if total.lo <= past + new <= total.hi
+        ]
+        return [*sums[:_MOST_GUESSES], plain]

@@ -103,7 +103,8 @@ def test_ir_runs_at_every_level(step):
 
 
 def report(program, test_data=None):
-    lines, agrees, _ = verify(program, read_model(NETWORK), lambda: imported(NETWORK), test_data is None, test_data)
+    source, random = read_model(NETWORK), test_data is None
+    lines, agrees, _ = verify(program, source, lambda: imported(NETWORK), random, test_data, sanitize=False)
     return "\n".join(lines), agrees
 
 

@@ -97,8 +97,8 @@ def _bound(text: str) -> tuple[str | None, int]:
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("target, shapes, inputs and outputs")
     add = group.add_argument
-    add("--target", help="generic (ISO C99; the default), native, x86-64-v3, x86-64-v3-vnni, x86-64-v4, x86-64-v4-vnni, "
-        "aarch64, aarch64-dotprod, cortex-m4 or cortex-m55")  # fmt: skip
+    add("--target", help="generic (ISO C99; the default), native, x86-64-v3, x86-64-v3-vnni, x86-64-v4, "
+        "x86-64-v4-vnni, aarch64, aarch64-dotprod, cortex-m4 or cortex-m55")  # fmt: skip
     add("--input-shape", action="append", default=[], type=_named(_shape, "x=1,3,32..640"), metavar="NAME=SHAPE",
         help="fix or bound one input's shape, as in x=1,3,32..640")  # fmt: skip
     add("--dim", action="append", default=[], type=_named(_extent, "seq=1..256"), metavar="NAME=EXTENT",

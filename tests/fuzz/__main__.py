@@ -1,6 +1,7 @@
 """Runs seeds, such as `0:1000` or `17 42`, and prints each fault and the counts."""
 
 import argparse
+import faulthandler
 import signal
 import sys
 from collections import Counter
@@ -22,6 +23,7 @@ SECONDS = 300
 
 def run(seed, folder, models):
     """Returns what to count."""
+    faulthandler.enable()  # a crash may be ONNX Runtime's
     signal.alarm(SECONDS)
     graph, outputs = adopt(models[seed % len(models)], seed) if models else generate(seed)
     if not outputs:

@@ -181,6 +181,7 @@ def product(g, x):
         bias = g.operand(g.pick([], [columns], [1, columns], [x.shape[a], 1]), x.dtype)
         return g.op(kind, x, w, bias, transA=a, transB=b, alpha=g.pick(1.0, 0.5), beta=g.pick(1.0, -2.0), **named)
     if kind == "Einsum":
+        need(all(each.size for each in x.arrays))  # ONNX Runtime would divide by zero
         w = weights(g, [columns, x.shape[-1]], x.dtype, depth)
         return g.op(kind, x, w, equation=g.pick("...k,nk->...n", "...k,nk->n...", "...k,nk->...k"), **named)
     if x.rank > 1 and g.chance(0.2):

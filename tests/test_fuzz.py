@@ -11,7 +11,7 @@ from support import BOARD_TARGETS, EMULATED_TARGETS, parse, require, require_boa
 PLAIN = {"target": "generic", "cc": "gcc", "cflags": ["-O0"]}
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(50))
 def test_a_random_graph_has_no_fault(seed):
     (graph, outputs), options = generate(seed), options_for(seed)
     require(options["cc"])

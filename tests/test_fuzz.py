@@ -48,3 +48,9 @@ def test_an_outside_model_loses_only_what_cannot_be_judged(tmp_path):
     graph, outputs = adopt(tmp_path / "0.onnx", 0)
     assert outputs[0].name == "y" and "z" not in graph.values
     assert check(graph.model(outputs), graph.values, PLAIN, []) is None
+
+
+def test_hardmax_takes_an_axis_that_is_empty_at_run_time():
+    g = Graph(0, 13)
+    model = g.model([g.op("Hardmax", g.input([2, (5, 0, 3)], "float32"), axis=1)])
+    assert check(model, g.values, PLAIN, []) is None

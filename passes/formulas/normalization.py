@@ -52,7 +52,7 @@ def hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     """The axes are adjacent, and are searched as one."""
     axis = axes[0]
     rows = x.reshape(*x.shape[:axis], size(x.shape[d] for d in axes), *x.shape[axes[-1] + 1 :])
-    best = position_of("max", rows, axis) if x.size != 0 else rows
+    best = position_of("max", rows, axis, checked=False) if x.size != 0 else rows
     marks = compute(rows.shape, lambda *i: equal(cast(best.at(*replaced(i, axis, 0)), INDEX), i[axis]))
     return marks.astype(x.dtype).reshape(*x.shape)
 

@@ -101,10 +101,13 @@ reduction("ReduceLogSum", in_floats(log_sum))
 reduction("ReduceLogSumExp", in_floats(log_sum_exp))
 
 
-def position_of(op: str, x: Tensor, axis: int, keepdims: bool = True, last: bool = False) -> Tensor:
+def position_of(
+    op: str, x: Tensor, axis: int, keepdims: bool = True, last: bool = False, checked: bool = True
+) -> Tensor:
     """Where the "min" or the "max" along an axis is, the first or the last time. A NaN beats every number."""
     best, extent = extreme(op, x, [axis], keepdims), x.shape[axis]
-    require(~equal(extent, 0) | equal(best.size, 0), f"axis {axis} of {x} is empty")
+    if checked:  # a caller whose result keeps the axis reads no position along an empty one
+        require(~equal(extent, 0) | equal(best.size, 0), f"axis {axis} of {x} is empty")
 
     def element(*i: Expr) -> Expr:
         def candidate(k: Expr) -> Expr:

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import onnx_strata
+from commands import compile_command, opt
 from onnx_strata.dialects.diagnostics import CompileError, RunError
-from tests.commands import compile_command, opt
-from tests.support import assert_same, load, parse, run_onnx_runtime
+from support import assert_same, load, parse, run_onnx_runtime
 
 X = np.float32([[1, -2, 3]])
 

@@ -8,11 +8,11 @@ import onnx
 import pytest
 
 import onnx_strata
+from commands import compile_command, opt
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError, MismatchError, RunError, Status
 from onnx_strata.dialects.targets import c_compiler
-from tests.commands import compile_command, opt
-from tests.support import ISO_C99, assert_same, load, parse, run_onnx_runtime
+from support import ISO_C99, assert_same, load, parse, run_onnx_runtime
 
 RNG = np.random.default_rng(0)
 CACHE = {"state": {"present.*": "past.*"}, "dims": {"new": (1, 3), "old": (0, 8)}}

@@ -10,7 +10,7 @@ import pytest
 
 import onnx_strata
 from onnx_strata.dialects.targets import c_compiler
-from tests.support import ISO_C99, parse, run_onnx_runtime
+from support import ISO_C99, parse, run_onnx_runtime
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CHUNK = 512

@@ -33,7 +33,7 @@ class UseThreads(Pass):
     name = "use-threads"
     levels = ("loop",)
 
-    cycles: int = 10_000
+    cycles: int = 30_000
 
     def run(self, module: ModuleOp) -> None:
         thread, program = index.var("thread", Settings.of(module).threads), loop.program_of(module)

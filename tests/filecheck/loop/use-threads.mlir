@@ -1,4 +1,4 @@
-// RUN: onnx-opt %s --threads=2 --pass-pipeline=use-threads | filecheck %s
+// RUN: onnx-opt %s --threads=2 --pass-pipeline=use-threads{cycles=10000} | filecheck %s
 // A large kernel's steps are shared out, with a scratch buffer for each thread. Small ones stay with the first thread,
 // which needs no barrier between them.
 loop.kernel @large (in x: f32[100000], out y: f32[100000], out s: f32[1] scratch) {

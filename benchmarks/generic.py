@@ -18,7 +18,7 @@ from measuring import CFLAGS, keywords, print_row
 
 import onnx_strata
 from onnx_strata.dialects.loop import program_of
-from onnx_strata.opt.comparison import interleaved
+from onnx_strata.opt.benchmark import interleaved
 from onnx_strata.verifying.samples import read_test_data
 
 BUILDS = ["gcc -O2", "gcc -O2 -march=native", "clang -O2", "clang -O2 -march=native"]

@@ -15,7 +15,7 @@ from measuring import compile_cost, keywords, print_row, relative_error, runtime
 
 import onnx_strata
 from onnx_strata.dialects.loop import program_of
-from onnx_strata.opt.comparison import interleaved
+from onnx_strata.opt.benchmark import interleaved
 from onnx_strata.verifying.samples import read_test_data
 
 

@@ -1,9 +1,9 @@
 """Prints docs/passes.md from the passes' docstrings: python scripts/passes_page.py > docs/passes.md"""
 
 from onnx_strata.dialects.targets import TARGETS
+from onnx_strata.driver.plugin_loader import Registry
 from onnx_strata.opt.pass_list import description, levels, options
 from onnx_strata.passes.pipeline import LOWERINGS, default_pipeline
-from onnx_strata.plugins import Registry
 
 INTRODUCTION = """\
 # Passes

@@ -19,10 +19,10 @@ from onnx_strata import CompileError
 from onnx_strata.c.printer import print_c
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import print_module
+from onnx_strata.driver.pass_manager import PassError
+from onnx_strata.driver.program import compile, prepare, reported_in
 from onnx_strata.opt.sources import open_source
-from onnx_strata.pass_manager import PassError
 from onnx_strata.passes.pipeline import missing_lowerings
-from onnx_strata.program import compile, prepare, reported_in
 from onnx_strata.reading.model_file import read_model
 
 NUMBERS = [0, 1, -1, 2, 3, 5, 7, 8, 9, 16, -2, 64, 1000, 10**6, 2**30, 2**31 - 1, -(2**31), 2**40, 2**63 - 1, -(2**63)]

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from commands import compile_command, opt
-from onnx_strata.tools.messages import say
+from onnx_strata.writing.messages import say
 from support import parse, require
 
 ROOT = Path(__file__).parent.parent

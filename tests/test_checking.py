@@ -10,8 +10,8 @@ from onnx_strata.dialects.constants import Constant
 from onnx_strata.dialects.core import ConstantOp, PyAttr
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import print_module
+from onnx_strata.opt.benchmark import compare_pipelines
 from onnx_strata.opt.checking import DivergenceError, EachPassChecker, run_module
-from onnx_strata.opt.comparison import compare_pipelines
 from onnx_strata.passes.base import Pass, erase, insert_before, replace
 from onnx_strata.passes.formulas.registry import Definition, definitions
 from onnx_strata.passes.onnx.infer_types import infer_types

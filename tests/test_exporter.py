@@ -5,12 +5,11 @@ import onnx
 import pytest
 from onnx import AttributeProto, helper
 
-from onnx_strata import CompileError
+from onnx_strata import CompileError, GraphBuilder
 from onnx_strata.dialects.core import graph_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import StrataContext, parse_module, print_module
 from onnx_strata.export.exporter import export_model, write_onnx
-from onnx_strata.graph_builder import GraphBuilder
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.pipeline import PASSES
 from onnx_strata.reading.importer import import_model

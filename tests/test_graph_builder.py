@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from onnx_strata import CompileError
-from onnx_strata.graph_builder import GraphBuilder
+from onnx_strata import CompileError, GraphBuilder
 from support import assert_same, run_onnx_runtime
 
 

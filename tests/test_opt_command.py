@@ -12,7 +12,7 @@ import pytest
 
 from commands import compile_command, opt
 from onnx_strata.dialects.targets import TARGETS
-from onnx_strata.opt import module_files
+from onnx_strata.driver import ir_files
 from support import assert_same, parse, random_inputs, run_onnx_runtime
 
 ROOT = Path(__file__).parent.parent
@@ -137,7 +137,7 @@ def test_constants_survive_a_pipe(model):
 
 
 def test_large_constants_need_a_file(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(module_files, "EMBED_LIMIT", 100)
+    monkeypatch.setattr(ir_files, "EMBED_LIMIT", 100)
     assert "keep them with -o or --constants" in (lost := opt(model).ok()).err
     assert re.search(r"<stdin>:\d+: its constants did not come with it", opt(stdin=lost.out).refused().err)
     flag = f"--constants={tmp_path / 'store'}"

@@ -14,7 +14,7 @@ import pytest
 
 import onnx_strata
 from commands import compile_command, opt
-from onnx_strata.files import write_files
+from onnx_strata.writing.files import write_files
 from support import load, parse, require
 
 LAYER = parse("(float[2,3] x) => (float y) { h = MatMul(x, w) y = Relu(h) }", w=(3, 40))

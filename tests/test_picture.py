@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import onnx_strata
+from onnx_strata import GraphBuilder
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import StrataContext
-from onnx_strata.graph_builder import GraphBuilder
 from onnx_strata.opt.picture import to_dot, to_svg
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.pipeline import PASSES

@@ -15,11 +15,11 @@ from onnx_strata.dialects.core import graph_of
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import StrataContext, verify
+from onnx_strata.driver.program import prepare
 from onnx_strata.passes.pipeline import default_pipeline
 from onnx_strata.passes.tensor.streaming.fit_ram_limit import FitRamLimit
 from onnx_strata.passes.tensor.streaming.runs import Layers
 from onnx_strata.passes.tensor.streaming.strips import apply_plan
-from onnx_strata.program import prepare
 from onnx_strata.reading.model_file import read_model
 from support import assert_same, load, parse, random_inputs, run_onnx_runtime
 

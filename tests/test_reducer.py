@@ -7,8 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx_strata import CompileError
-from onnx_strata.graph_builder import GraphBuilder
+from onnx_strata import CompileError, GraphBuilder
 from onnx_strata.opt.reducer import reduce_model
 from support import parse, random_inputs, run_onnx_runtime
 

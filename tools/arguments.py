@@ -13,7 +13,7 @@ from typing import Any
 
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.limits import LIMITS, use_limits
-from onnx_strata.tools.messages import say
+from onnx_strata.writing.messages import say
 
 
 class Exit(IntEnum):

@@ -19,8 +19,8 @@ from onnx_strata.tools.arguments import (
     pipeline_options,
     run_command,
 )
-from onnx_strata.tools.messages import say
 from onnx_strata.tools.progress import Progress
+from onnx_strata.writing.messages import say
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -67,12 +67,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def _check(args: argparse.Namespace) -> int:
     from onnx_strata.dialects.settings import Settings
-    from onnx_strata.plugins import load_plugins
-    from onnx_strata.program import reported_in
+    from onnx_strata.driver.plugin_loader import load_plugins
+    from onnx_strata.driver.program import reported_in
+    from onnx_strata.driver.survey import survey
     from onnx_strata.reading.model_file import read_model
     from onnx_strata.reading.overrides import with_bounds
     from onnx_strata.reading.selection import select
-    from onnx_strata.reading.survey import survey
 
     options, model = model_options(args), read_model(args.model)
     dims, input_shapes, max_extent = (options.pop(key, None) for key in ("dims", "input_shapes", "max_extent"))
@@ -91,11 +91,11 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _compile(args: argparse.Namespace) -> int:
-    from onnx_strata.files import write_files
-    from onnx_strata.program import compile
-    from onnx_strata.reading.dependencies import files_read, make_rule
+    from onnx_strata.driver.program import compile
     from onnx_strata.reading.model_file import read_model
     from onnx_strata.reports.report import require_report_suffix, write_report
+    from onnx_strata.writing.depfile import files_read, make_rule
+    from onnx_strata.writing.files import write_files
 
     if args.report:
         require_report_suffix(args.report)

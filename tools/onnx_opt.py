@@ -123,8 +123,8 @@ def _as_passes(parser: argparse.ArgumentParser, words: list[str], known: list[st
 
 
 def _optimise(parser: argparse.ArgumentParser, args: argparse.Namespace, words: list[str]) -> int:
+    from onnx_strata.driver.plugin_loader import load_plugins
     from onnx_strata.opt.workbench import Workbench
-    from onnx_strata.plugins import load_plugins
 
     with load_plugins(args.load_plugin) as registry:
         shorthands = _as_passes(parser, words, registry.names()) if words else []

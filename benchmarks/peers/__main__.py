@@ -24,7 +24,7 @@ from benchmarks.peers.chart import draw_chart
 from benchmarks.peers.machine import measure_limits
 from onnx_strata.dialects.loop import program_of
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.opt.comparison import interleaved
+from onnx_strata.opt.benchmark import interleaved
 from onnx_strata.running.toolchain import build_library
 from onnx_strata.verifying.samples import read_test_data
 

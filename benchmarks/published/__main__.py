@@ -13,7 +13,7 @@ from pathlib import Path
 import onnx_strata
 from benchmarks.measuring import CFLAGS, compile_cost, keywords, print_row, runtime_session
 from benchmarks.published import decoder, kokoro, piper, pytorch, scikit_learn, silero
-from onnx_strata.opt.comparison import interleaved
+from onnx_strata.opt.benchmark import interleaved
 
 FAMILIES = [
     piper,

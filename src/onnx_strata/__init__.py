@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onnx_strata.dialects.diagnostics import CompileError, MismatchError, RunError, Status
     from onnx_strata.dialects.limits import use_limits
-    from onnx_strata.graph_builder import GraphBuilder
-    from onnx_strata.program import Program, compile
+    from onnx_strata.driver.program import Program, compile
+    from onnx_strata.export.graph_builder import GraphBuilder
     from onnx_strata.running.session import Session
     from onnx_strata.verifying.evaluator import Evaluator
 
@@ -36,9 +36,9 @@ _HOMES = {
     "Status": "dialects.diagnostics",
     "use_limits": "dialects.limits",
     "Evaluator": "verifying.evaluator",
-    "GraphBuilder": "graph_builder",
-    "Program": "program",
-    "compile": "program",
+    "GraphBuilder": "export.graph_builder",
+    "Program": "driver.program",
+    "compile": "driver.program",
     "Session": "running.session",
 }
 

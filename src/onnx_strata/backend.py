@@ -19,7 +19,7 @@ from onnx_strata.dialects.onnx import newest_opset
 from onnx_strata.dialects.onnx_protos import graph_inputs
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.strings import encoded
-from onnx_strata.program import compile
+from onnx_strata.driver.program import compile
 from onnx_strata.reading.input_shapes import Extent
 from onnx_strata.running.session import Session
 

@@ -1,1 +1,1 @@
-"""Turns the `onnx` dialect back into a model."""
+"""Makes ONNX models: from the `onnx` dialect, or from Python. Internal."""

@@ -21,9 +21,9 @@ from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, find_schema, newest
 from onnx_strata.dialects.text import levels_of, stored_constants
 from onnx_strata.dialects.types import UNKNOWN, TensorType, dims_of
 from onnx_strata.export.graph_writer import GraphWriter, ModelParts, Names, Namespace
-from onnx_strata.files import write_files
 from onnx_strata.reading.declared_types import describe_inferred, type_proto
 from onnx_strata.reading.importer import has_formula
+from onnx_strata.writing.files import write_files
 
 EXTERNAL_THRESHOLD = 2_000_000_000
 """Protobuf holds 2 GiB in one message. This many bytes of tensors leave room for the nodes."""

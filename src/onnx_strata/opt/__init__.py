@@ -1,1 +1,1 @@
-"""What only `onnx-opt` does."""
+"""What only `onnx-opt` does. Internal."""

@@ -12,10 +12,10 @@ from xdsl.dialects.builtin import ModuleOp
 from onnx_strata.c.printer import print_c
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.text import print_module, stored_constants
-from onnx_strata.files import write_files
-from onnx_strata.opt.module_files import EMBED_LIMIT, add_constants, embedded, save_text
+from onnx_strata.driver.ir_files import EMBED_LIMIT, add_constants, embedded, save_text
 from onnx_strata.opt.sources import SEPARATOR
 from onnx_strata.passes.pipeline import missing_lowerings
+from onnx_strata.writing.files import write_files
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.text import print_module
-from onnx_strata.opt.module_files import save_module
-from onnx_strata.pass_manager import Instrument, Step
-from onnx_strata.reports.statistics import Costs, costs_of
+from onnx_strata.driver.ir_files import save_module
+from onnx_strata.driver.pass_manager import Instrument, Step
+from onnx_strata.reports.costs import Costs, costs_of
 
 
 @dataclass

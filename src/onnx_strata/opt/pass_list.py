@@ -11,7 +11,7 @@ from typing import get_type_hints
 from xdsl.passes import ModulePass
 from xdsl.utils.hints import type_repr
 
-from onnx_strata.pipeline_text import options_of
+from onnx_strata.driver.pipeline_text import options_of
 
 _UNDOCUMENTED = {
     "cse": "xDSL's own. Merges equal pure ops; ops from different ONNX nodes are not equal.",

@@ -16,16 +16,16 @@ from xdsl.passes import ModulePass
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Target, find_target
+from onnx_strata.driver.pass_manager import Instrument, PassManager, close_inputs_for
+from onnx_strata.driver.pipeline_text import edit_pipeline, parse_pipeline, positions
+from onnx_strata.driver.plugin_loader import Registry
+from onnx_strata.driver.program import reported_in
 from onnx_strata.opt.emission import Output, note
 from onnx_strata.opt.expected_errors import mismatches
 from onnx_strata.opt.instruments import CheckEach, PrintIR, SaveSteps, Statistics, Timing
 from onnx_strata.opt.pass_list import list_passes
 from onnx_strata.opt.sources import STDIN, Source, open_source
-from onnx_strata.pass_manager import Instrument, PassManager, close_inputs_for
 from onnx_strata.passes.pipeline import default_pipeline, require_lowered
-from onnx_strata.pipeline_text import edit_pipeline, parse_pipeline, positions
-from onnx_strata.plugins import Registry
-from onnx_strata.program import reported_in
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Workbench:
         return instruments + [instrument() for wanted, instrument in chosen if wanted]
 
     def _benchmark(self, source: Source, named: list[ModulePass]) -> None:
-        from onnx_strata.opt.comparison import compare_pipelines
+        from onnx_strata.opt.benchmark import compare_pipelines
 
         module, text = self._read(source, named), self.flags.baseline_pipeline
         target = Settings.of(module).machine

@@ -1,1 +1,1 @@
-"""What a program costs, as numbers and as the file of `--report`."""
+"""What a program costs, as numbers and as the file of `--report`. Internal."""

@@ -18,17 +18,17 @@ from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import MODEL, module_entry
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.text import levels_of, print_module
-from onnx_strata.files import write_files
-from onnx_strata.pass_manager import Instrument, Step
+from onnx_strata.driver.pass_manager import Instrument, Step
 from onnx_strata.passes.loop.liveness import Liveness, byte_size
 from onnx_strata.passes.loop.plan_buffers import slots_of
 from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
-from onnx_strata.reports.report_page import report_page
-from onnx_strata.reports.report_times import measure_times
+from onnx_strata.reports.costs import costs_of
+from onnx_strata.reports.html_page import report_page
 from onnx_strata.reports.stack import kernel_stack, stack_estimate
-from onnx_strata.reports.statistics import costs_of
+from onnx_strata.reports.times import measure_times
 from onnx_strata.running.board import Measurement
 from onnx_strata.running.profiling import Timing
+from onnx_strata.writing.files import write_files
 
 VERSION = 1
 """It rises when a key is removed or changes its meaning, and not when one is added."""

@@ -1,1 +1,1 @@
-"""Builds a program's C and calls it, here or in QEMU."""
+"""Builds a program's C and calls it, here or in QEMU. Internal."""

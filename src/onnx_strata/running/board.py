@@ -19,7 +19,7 @@ from onnx_strata.c.interface import Parameter
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Target, environment_words, runs_in_qemu
-from onnx_strata.files import write_files
+from onnx_strata.writing.files import write_files
 
 BOARD_FILES = Path(str(resources.files("onnx_strata.runtime_c"))) / "boards"
 """The start-up code and the linker scripts."""

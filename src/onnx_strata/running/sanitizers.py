@@ -14,9 +14,9 @@ import numpy as np
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import runs_here
-from onnx_strata.files import write_files
 from onnx_strata.running.board import Board
 from onnx_strata.running.toolchain import run_compiler
+from onnx_strata.writing.files import write_files
 
 # ThreadSanitizer cannot see the barriers in OpenMP's library, so there one thread does every share of a call.
 _BUILDS = (

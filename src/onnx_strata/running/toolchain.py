@@ -19,8 +19,8 @@ from onnx_strata.c.interface import Parameter
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import c_compiler, environment_words, runs_here
-from onnx_strata.files import write_files
 from onnx_strata.running.library_cache import LibraryCache
+from onnx_strata.writing.files import write_files
 
 
 def _compiler(settings: Settings, cflags: Sequence[str]) -> list[str]:

@@ -1,1 +1,1 @@
-"""Compares a program, or IR, with a reference."""
+"""Compares a program, or IR, with a reference. Internal."""

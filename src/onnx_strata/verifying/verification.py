@@ -19,7 +19,7 @@ from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.state_pairs import state_pairs
 from onnx_strata.dialects.types import OptionalType
-from onnx_strata.program import Program
+from onnx_strata.driver.program import Program
 from onnx_strata.reading.declared_types import declared_dims
 from onnx_strata.reading.model_file import ModelFile
 from onnx_strata.running.board import Measurement, TooLargeError
@@ -32,7 +32,7 @@ from onnx_strata.verifying.differences import (
     logit_differences,
     tolerance_of,
 )
-from onnx_strata.verifying.draws import drawn_values
+from onnx_strata.verifying.random_outputs import drawn_values
 from onnx_strata.verifying.references import (
     Reference,
     UnavailableError,
@@ -52,7 +52,7 @@ from onnx_strata.verifying.samples import (
     words_of,
 )
 from onnx_strata.verifying.snapshots import Runnable, Snapshot, runnable
-from onnx_strata.verifying.streams import Stream
+from onnx_strata.verifying.state_samples import Stream
 
 _FINAL_NODES = 3
 """Exporters put up to two views or casts between a final Softmax and the output."""

@@ -21,14 +21,14 @@ from onnx_strata.dialects.onnx_protos import graph_inputs
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import StrataContext
 from onnx_strata.dialects.types import UNKNOWN, TensorType
+from onnx_strata.driver.plugin_loader import load_installed_formulas
+from onnx_strata.driver.program import prepare
 from onnx_strata.passes.base import erase_dead
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.tracer import Tracer, Value, is_supported
 from onnx_strata.passes.formulas.values import argument
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.pipeline import default_pipeline
-from onnx_strata.plugins import load_installed_formulas
-from onnx_strata.program import prepare
 from onnx_strata.reading.declared_types import UNNAMED, declared_dims, declared_type
 from onnx_strata.reading.importer import import_model
 from onnx_strata.reading.input_shapes import Extent, close_input_shapes, refuse_open_inputs, set_input_shapes

@@ -11,7 +11,7 @@ from onnx_strata.c.weights import weight_bytes
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import levels_of
-from onnx_strata.pass_manager import PassManager
+from onnx_strata.driver.pass_manager import PassManager
 from onnx_strata.passes.loop.liveness import Liveness, byte_size
 from onnx_strata.passes.loop.plan_buffers import peak_of
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor

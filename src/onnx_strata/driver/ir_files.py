@@ -16,7 +16,7 @@ from xdsl.dialects.builtin import ModuleOp
 from onnx_strata.dialects.constants import Constant, load_constants, save_constants
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.text import parse_module, print_module, stored_constants
-from onnx_strata.files import write_files
+from onnx_strata.writing.files import write_files
 
 EMBED_LIMIT = 8_000_000
 """The most bytes of constants that go into a comment."""

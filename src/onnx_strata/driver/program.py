@@ -23,22 +23,22 @@ from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.state_pairs import state_pairs
 from onnx_strata.dialects.types import dims_of
-from onnx_strata.files import write_files
-from onnx_strata.pass_manager import Instrument, PassManager, Step
+from onnx_strata.driver.pass_manager import Instrument, PassManager, Step
+from onnx_strata.driver.pipeline_text import Insertions, PipelineLike, edit_pipeline, parse_pipeline
+from onnx_strata.driver.plugin_loader import PathLike, load_installed_formulas, load_plugins
 from onnx_strata.passes.formulas.tracer import reachable, refuse_unsupported
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.pipeline import default_pipeline, require_lowered
 from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
-from onnx_strata.pipeline_text import Insertions, PipelineLike, edit_pipeline, parse_pipeline
-from onnx_strata.plugins import PathLike, load_installed_formulas, load_plugins
 from onnx_strata.reading.importer import import_model
 from onnx_strata.reading.input_shapes import Extent, close_input_shapes, refuse_open_inputs, set_input_shapes
 from onnx_strata.reading.model_file import ModelFile, ModelLike, read_model
 from onnx_strata.reading.overrides import with_bounds
 from onnx_strata.reading.selection import select
+from onnx_strata.reports.costs import costs_of
 from onnx_strata.reports.report import PassRecord, make_report, require_report_suffix, write_report
-from onnx_strata.reports.statistics import costs_of
 from onnx_strata.running.session import Session
+from onnx_strata.writing.files import write_files
 
 
 @dataclass(frozen=True)

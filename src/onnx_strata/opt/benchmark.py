@@ -19,11 +19,11 @@ from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import runs_in_qemu
 from onnx_strata.dialects.text import StrataContext
-from onnx_strata.files import write_files
-from onnx_strata.program import Program
+from onnx_strata.driver.program import Program
 from onnx_strata.running.toolchain import build_library
 from onnx_strata.verifying.differences import compare
 from onnx_strata.verifying.samples import first_accepted, first_run, sizes_to_try
+from onnx_strata.writing.files import write_files
 
 
 def interleaved(calls: Sequence[Callable[[], object]], seconds: float, settle: float = 0) -> list[float]:

@@ -16,11 +16,11 @@ from xdsl.passes import ModulePass
 
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.text import StrataContext, levels_of, verify
-from onnx_strata.opt.module_files import save_module
+from onnx_strata.driver.ir_files import save_module
+from onnx_strata.driver.plugin_loader import describe, place_in
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.pipeline import PASSES
-from onnx_strata.plugins import describe, place_in
 from onnx_strata.reading.input_shapes import close_input_shapes
 from onnx_strata.reading.overrides import has_open_inputs, remember_dimensions
 

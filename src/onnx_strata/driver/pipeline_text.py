@@ -13,8 +13,8 @@ from xdsl.utils.exceptions import ArgSpecParseError
 from xdsl.utils.hints import isa, type_repr
 
 from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.driver.plugin_loader import Registry, describe
 from onnx_strata.passes.pipeline import LOWERINGS
-from onnx_strata.plugins import Registry, describe
 
 PipelineLike: TypeAlias = str | ModulePass | Sequence[str | ModulePass]
 Insertions: TypeAlias = Mapping[str, PipelineLike] | Sequence[tuple[str, PipelineLike]]

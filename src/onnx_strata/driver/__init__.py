@@ -1,0 +1,1 @@
+"""Takes a model through the passes, with any plugins. Internal."""

@@ -222,7 +222,11 @@ def rewrite(
     given: Mapping[Expr, Expr] | None = None,
     enter: Callable[[Expr], bool] | None = None,
 ) -> list[Expr]:
-    """Rebuilds from the leaves up. `given` replaces whole nodes; `rule` sees each node after its operands changed."""
+    """Rebuilds from the leaves up. `given` replaces whole nodes, and `enter` keeps the walk out of those it rejects.
+
+    `rule` sees each node after its operands changed, and gives a replacement or None. Rebuilding simplifies, so a rule
+    may meet a part of what it made itself.
+    """
     fixed = given or {}
     done: dict[Expr, Expr] = {}
     rebuild = _scalar().rebuild

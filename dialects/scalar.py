@@ -13,7 +13,7 @@ import numpy as np
 
 from onnx_strata.dialects import index
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.dtypes import BOOL, C64, C128, F32, F64, I64, INDEX, STRING, DType
+from onnx_strata.dialects.dtypes import BOOL, C64, C128, F32, F64, I32, I64, INDEX, STRING, DType
 from onnx_strata.dialects.expr import Dim, Expr, Operand, find, node, rewrite
 from onnx_strata.dialects.index import FALSE, TRUE, ZERO
 from onnx_strata.dialects.primitives import INDEX_LIMIT, PRIMITIVES, convert, mul_high
@@ -142,8 +142,7 @@ def _arithmetic(op: str, a: Expr, b: Expr | None = None, *_: Expr) -> Expr | Non
         # Arithmetic on shapes stays in the index algebra, where it can be reasoned about.
         if op in ("div", "rem") and x.lo >= 0 and y.lo > 0:
             op = "floordiv" if op == "div" else "mod"
-        if op in _INDEX_RULES:
-            result = _INDEX_RULES[op](x, y)
+        if op in _INDEX_RULES and _fits_an_index(result := _INDEX_RULES[op](x, y)):
             return result if result.dtype is BOOL else cast(result, a.dtype)
     if a.dtype.is_integer and a.dtype.lanes == 1 and op in ("lt", "le", "eq"):
         if a is b or a.hi < b.lo or b.hi < a.lo:
@@ -153,6 +152,11 @@ def _arithmetic(op: str, a: Expr, b: Expr | None = None, *_: Expr) -> Expr | Non
     if a.dtype.is_integer and op in ("min", "max") and (a.hi <= b.lo or b.hi <= a.lo):
         return a if (a.hi <= b.lo) == (op == "min") else b
     return None
+
+
+def _fits_an_index(expr: Expr) -> bool:
+    """An index never wraps, and may have only 32 bits in C. One that is still unbounded has no C yet."""
+    return all(math.isinf(end) or I32.limits[0] <= end <= I32.limits[1] for end in (expr.lo, expr.hi))
 
 
 def _as_index(expr: Expr) -> Expr | None:

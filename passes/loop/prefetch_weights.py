@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.dtypes import INDEX
+from onnx_strata.dialects.dtypes import INDEX, STRING
 from onnx_strata.dialects.expr import Dim, Expr, find
 from onnx_strata.dialects.loop import ForOp, Statement
 from onnx_strata.dialects.settings import Settings
@@ -44,7 +44,7 @@ class PrefetchWeights(Pass):
         given = {op.callee: op.buffers for op in statements if isinstance(op, loop.CallOp)}
         for kernel in loop.kernels_of(module):
             pairs = zip(kernel.parameters, given.get(kernel.symbol, ()))
-            large = [parameter for parameter, buffer in pairs if sizes.get(buffer, 0) >= _SMALLEST]
+            large = [p for p, buffer in pairs if sizes.get(buffer, 0) >= _SMALLEST and p.type.dtype is not STRING]
             if not any(isinstance(op, loop.PrefetchOp) for op in loop.descend(kernel.statements())):
                 for parameter in large:
                     _Stream(parameter, cache).mark(kernel.statements())

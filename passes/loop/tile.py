@@ -11,6 +11,7 @@ from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.dtypes import F32
 from onnx_strata.dialects.expr import Dim, Expr, find, substitute, to_dim
 from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
+from onnx_strata.dialects.primitives import REDUCERS
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import erase, insert_before
@@ -162,6 +163,8 @@ class _Nest:
         if len(self.stores) != 1 or depth in self.guarded:
             return False
         (write,) = self.stores
+        if write.args[0].op not in REDUCERS:  # a term that changes nothing, such as a factor of 1, was simplified away
+            return False
         if self.target.portable:  # C compilers reorder integers by themselves
             if self.compact or not write.dtype.is_float or _largest(depth) < 4 * PORTABLE_LANES:
                 return False

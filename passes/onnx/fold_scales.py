@@ -60,7 +60,8 @@ def _fold(op: Operation, affine: Affine) -> None:
     ):
         return
     x, weight, bias = [*layer.inputs, None][:3]
-    weights, biases = constant_of(weight), np.zeros(()) if bias is None else constant_of(bias)
+    beta = layer.attr("beta", 1.0)
+    weights, biases = constant_of(weight), np.zeros(()) if bias is None or beta == 0 else constant_of(bias)
     if weight is None or weights is None or weights.ndim < 2 or biases is None or layer.parent is not op.parent:
         return
     axis = 1 if layer.op_type.startswith("Conv") else -1
@@ -75,7 +76,7 @@ def _fold(op: Operation, affine: Affine) -> None:
             return  # a shared weight would be stored twice
         weight = constant_before(op, scaled, weight)
     attributes = {key: value for key, value in layer.written.items() if key != "beta"}
-    biases = layer.attr("beta", 1.0) * biases * scale + shift
+    biases = beta * biases * scale + shift
     if layer.op_type != "MatMul":
         inputs = [x, weight, constant_before(op, biases, weight)]
         replace(op, type(layer).make(inputs, op.result_types, attributes, opset=layer.own_opset), [layer])

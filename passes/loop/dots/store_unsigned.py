@@ -67,7 +67,7 @@ def _unsigned(signed: TensorType) -> TensorType:
 
 def _convert(kernel: KernelOp, names: Collection[str]) -> None:
     def rule(expr: Expr) -> Expr | None:
-        if expr.op == "load" and expr.attr in names:
+        if expr.op == "load" and expr.attr in names and expr.dtype is I8:  # u8(x + 128) simplifies to the new load
             stored = scalar.cast(scalar.load(expr.attr, scalar.subscripts(expr), U8, expr.args[-1]), I32)
             return scalar.cast(scalar.select(expr.args[-1], stored - _MIDDLE, 0), I8)
         if expr.op == "write" and expr.attr in names:

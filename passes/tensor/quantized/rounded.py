@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx_strata.dialects import scalar
 from onnx_strata.dialects.dtypes import BOOL, F32, F64, I32, I64, INDEX
-from onnx_strata.dialects.expr import Expr, walk
+from onnx_strata.dialects.expr import Expr, find, walk
 from onnx_strata.passes.tensor.quantized.fixed_point import SATURATED, Rounding, quotient
 from onnx_strata.passes.tensor.quantized.linear import ONE, is_factor, linear
 from onnx_strata.passes.tensor.quantized.tables import as_table
@@ -20,10 +20,15 @@ class Quantizer:
         self.space, self.fixed_point = space, fixed_point
 
     def convert(self, cast: Expr) -> Expr | None:
-        """For the cast of a float to a narrow integer."""
-        if (whole := self._whole(cast.args[0], 0)) is not None:
+        """For the cast of a float to a narrow integer.
+
+        One that rounds and saturates is a quantisation, and may be a step off. Any other must stay exact.
+        """
+        (value,) = cast.args
+        quantizes = value.op in ("min", "max") and bool(find([value], "round"))
+        if quantizes and (whole := self._whole(value, 0)) is not None:
             return scalar.cast(_as_clamp(whole), cast.dtype)
-        return as_table(cast, self.space) if self.fixed_point else None
+        return as_table(cast, self.space, exact=not quantizes) if self.fixed_point else None
 
     def _whole(self, expr: Expr, zero: int) -> Expr | None:
         """expr + zero, for a float that is a whole number within limits that are."""

@@ -17,12 +17,12 @@ _WHOLE = 512
 _LONGEST = 1 << 17
 
 
-def as_table(expr: Expr, space: Workspace) -> Expr | None:
-    """An integer that is computed in floats from one narrow integer. Interpolated, it is within one step."""
+def as_table(expr: Expr, space: Workspace, exact: bool) -> Expr | None:
+    """An integer that is computed in floats from one narrow integer. Unless `exact`, it may be a step off."""
     nodes = walk([expr], lambda node: node is expr or node.dtype is F32 or node.dtype.kind == "bool")
     sources = [node.args[0] for node in nodes if node.op == "cast" and node is not expr and node.args[0].reads]
     sources = [source for source in dict.fromkeys(sources) if source.dtype.is_integer and not is_constant(source)]
-    if len(sources) != 1 or not 0 < (source := sources[0]).hi - source.lo < _LONGEST:
+    if len(sources) != 1 or not 0 < (source := sources[0]).hi - source.lo < (_WHOLE if exact else _LONGEST):
         return None
     position = index.var("position", source.hi - source.lo + 1)
     (function,) = rewrite([expr], given={source: scalar.cast(position + source.lo, source.dtype)})

@@ -19,7 +19,7 @@ import numpy as np
 
 import onnx_strata
 from onnx_strata.dialects.targets import TARGETS
-from onnx_strata.running.board import cross_compile
+from onnx_strata.running.toolchain import cross_compile
 
 
 class Figures(NamedTuple):

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import IntEnum
+from typing import Any
 
 
-class CompileError(Exception):
+class _Error(Exception):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets it cross between processes, whatever arguments its constructor takes."""
+        return type(self).__new__, (type(self), *self.args), vars(self)
+
+
+class CompileError(_Error):
     """A refusal: what was found, where, and what to do about it."""
 
     def __init__(self, message: str, *, note: str = "", help: str = "") -> None:
@@ -24,11 +31,15 @@ class CompileError(Exception):
         lines = [": ".join(part for part in (file, self.node, self.message) if part)]
         lines += [f"  note: {line}" for line in self.note.splitlines()]
         lines += [f"  help: {line}" for line in self.help.splitlines()]
-        return "\n".join(map(_shown, "\n".join(lines).split("\n")))
+        return printable("\n".join(lines))
 
 
-def _shown(line: str) -> str:
+def printable(text: str) -> str:
     """A name from a model can neither flood the terminal nor send it commands."""
+    return "\n".join(map(_printable_line, text.split("\n")))
+
+
+def _printable_line(line: str) -> str:
     short = line if len(line) <= 2000 else f"{line[:500]} ... {line[-500:]}"
     return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in short)
 
@@ -41,6 +52,14 @@ class NeedsValueError(CompileError):
     """A shape or an axis depends on values that arrive at run time. `inputs` names the graph inputs behind them."""
 
     inputs: tuple[str, ...] = ()
+
+
+class UnknownNameError(CompileError, ValueError):
+    """An option or an argument names something that the model does not have."""
+
+
+class DivergenceError(CompileError):
+    """A pass changed what the model computes. `node` is the first ONNX node whose value differs, if one is known."""
 
 
 class MismatchError(CompileError):
@@ -80,7 +99,7 @@ _MEANINGS = {
 }
 
 
-class RunError(Exception):
+class RunError(_Error):
     """A model refused its inputs at run time. `status` is the code that the generated C returns."""
 
     def __init__(self, status: Status, detail: str = "") -> None:
@@ -94,3 +113,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.5):
         return f"did you mean '{nearest[0]}'?"
     return f"choose from: {', '.join(names[:40])}" if names else ""
+
+
+def require_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise UnknownNameError(f"the model has no {kind} named '{name}'", help=suggest(str(name), known))

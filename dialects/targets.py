@@ -169,8 +169,14 @@ def environment_words(variable: str) -> list[str]:
         raise CompileError(f"cannot split {variable} into words: {str(error).lower()}") from error
 
 
+def environment_command(variable: str, default: str) -> list[str]:
+    """The command in a variable such as CC. A relative path is made absolute, since builds run in another folder."""
+    program, *arguments = environment_words(variable) or [default]
+    return [os.path.abspath(program) if os.sep in program else program, *arguments]
+
+
 def c_compiler() -> list[str]:
-    return environment_words("CC") or ["cc"]
+    return environment_command("CC", "cc")
 
 
 @cache

@@ -10,20 +10,20 @@
 
 #ifdef _OPENMP
 #define STRATA_BARRIER _Pragma("omp barrier")
-#else
+#elif !defined STRATA_BARRIER
 #define STRATA_BARRIER
 #endif
 
 #ifdef _OPENMP
 #include <omp.h>
 #define STRATA_THREAD omp_get_thread_num()
-#else
+#elif !defined STRATA_THREAD
 #define STRATA_THREAD 0
 #endif
 
 /* The team may be smaller than was asked for. */
 #ifdef _OPENMP
 #define STRATA_THREADS omp_get_num_threads()
-#else
+#elif !defined STRATA_THREADS
 #define STRATA_THREADS 1
 #endif

@@ -9,8 +9,8 @@ from commands import compile_command
 from onnx_strata import CompileError, RunError, Status
 from onnx_strata.c.interface import Parameter
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.running.board import Board
-from support import BOARD_TARGETS, assert_same, load, parse, random_inputs, require_board, run_onnx_runtime
+from onnx_strata.running.qemu import Emulated
+from support import BOARD_TARGETS, NEON, assert_same, load, parse, random_inputs, require_board, run_onnx_runtime
 
 RELU = "(float[4] x) => (float[4] y) { y = Relu(x) }"
 
@@ -48,7 +48,7 @@ def test_verify_runs_on_the_board(tmp_path):
 def run_by_hand(body, target="cortex-m4"):
     require_board()
     files = {"net.h": b"int net_run(void *arena);", "net.c": f"int net_run(void *arena) {{ {body} }}".encode()}
-    return Board(files, [Parameter("arena", "void", 16, 16, True)], Settings(target)).run([np.zeros(16, np.uint8)])
+    return Emulated(files, [Parameter("arena", "void", 16, 16, True)], Settings(target)).run([np.zeros(16, np.uint8)])
 
 
 @pytest.mark.parametrize("target", BOARD_TARGETS)
@@ -88,6 +88,17 @@ def test_a_missing_tool_is_named(variable, monkeypatch):
     monkeypatch.setenv(variable, "no-such-tool")
     with pytest.raises(CompileError, match=f"(?s)needs no-such-tool, which is not installed.*{variable}"):
         onnx_strata.compile(parse(RELU), target="cortex-m4").load()
+
+
+@pytest.mark.parametrize(
+    ("target", "variable"), [("cortex-m4", "ARM_CFLAGS"), *((target, "AARCH64_CFLAGS") for target in NEON)]
+)
+def test_each_cross_compiler_takes_its_own_flags(target, variable, monkeypatch):
+    for other in ("CFLAGS", "ARM_CFLAGS", "AARCH64_CFLAGS"):
+        monkeypatch.setenv(other, "--no-such-flag")
+    monkeypatch.setenv(variable, "-Dasinf=acosf -DUNUSED='two words'")
+    session = load(parse("(float[1] x) => (float[1] y) { y = Asin(x) }"), target)
+    assert_same(session.run(None, {"x": np.float32([1])}), [np.float32([0])])
 
 
 def test_only_a_board_is_measured():

@@ -8,10 +8,11 @@ import onnx_strata
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.constants import Constant
 from onnx_strata.dialects.core import ConstantOp, PyAttr
+from onnx_strata.dialects.diagnostics import DivergenceError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import print_module
 from onnx_strata.opt.benchmark import compare_pipelines
-from onnx_strata.opt.checking import DivergenceError, EachPassChecker, run_module
+from onnx_strata.opt.checking import EachPassChecker, run_module
 from onnx_strata.passes.base import Pass, erase, insert_before, replace
 from onnx_strata.passes.formulas.registry import Definition, definitions
 from onnx_strata.passes.onnx.infer_types import infer_types
@@ -69,7 +70,7 @@ def test_a_wrong_pass_is_found_at_every_level(step):
     scale_second_weight(module := lowered_until(step))
     with pytest.raises(DivergenceError, match="after pass 'wrong'") as caught:
         checker.after("wrong", module)
-    assert (caught.value.pass_name, caught.value.node) == ("wrong", "node 2 (Conv)")
+    assert caught.value.node == "node 2 (Conv)"
     assert "logits" in caught.value.note
 
 

@@ -110,3 +110,20 @@ def test_concurrent_users_get_a_whole_entry_or_none(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         assert any(list(pool.map(use, range(400))))
     assert sum(file.stat().st_size for file in cache.folder.iterdir()) <= cache.limit
+
+
+def test_cc_may_be_a_relative_path(builds, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CC", "./cc")
+    check()
+    assert builds() == 1
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [("CC", "true", "the C compiler failed"), ("CFLAGS", "-E", "cannot load the library")],
+)
+def test_a_compiler_that_builds_no_library(variable, value, message, monkeypatch):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(onnx_strata.CompileError, match=message):
+        check()

@@ -139,9 +139,9 @@ def test_the_stack_estimate_covers_what_is_measured(model, target):
 def test_verify_states_what_the_board_took():
     require_board()
     program = onnx_strata.compile(layers(), target="cortex-m4", verify=True)
-    instructions, stack = program.load().measure(random_inputs(layers()))
-    assert program.verification[-1].endswith(f"instructions, {stack} bytes of stack")
-    assert int(program.verification[-1].split(": ")[1].split()[0]) == pytest.approx(instructions, rel=0.05)
+    measured = program.load().measure(random_inputs(layers()))
+    assert program.verification[-1].endswith(f"instructions, {measured.stack_bytes} bytes of stack")
+    assert int(program.verification[-1].split(": ")[1].split()[0]) == pytest.approx(measured.instructions, rel=0.05)
 
 
 def test_another_format_is_refused_before_anything_is_written(tmp_path):

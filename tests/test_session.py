@@ -1,9 +1,12 @@
 """A session remembers the last call's shapes, and that must never show."""
 
+import pickle
+
 import numpy as np
 import pytest
 
-from onnx_strata import RunError
+from onnx_strata import MismatchError, RunError, Status
+from onnx_strata.dialects.limits import LimitError
 from support import load, parse
 
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -36,3 +39,11 @@ def test_a_bad_call_between_good_ones(session, feed, error, message):
     with pytest.raises(error, match=message):
         session.run(None, feed)
     np.testing.assert_array_equal(session.run(None, {"x": X})[0], -X)
+
+
+@pytest.mark.parametrize(
+    "error", [RunError(Status.INDEX, "row 7"), MismatchError(["a", "b"]), LimitError("nodes", "it")], ids=repr
+)
+def test_errors_cross_between_processes(error):
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))

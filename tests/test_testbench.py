@@ -10,7 +10,7 @@ import pytest
 import onnx_strata
 from commands import compile_command
 from onnx_strata.dialects.targets import TARGETS
-from onnx_strata.running.board import build_image, run_image
+from onnx_strata.running.qemu import build_image, run_image
 from support import BOARD_TARGETS, ISO_C99, WARNINGS, parse, require_board
 
 CASES = Path(__file__).parent / "cases"

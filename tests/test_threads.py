@@ -88,3 +88,24 @@ def test_a_small_model_starts_no_threads():
 def test_refusals(options, message):
     with pytest.raises(CompileError, match=message):
         onnx_strata.compile(LAYERS, **options)
+
+
+def test_verify_can_fork_after_the_threads_have_run():
+    model = parse("(float[8,16] x) => (float y) { h = MatMul(x, w) y = Softmax(h) }", w=(16, 16))
+    assert "ok  logits" in onnx_strata.compile(model, threads=2, verify=True, **EVERYWHERE).verification[-1]
+
+
+@pytest.mark.parametrize("target", ["generic", "native"])
+def test_the_threads_of_a_call_have_no_race(target):
+    program = onnx_strata.compile(LAYERS, target=target, dims={"n": (1, 2)}, threads=3, **EVERYWHERE)
+    feeds = random_inputs(LAYERS, n=2)
+    assert_same(program.load(["-O1"], sanitize=True).run(None, feeds), run_onnx_runtime(LAYERS, feeds))
+
+
+def test_a_missing_barrier_is_a_race():
+    model = parse("(float[32,32] x) => (float y) { h = MatMul(x, x) y = MatMul(h, h) }")
+    program = onnx_strata.compile(model, threads=2, **EVERYWHERE)
+    for op in [op for op in program.module.walk() if isinstance(op, loop.BarrierOp)]:
+        op.detach()
+    with pytest.raises(CompileError, match="data race"):
+        program.load(["-O0"], sanitize=True).run(None, random_inputs(model))

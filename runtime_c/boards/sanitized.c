@@ -1,7 +1,8 @@
 /* Makes one call for the host under a sanitizer. The file `memory` is as for call.c, and so is call.h, which also has
- * the arguments' ALIGNMENTS, which of them are WRITTEN, and the number of CALLERS.
+ * the arguments' ALIGNMENTS, and which of them are WRITTEN.
  *
- * Each argument gets a block of its own that is just its size. Callers run at once, and share what is only read.
+ * Each argument gets a block of its own that is just its size. The CALLERS run at once, and share what is only read.
+ * Each is a TEAM of threads that all make its call, as the threads of OpenMP's parallel region would.
  */
 #define _DEFAULT_SOURCE
 #include <pthread.h>
@@ -25,9 +26,32 @@ static const size_t alignments[] = {ALIGNMENTS};
 static const int written[] = {WRITTEN};
 static struct caller {
     void *pointers[ARGUMENT_COUNT];
-    pthread_t thread;
-    int status;
+    pthread_mutex_t lock;
+    pthread_cond_t released;
+    int waiting, barriers_passed, status;
 } callers[CALLERS];
+static struct member {
+    struct caller *caller;
+    int number;
+    pthread_t thread;
+} members[CALLERS * TEAM];
+static __thread const struct member *self;
+
+int sanitized_thread(void) { return self->number; }
+
+/* macOS has no pthread_barrier_t. */
+void sanitized_barrier(void) {
+    struct caller *const caller = self->caller;
+    pthread_mutex_lock(&caller->lock);
+    const int barrier = caller->barriers_passed;
+    if (++caller->waiting == TEAM) {
+        caller->waiting = 0;
+        caller->barriers_passed++;
+        pthread_cond_broadcast(&caller->released);
+    }
+    while (caller->barriers_passed == barrier) pthread_cond_wait(&caller->released, &caller->lock);
+    pthread_mutex_unlock(&caller->lock);
+}
 
 #if CALLERS > 1
 /* The block ends at a page that cannot be touched, which stops the vector built-ins that no sanitizer follows. */
@@ -49,12 +73,13 @@ static void *allocate(size_t bytes, size_t alignment) {
 #endif
 
 static void *call(void *argument) {
-    struct caller *const caller = argument;
-    void **const pointers = caller->pointers;
-    if (memory.request.resets) {
+    self = argument;
+    void **const pointers = self->caller->pointers;
+    if (!memory.request.resets) {
+        const int status = RUN;
+        if (self->number == 0) self->caller->status = status;
+    } else if (self->number == 0) {
         RESET;
-    } else {
-        caller->status = RUN;
     }
     return NULL;
 }
@@ -64,6 +89,7 @@ int main(void) {
     const size_t size = file ? fread(memory.bytes, 1, sizeof memory.bytes, file) : 0;
     if (!size) return 1;
     for (int c = 0; c < CALLERS; c++) {
+        if (pthread_mutex_init(&callers[c].lock, NULL) || pthread_cond_init(&callers[c].released, NULL)) return 1;
         for (int n = 0; n < ARGUMENT_COUNT; n++) {
             const size_t bytes = (size_t)memory.request.sizes[n];
             const void *const given = memory.bytes + memory.request.offsets[n];
@@ -71,10 +97,12 @@ int main(void) {
                 c && !written[n] ? callers[0].pointers[n] : memcpy(allocate(bytes, alignments[n]), given, bytes);
         }
     }
-    for (int c = 0; c < CALLERS; c++) {
-        if (pthread_create(&callers[c].thread, NULL, call, &callers[c])) return 1;
+    for (int m = 0; m < CALLERS * TEAM; m++) {
+        members[m].caller = &callers[m / TEAM];
+        members[m].number = m % TEAM;
+        if (pthread_create(&members[m].thread, NULL, call, &members[m])) return 1;
     }
-    for (int c = 0; c < CALLERS; c++) pthread_join(callers[c].thread, NULL);
+    for (int m = 0; m < CALLERS * TEAM; m++) pthread_join(members[m].thread, NULL);
     for (int n = 0; n < ARGUMENT_COUNT; n++) {
         memcpy(memory.bytes + memory.request.offsets[n], callers[0].pointers[n], (size_t)memory.request.sizes[n]);
     }

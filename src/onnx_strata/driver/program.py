@@ -17,7 +17,7 @@ from onnx_strata.c.testbench import Testbench, print_testbench
 from onnx_strata.c.weights import INLINE_LIMIT, weights_mode
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import graph_of
-from onnx_strata.dialects.diagnostics import CompileError, MismatchError, suggest
+from onnx_strata.dialects.diagnostics import CompileError, MismatchError, require_known
 from onnx_strata.dialects.limits import LimitError, use_limits
 from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
@@ -133,9 +133,8 @@ def prepare(
         module = import_model(model, settings)
         load_installed_formulas(module)
         refuse_unsupported(reachable(graph_of(module), settings), opsets_of(module))
-        values = [name for op in graph_of(module).walk() for name in getattr(op, "names", ())]
-        if unknown := [name for name in settings.max_extents if name not in values]:
-            raise CompileError(f"the model has no value named '{unknown[0]}'", help=suggest(unknown[0], values))
+        values = {name for op in graph_of(module).walk() for name in getattr(op, "names", ())}
+        require_known("value", settings.max_extents, values)
         set_input_shapes(module, dims, input_shapes)
         notes = close_input_shapes(module)
         refuse_open_inputs(graph_of(module))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -80,7 +81,7 @@ def _without_refused_inputs(model: ModelFile) -> tuple[ModelFile, dict[str, Comp
     for value in copy.graph.input:
         if value.name in refused:
             value.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtypes.F32.onnx, None))
-    return ModelFile(copy, model.path, model.sha256), refused
+    return replace(model, proto=copy), refused
 
 
 def _shape_faults(graph: GraphOp, refused: Mapping[str, CompileError]) -> Iterator[CompileError]:

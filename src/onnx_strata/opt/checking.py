@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from onnx_strata.dialects.diagnostics import CompileError, RunError
+from onnx_strata.dialects.diagnostics import CompileError, DivergenceError, RunError
 from onnx_strata.dialects.text import print_module
 from onnx_strata.verifying.differences import first_divergence, output_differences
 from onnx_strata.verifying.evaluator import describe
@@ -19,12 +18,6 @@ from onnx_strata.verifying.samples import first_accepted, small_sizes, variation
 from onnx_strata.verifying.snapshots import Snapshot, runnable
 
 _SHOWN_ELEMENTS = 8
-
-
-class DivergenceError(CompileError):
-    """A pass changed what the model computes. `node` is the first ONNX node whose value differs, if one is known."""
-
-    pass_name = ""
 
 
 class EachPassChecker:
@@ -47,22 +40,17 @@ class EachPassChecker:
         try:
             snapshots = list(map(runnable(module).run, self._feeds))
         except (RunError, CompileError) as cause:
-            error: DivergenceError | None = DivergenceError(
-                f"the model does not run after pass '{pass_name}'", note=str(cause)
-            )
-        else:
-            error = next(filter(None, map(partial(_divergence, pass_name), snapshots, self._before)), None)
-        if error is not None:
-            error.pass_name = pass_name
-            raise error
+            raise DivergenceError(f"the model does not run after pass '{pass_name}'", note=str(cause)) from cause
+        for after, before in zip(snapshots, self._before):
+            _require_same(pass_name, after, before)
         self._text, self._before = text, snapshots
 
 
-def _divergence(pass_name: str, after: Snapshot, before: Snapshot) -> DivergenceError | None:
+def _require_same(pass_name: str, after: Snapshot, before: Snapshot) -> None:
     """The outputs decide: a correct pass may leave its old name on a value that it has changed."""
     wrong = [found.description for found in output_differences(after, before) if not found.agrees]
     if not wrong:
-        return None
+        return
     first = first_divergence(after, before)
     error = DivergenceError(
         f"values diverge{' here' * bool(first)} after pass '{pass_name}'",
@@ -70,7 +58,7 @@ def _divergence(pass_name: str, after: Snapshot, before: Snapshot) -> Divergence
         help=f"see what it did with --print-ir-before={pass_name} --print-ir-after={pass_name}",
     )
     error.node = first.node.label() if first else ""
-    return error
+    raise error
 
 
 def run_module(module: ModuleOp) -> list[str]:

@@ -14,7 +14,7 @@ from xdsl.ir import Attribute
 
 from onnx_strata.dialects import index
 from onnx_strata.dialects.core import MODEL, GraphOp, PyAttr, ShapeOp, graph_of, module_entry, set_module_entry
-from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.dialects.diagnostics import CompileError, require_known
 from onnx_strata.dialects.expr import Dim, Expr, substitute
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import UNKNOWN, TensorType, dims_of, element_of, with_shape
@@ -55,9 +55,8 @@ def set_input_shapes(
         if not s.attr[0].startswith(UNNAMED)
     }
     parts = {part for name in named for part in names_in(name)}
-    for kind, given, known in (("input", input_shapes or {}, inputs), ("dimension", dims or {}, {*named, *parts})):
-        if unknown := [name for name in given if name not in known]:
-            raise CompileError(f"the model has no {kind} named '{unknown[0]}'", help=suggest(unknown[0], sorted(known)))
+    require_known("input", input_shapes or (), inputs)
+    require_known("dimension", dims or (), {*named, *parts})
     given_dims = {name: _as_dim(name, extent) for name, extent in (dims or {}).items()}
     _scatter_placeholders(module, dims or {})
     chosen: dict[Expr, Dim] = {named[name]: dim for name, dim in given_dims.items() if name in named}

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import graph_of, module_entry, set_module_entry
-from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.dialects.diagnostics import CompileError, require_known
 from onnx_strata.dialects.expr import Dim, Expr, walk
 from onnx_strata.dialects.settings import KEY, Settings
 from onnx_strata.dialects.text import levels_of
@@ -89,9 +89,8 @@ def override_shapes(module: ModuleOp, dims: Mapping[str, Extent], input_shapes: 
     if not (dims or input_shapes):
         return False
     types, places, narrows = _input_types(module), _named_places(module), "onnx" in levels_of(module)
-    for kind, given, known in (("input", input_shapes, types), ("dimension", dims, places)):
-        if unknown := [name for name in given if name not in known]:
-            raise CompileError(f"the model has no {kind} named '{unknown[0]}'", help=suggest(unknown[0], known))
+    require_known("input", input_shapes, types)
+    require_known("dimension", dims, places)
     new_dims = {
         name: extent
         for name, extent in dims.items()

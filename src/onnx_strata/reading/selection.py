@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import onnx
 from onnx import numpy_helper
 
-from onnx_strata.dialects.diagnostics import CompileError, suggest
-from onnx_strata.dialects.onnx_gradient import is_gradient
-from onnx_strata.dialects.onnx_protos import attribute_value, graph_inputs, stored_tensors
+from onnx_strata.dialects.diagnostics import CompileError, require_known
+from onnx_strata.dialects.onnx_protos import graph_inputs, stored_tensors, values_read
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.state_pairs import state_pairs
 from onnx_strata.dialects.types import UNKNOWN
@@ -29,8 +28,7 @@ def select(
     """
     graph = model.proto.graph
     declared = {value.name: value for value in graph.input}
-    if unknown := [name for name in input_values or () if name not in declared]:
-        raise CompileError(f"the model has no input named '{unknown[0]}'", help=suggest(unknown[0], declared))
+    require_known("input", input_values or (), declared)
     fixed = {name: fitted(value, declared[name]) for name, value in (input_values or {}).items()}
     pairs = state_pairs(settings.state, [value.name for value in graph_inputs(graph)])
     if both := [name for name in pairs if name in fixed]:
@@ -40,10 +38,10 @@ def select(
     wanted += [name for name in dict.fromkeys(pairs.values()) if name not in wanted]
     if wanted == own and not (fixed or settings.outputs):
         return model, settings
-    names = [*declared, *stored_tensors(graph), *(name for node in graph.node for name in node.output if name)]
-    if unknown := [name for name in wanted if name not in names]:
-        hint = "-o names the file to write" if unknown[0].endswith((".c", ".mlir")) else suggest(unknown[0], names)
-        raise CompileError(f"the model has no value named '{unknown[0]}'", help=hint)
+    names = {*declared, *stored_tensors(graph), *(name for node in graph.node for name in node.output if name)}
+    if files := [name for name in wanted if name not in names and name.endswith((".c", ".mlir"))]:
+        raise CompileError(f"the model has no value named '{files[0]}'", help="-o names the file to write")
+    require_known("value", wanted, names)
     record = {name: spelt(array) for name, array in fixed.items()}
     return _cut(model, wanted, fixed, list(pairs)), replace(settings, input_values=record)
 
@@ -81,20 +79,8 @@ def _behind(graph: onnx.GraphProto, outputs: Sequence[str]) -> tuple[list[int], 
         needed.add(name := pending.pop())
         if name in makers and makers[name] not in positions:
             positions.add(makers[name])
-            pending += _read_by(graph.node[makers[name]])
+            pending += values_read(graph.node[makers[name]])
     return sorted(positions), needed
-
-
-def _read_by(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for attribute in node.attribute:
-        if attribute.type == onnx.AttributeProto.GRAPH:
-            inner = attribute.g
-            local = {*(v.name for v in inner.input), *stored_tensors(inner), *(y for n in inner.node for y in n.output)}
-            read = [*(value.name for value in inner.output), *(x for each in inner.node for x in _read_by(each))]
-            yield from (name for name in read if name not in local)
-        elif is_gradient(node) and attribute.name in ("y", "xs", "zs"):
-            yield from [attribute_value(attribute)] if attribute.name == "y" else attribute_value(attribute)
 
 
 def _make_compilable(value: onnx.ValueInfoProto) -> None:

@@ -26,7 +26,7 @@ from onnx_strata.reports.costs import costs_of
 from onnx_strata.reports.html_page import report_page
 from onnx_strata.reports.stack import kernel_stack, stack_estimate
 from onnx_strata.reports.times import measure_times
-from onnx_strata.running.board import Measurement
+from onnx_strata.running.child_program import Measurement
 from onnx_strata.running.profiling import Timing
 from onnx_strata.writing.files import write_files
 
@@ -103,7 +103,7 @@ def make_report(
         "peak_steps": list(slots_of(module).peak()[1]),
         "timing": times.summary,
         "stack_bytes": stack_estimate(module),
-        "measured": measured and measured._asdict(),
+        "measured": measured and asdict(measured),
         "weight_bytes": costs.weight_bytes,
         "multiply_adds": costs.multiply_adds,
         "float_nodes": list(float_nodes(module)),

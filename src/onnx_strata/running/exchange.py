@@ -15,7 +15,7 @@ import numpy as np
 from onnx_strata.c.interface import Argument, Interface
 from onnx_strata.c.storage import from_memory, to_memory
 from onnx_strata.dialects import dtypes, index
-from onnx_strata.dialects.diagnostics import RunError, Status, suggest
+from onnx_strata.dialects.diagnostics import RunError, Status, require_known
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.parts import from_parts, to_dictionaries, to_parts
 from onnx_strata.dialects.types import MapType, OptionalType, TensorType
@@ -72,7 +72,7 @@ class Exchange:
     def _converted(self, feed: Mapping[str, Any]) -> list[Any]:
         """`inputs`, for values of any kind."""
         inputs, self._shapes = self._interface.inputs, None
-        require_known("input", feed, {argument.port.name: 0 for argument in inputs})
+        require_known("input", feed, {argument.port.name for argument in inputs})
         parts = [_input_parts(argument, feed) for argument in inputs]
         arrays = [each[0] for each in parts]
         _check_shapes(self._inputs, [array.shape for array in arrays])
@@ -113,11 +113,6 @@ class Exchange:
 def aligned(size: int, alignment: int) -> Any:
     memory = np.full(size + alignment, 0xFF, np.uint8)  # as NaN, a stale read shows
     return memory[-memory.ctypes.data % alignment :][:size]
-
-
-def require_known(kind: str, names: Any, known: Mapping[str, int]) -> None:
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"the model has no {kind} named '{unknown[0]}'; {suggest(unknown[0], known)}")
 
 
 def _is_plain(argument: Argument) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from onnx_strata.c.interface import Interface
 
@@ -37,7 +37,8 @@ int {function}(uint64_t *totals, {parameters}) {{
 """
 
 
-class Timing(NamedTuple):
+@dataclass(frozen=True)
+class Timing:
     """One place where a kernel is called. `ticks` are nanoseconds on this machine, and instructions on a board."""
 
     kernel: str

@@ -14,18 +14,16 @@ import numpy as np
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import runs_here
-from onnx_strata.running.board import Board
-from onnx_strata.running.toolchain import run_compiler
+from onnx_strata.running.child_program import BOARD_FILES, ChildProgram
+from onnx_strata.running.toolchain import host_compile
 from onnx_strata.writing.files import write_files
 
-# ThreadSanitizer cannot see the barriers in OpenMP's library, so there one thread does every share of a call.
-_BUILDS = (
-    ["-fsanitize=thread", "-fno-openmp", "-DCALLERS=2"],
-    ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", "-DCALLERS=1"],
-)
+_ADDRESSES = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+_RACES = ["-fsanitize=thread", "-fno-openmp", "-include", str(BOARD_FILES / "team.h")]
+"""ThreadSanitizer cannot see the barriers in OpenMP's library, so the driver starts each call's threads itself."""
 
 
-class Sanitized(Board):
+class Sanitized(ChildProgram):
     """Makes each call twice at once under ThreadSanitizer, then under the sanitizers of addresses and behaviour."""
 
     _driver = "sanitized.c"
@@ -37,9 +35,11 @@ class Sanitized(Board):
                 help="use --target=generic or --target=native",
             )
         self._programs = []
-        for flags in _BUILDS:
+        has_team = b"\n    STRATA_TEAM(" in sources[0].with_name("net.c").read_bytes()
+        team = settings.threads if has_team else 1
+        for flags in ([*_RACES, "-DCALLERS=2", f"-DTEAM={team}"], [*_ADDRESSES, "-DCALLERS=1", "-DTEAM=1"]):
             program = sources[0].with_name("sanitized")
-            run_compiler(sources, program, settings, [*cflags, *flags, "-pthread"])
+            host_compile(sources, program, settings, [*cflags, *flags, "-pthread"])
             self._programs.append(program.read_bytes())
 
     def _exchange(self, memory: Any) -> Any:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -15,19 +16,21 @@ from onnx_strata.c.printer import print_c
 from onnx_strata.c.profile import timed_calls
 from onnx_strata.c.text import spell_nodes
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
+from onnx_strata.dialects.diagnostics import CompileError, RunError, Status, require_known
 from onnx_strata.dialects.parts import blank
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import runs_in_qemu
 from onnx_strata.reading.input_values import spelt
 from onnx_strata.running import profiling
-from onnx_strata.running.board import Board, Measurement
-from onnx_strata.running.exchange import Exchange, aligned, require_known
+from onnx_strata.running.child_program import ChildProgram, Measurement
+from onnx_strata.running.exchange import Exchange, aligned
+from onnx_strata.running.library import Library
+from onnx_strata.running.qemu import Emulated
 from onnx_strata.running.sanitizers import Sanitized
-from onnx_strata.running.toolchain import Library
 
 
-class PortInfo(NamedTuple):
+@dataclass(frozen=True)
+class PortInfo:
     """An input or an output. An extent that varies is given by its name."""
 
     name: str
@@ -39,6 +42,7 @@ class Session:
     """A loaded program, called like an ONNX Runtime session. Threads may share one: each has its own arena.
 
     A model's state belongs to the session, so calls to a model that has one take turns.
+    `Program.load` makes one; the constructor is internal.
     """
 
     def __init__(
@@ -59,7 +63,7 @@ class Session:
         self._unread = {name: blank([*map(int, own.shape)], own.dtype) for name, own in unread.items()}
         self._has_dims = self._interface.has_dims
         self._places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
-        load = Sanitized if sanitize else Board if runs_in_qemu(self._settings.machine) else Library
+        load = Sanitized if sanitize else Emulated if runs_in_qemu(self._settings.machine) else Library
         if self._settings.profile:
             self._timed_calls = timed_calls(loop.program_of(module))
             totals = Parameter("totals", "uint64_t", 16 * len(self._timed_calls), 8, True)
@@ -110,7 +114,7 @@ class Session:
         return [results[self._places[name]] for name in output_names]
 
     def _run(
-        self, input_feed: Mapping[str, Any], machine: Board | Library, *leading: Any
+        self, input_feed: Mapping[str, Any], machine: ChildProgram | Library, *leading: Any
     ) -> tuple[list[Any], Measurement | None]:
         exchange, context = getattr(self._threads, "own", None) or self._join()
         if self._unread or input_feed.keys() != self._inputs.keys():

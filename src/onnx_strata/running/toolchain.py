@@ -1,109 +1,98 @@
-"""Builds C for this machine, and loads it."""
+"""Runs the C compiler: this machine's own, or the cross compiler of a target that runs in QEMU."""
 
 from __future__ import annotations
 
-import hashlib
 import os
-import platform
+import re
 import shlex
 import shutil
 import subprocess
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import cffi
-
-from onnx_strata.c.interface import Parameter
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.targets import c_compiler, environment_words, runs_here
-from onnx_strata.running.library_cache import LibraryCache
-from onnx_strata.writing.files import write_files
+from onnx_strata.dialects.targets import (
+    Target,
+    c_compiler,
+    environment_command,
+    environment_words,
+)
+
+_TOOLS = {
+    "ARM_CC": ("arm-none-eabi-gcc", "gcc-arm-none-eabi and libnewlib-arm-none-eabi"),
+    "QEMU_ARM": ("qemu-system-arm", "qemu-system-arm"),
+    "AARCH64_CC": ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"),
+    "QEMU_AARCH64": ("qemu-aarch64", "qemu-user"),
+}
+"""By the environment variable that names another: the program, and Debian's packages for it."""
 
 
-def _compiler(settings: Settings, cflags: Sequence[str]) -> list[str]:
+class TooLargeError(CompileError):
+    """A program needs more memory than the board has."""
+
+
+def host_compiler(settings: Settings, cflags: Sequence[str]) -> list[str]:
     return [*c_compiler(), "-O2", *settings.cflags, *environment_words("CFLAGS"), *cflags]
 
 
 def build_library(sources: Sequence[Path], library: Path, settings: Settings, cflags: Sequence[str] = ()) -> None:
     """Builds a shared library from C files that stand in its folder."""
-    run_compiler(sources, library, settings, [*cflags, "-shared", "-fPIC"])
+    host_compile(sources, library, settings, [*cflags, "-shared", "-fPIC"])
 
 
-def run_compiler(sources: Sequence[Path], output: Path, settings: Settings, cflags: Sequence[str]) -> None:
+def host_compile(sources: Sequence[Path], output: Path, settings: Settings, cflags: Sequence[str]) -> None:
     """Builds and links C files that stand in the output's folder."""
-    command = [*_compiler(settings, cflags), *(source.name for source in sources), "-o", output.name, "-lm"]
+    command = [*host_compiler(settings, cflags), *(source.name for source in sources), "-o", output.name, "-lm"]
     try:
-        built = subprocess.run(command, cwd=output.parent, capture_output=True, text=True, errors="replace")
+        built = _run(command, output.parent)
     except OSError as error:
         raise CompileError(f"cannot run the C compiler: {error}", help="install one, or name it in CC") from error
+    if built.returncode or not output.exists():
+        raise _failure(built)
+
+
+def cross_tools(target: Target) -> tuple[list[str], list[str]]:
+    """The commands of the cross compiler and of QEMU, which are both installed."""
+
+    def installed(variable: str) -> list[str]:
+        program, packages = _TOOLS[variable]
+        command = environment_command(variable, program)
+        if not shutil.which(command[0]):
+            raise CompileError(
+                f"running code for {target.name} on this machine needs {command[0]}, which is not installed",
+                help=f"install it (on Debian, {packages}), or name it in {variable}",
+            )
+        return command
+
+    compiler, emulator = ("ARM_CC", "QEMU_ARM") if target.board else ("AARCH64_CC", "QEMU_AARCH64")
+    return installed(compiler), installed(emulator)
+
+
+def cross_compile(arguments: Sequence[str], folder: Path, target: Target) -> None:
+    """Runs the cross compiler in `folder`, with the target's flags."""
+    own = environment_words("ARM_CFLAGS" if target.board else "AARCH64_CFLAGS")  # CFLAGS is for this machine's compiler
+    compiler, _ = cross_tools(target)
+    built = _run([*compiler, "-O2", *target.cflags, *own, *arguments], folder)
+    if overflow := re.search(r"region `(FLASH|RAM)' overflowed by (\d+) bytes", built.stderr):
+        in_flash = overflow[1] == "FLASH"
+        raise TooLargeError(
+            f"the model does not fit QEMU's {target.board}: it needs {overflow[2]} bytes more "
+            f"{'flash for its code and weights' if in_flash else 'RAM for its arena and arguments'}",
+            help=f"try {'--weights=external, whose weights go to RAM' if in_flash else '--ram-limit'}, "
+            "or check the model with a target that this machine runs",
+        )
     if built.returncode:
-        raise CompileError(
-            f"the C compiler failed: {shlex.join(command)}", note="\n".join(built.stderr.splitlines()[:20])
-        )
+        library = "libnewlib-arm-none-eabi" if target.board else "libc6-dev-arm64-cross"
+        lacks_library = re.search(r"rdimon\.specs|crt1\.o|\.h: No such file|\.h' file not found", built.stderr)
+        raise _failure(built, f"install its C library (on Debian, {library})" if lacks_library else "")
 
 
-def _cache_key(files: Sequence[Path], compiler: Sequence[str]) -> str | None:
-    """The preprocessor's output stands for the headers, the compiler's version and what `-march=native` means here."""
-    names = [file.name for file in files if file.suffix == ".c"]
-    try:
-        expanded = subprocess.run(
-            [*compiler, "-fPIC", "-E", "-P", "-dD", *names], cwd=files[0].parent, capture_output=True
-        )
-    except OSError:
-        return None
-    if expanded.returncode:
-        return None
-    programs = [os.stat(path) for word in c_compiler() if (path := shutil.which(word))]
-    host = platform.system(), platform.machine(), platform.libc_ver()
-    facts = compiler, host, [(each.st_size, each.st_mtime_ns) for each in programs], [file.name for file in files]
-    key = hashlib.sha256(repr(facts).encode())
-    for content in (expanded.stdout, *(file.read_bytes() for file in files)):
-        key.update(hashlib.sha256(content).digest())
-    return key.hexdigest()
+def _run(command: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
+    environment = os.environ | {"LC_ALL": "C"}  # some of its messages are read
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
 
 
-def _fetch_or_build(files: Sequence[Path], library: Path, settings: Settings, cflags: Sequence[str]) -> None:
-    cache = LibraryCache.from_environment()
-    key = _cache_key(files, _compiler(settings, cflags)) if cache.limit else None
-    if key and (content := cache.get(key)):
-        write_files(library.parent, {library.name: content})
-        return
-    build_library([file for file in files if file.suffix == ".c"], library, settings, cflags)
-    if key:
-        cache.put(key, library.read_bytes())
-
-
-class Library:
-    """A model's functions in this process. `files` are those of a model named `net`."""
-
-    def __init__(
-        self,
-        files: Mapping[str, bytes | bytearray],
-        parameters: Sequence[Parameter],
-        settings: Settings,
-        cflags: Sequence[str] = (),
-        function: str = "net_run",
-    ) -> None:
-        if not runs_here(settings.machine):
-            raise CompileError(f"this machine cannot run code for {settings.target}", help="use --target=native")
-        self._ffi: Any = cffi.FFI()
-        self._ffi.cdef(f"int {function}({', '.join(['void *'] * len(parameters))}); void net_reset(void *, uint64_t);")
-        with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
-            written, library = write_files(Path(folder), files), Path(folder, "net.so")
-            _fetch_or_build(written, library, settings, cflags)
-            # OpenMP's idle threads would crash if its library were unloaded under them.
-            flags = os.RTLD_NOW | (os.RTLD_NODELETE if settings.threads > 1 else 0)
-            self._library: Any = self._ffi.dlopen(str(library), flags)
-        self._function = getattr(self._library, function)
-        self.lend: Any = self._ffi.from_buffer
-        """Makes a buffer an argument of `run`, for any number of calls."""
-
-    def run(self, arguments: Sequence[Any]) -> tuple[int, None]:
-        """What the function returns for these buffers. Only a board has a measurement to go with it."""
-        return self._function(*arguments), None
-
-    def reset(self, state: Any, seed: int) -> None:
-        self._library.net_reset(self._ffi.from_buffer(state), seed)
+def _failure(built: subprocess.CompletedProcess[str], help: str = "") -> CompileError:
+    first_lines = "\n".join(built.stderr.splitlines()[:20])
+    return CompileError(f"the C compiler failed: {shlex.join(built.args)}", note=first_lines, help=help)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.attributes import from_attribute
 from onnx_strata.dialects.core import RANDOM_STATE, ConstantOp, StrataOp, label_of, returned
-from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.dialects.diagnostics import CompileError, require_known
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.onnx import OnnxOp
 from onnx_strata.dialects.onnx_protos import NodeReader, domain_of, imported_opsets, stored_tensors
@@ -83,27 +83,29 @@ class Evaluator:
         self.input_names = list(self._types)
         if isinstance(source, FunctionProto):
             known = [*source.attribute, *(each.name for each in source.attribute_proto)]
-            _require_known("attribute", self._attributes, known)
+            require_known("attribute", self._attributes, known)
 
-    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], log: Log | None = None) -> list[Any]:
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], log: Log | None = None
+    ) -> list[Any]:
         """The named values, which may be intermediates; for None, the outputs. `log` is given a line per node."""
         wanted, found = dict.fromkeys(output_names or self.output_names), {}
-        for name, value in self._values(feeds, list(wanted), log):
+        for name, value in self._values(input_feed, list(wanted), log):
             if name in wanted:
                 found[name] = value
             if len(found) == len(wanted):
                 break
         return [found[name] for name in output_names or self.output_names]
 
-    def intermediates(self, feeds: Mapping[str, Any], log: Log | None = None) -> dict[str, Any]:
+    def intermediates(self, input_feed: Mapping[str, Any], log: Log | None = None) -> dict[str, Any]:
         """Every input, initializer and node output by name, in the order of the run."""
-        return dict(self._values(feeds, (), log))
+        return dict(self._values(input_feed, (), log))
 
     def _values(self, feeds: Mapping[str, Any], wanted: Sequence[str], log: Log | None) -> Iterator[tuple[str, Any]]:
         arrays = self._checked(feeds)
         block = self._read(list(arrays))
         ops = [op for op in block.ops if isinstance(op, StrataOp) and op.results]
-        _require_known("value", wanted, {*arrays, *(name for op in ops for name in op.names)})
+        require_known("value", wanted, {*arrays, *(name for op in ops for name in op.names)})
         held: dict[SSAValue, Any] = dict(zip(block.args, arrays.values()))
         waiting = Counter(value for op in ops for value in _read_by(op))
         waiting.update(returned(block))
@@ -123,7 +125,7 @@ class Evaluator:
     def _checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The feeds in the inputs' order. A function's may be left out, and a node's subgraphs may read more."""
         if not isinstance(self._source, NodeProto):
-            _require_known("input", feeds, self.input_names)
+            require_known("input", feeds, self.input_names)
         feeds = {name: None for name, own in self._types.items() if own.HasField("optional_type")} | dict(feeds)
         missing = [name for name in self.input_names if name not in feeds]
         if missing and not isinstance(self._source, FunctionProto):
@@ -227,11 +229,6 @@ def _read_by(op: Operation) -> list[SSAValue]:
     """Its operands, and the values from around it that its subgraphs read."""
     operands = (value for inner in op.walk() for value in inner.operands)
     return [value for value in dict.fromkeys(operands) if op.parent in (value.owner, value.owner.parent)]
-
-
-def _require_known(kind: str, names: Iterable[str], known: Sequence[str] | set[str]) -> None:
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"there is no {kind} named '{unknown[0]}'; {suggest(unknown[0], known) or 'there are none'}")
 
 
 def _input_value(name: str, given: Any, declared: TypeProto) -> Any:

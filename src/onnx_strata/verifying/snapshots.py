@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -123,11 +124,10 @@ def _run_apart(session: Session, feeds: Mapping[str, Any]) -> list[Any]:
     def run() -> None:
         faulthandler.disable()
         try:
-            sender.send((None, session.run(None, feeds)))
-        except RunError as error:
-            sender.send((error.status, str(error)))
-        except CompileError as error:  # it crashed on a board
-            sender.send((None, error))
+            # OpenMP ties its team to the thread that started it, and would wait here for threads that were not forked.
+            sender.send(ThreadPoolExecutor(1).submit(session.run, None, feeds).result())
+        except (RunError, CompileError, ValueError) as error:
+            sender.send(error)
 
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
@@ -135,14 +135,12 @@ def _run_apart(session: Session, feeds: Mapping[str, Any]) -> list[Any]:
     with sender, warnings.catch_warnings(action="ignore"):  # of other threads, whose locks the child never takes
         child.start()
     try:
-        status, result = receiver.recv()
+        result = receiver.recv()
     except EOFError:
         child.join()
         raise CompileError(f"the generated C crashed, with exit status {child.exitcode}") from None
     child.join()
-    if status is not None:
-        raise RunError(status, result)
-    if isinstance(result, CompileError):
+    if isinstance(result, Exception):
         raise result
     return result
 

@@ -22,8 +22,9 @@ from onnx_strata.dialects.types import OptionalType
 from onnx_strata.driver.program import Program
 from onnx_strata.reading.declared_types import declared_dims
 from onnx_strata.reading.model_file import ModelFile
-from onnx_strata.running.board import Measurement, TooLargeError
+from onnx_strata.running.child_program import Measurement
 from onnx_strata.running.session import PortInfo, Session
+from onnx_strata.running.toolchain import TooLargeError
 from onnx_strata.verifying.differences import (
     Difference,
     Drift,
@@ -375,6 +376,6 @@ def verify(
         if not sample.continues:
             session.reset()
         measured.append(session.measure(_passed(sample.feeds, session.get_inputs())))
-    most = Measurement(*map(max, zip(*measured)))
+    most = Measurement(max(each.instructions for each in measured), max(each.stack_bytes for each in measured))
     lines.append(f"on QEMU's {board}: {most.instructions} instructions, {most.stack_bytes} bytes of stack")
     return lines, True, most

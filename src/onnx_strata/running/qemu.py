@@ -1,0 +1,66 @@
+"""Runs code for another machine in QEMU: on a Cortex-M board, or as an AArch64 Linux would."""
+
+from __future__ import annotations
+
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.targets import Target
+from onnx_strata.running.child_program import BOARD_FILES, ChildProgram, machine_name
+from onnx_strata.running.toolchain import cross_compile, cross_tools
+from onnx_strata.writing.files import write_files
+
+
+def build_image(sources: Sequence[Path], target: Target, cflags: Sequence[str] = ()) -> bytes:
+    """Links C files that stand in one folder and define `main`, for `run_image`. Returns the ELF file."""
+    folder, files, linking = sources[0].parent, [f"./{source.name}" for source in sources], ["-static"]
+    if target.board:
+        linking = ["--specs=rdimon.specs", "-nostartfiles", f"-L{BOARD_FILES}", f"-T{target.board}.ld"]
+        files += ["-Wl,--gc-sections", str(BOARD_FILES / "start.c")]
+    with tempfile.TemporaryDirectory(prefix="onnx-strata-") as output:
+        image = Path(output, "image.elf")
+        cross_compile([f"-I{BOARD_FILES}", *cflags, *linking, *files, "-lm", "-o", str(image)], folder, target)
+        return image.read_bytes()
+
+
+def run_image(image: bytes, target: Target, folder: Path) -> subprocess.CompletedProcess[str]:
+    """Runs a program to its end. It finds its files in `folder`, and all that it prints is the result's `stdout`."""
+    write_files(folder, {"image.elf": image})[0].chmod(0o700)
+    flags = ["-display", "none", "-monitor", "none", "-serial", "none", "-semihosting", "-icount", "shift=7"]
+    _, emulator = cross_tools(target)
+    return subprocess.run(
+        [*emulator, *(["-M", target.board, *flags, "-kernel"] if target.board else []), "image.elf"],
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+
+
+class Emulated(ChildProgram):
+    """A model's functions in QEMU."""
+
+    _driver = "call.c"
+
+    def _build(self, sources: Sequence[Path], settings: Settings, cflags: Sequence[str]) -> None:
+        self._image = build_image(sources, self._target, [*settings.cflags, *cflags])
+
+    def _exchange(self, memory: Any) -> Any:
+        with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
+            (file,) = write_files(Path(folder), {"memory": memory.tobytes()})
+            done = run_image(self._image, self._target, Path(folder))
+            if done.returncode:
+                raise CompileError(
+                    f"the run on {machine_name(self._target)} failed, with exit status {done.returncode}",
+                    note="\n".join(done.stdout.splitlines()[:8]),
+                )
+            return np.fromfile(file, np.uint8)

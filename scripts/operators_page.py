@@ -38,6 +38,7 @@ GROUPS = {
 }
 CONTAINERS = ("seq", "optional", "map")
 REFUSED = "refused"
+FOLDER = Path(formulas.__file__).parent
 
 
 def own_definitions():
@@ -63,7 +64,7 @@ def only_refuses(function):
 
 
 def file_of(definition):
-    return f"{definition.function.__module__.rpartition('.')[2]}.py"
+    return Path(inspect.getfile(definition.function)).relative_to(FOLDER).as_posix()
 
 
 def sources(schemas, own):
@@ -125,11 +126,12 @@ def lines_report():
     compiled = {
         key: own for key, (schemas, own) in operators().items() if {*sources(schemas, own).values()} - {REFUSED}
     }
-    files = sorted(Path(formulas.__file__).parent.glob("*.py"))
+    files = sorted(FOLDER.rglob("*.py"))
     report = [f"{'file':26}{'lines':>7}{'operators':>11}{'per operator':>14}"]
     for path in files:
-        lines, count = code_lines(path), sum(path.name in map(file_of, own) for own in compiled.values())
-        report.append(f"{path.name:26}{lines:7}{count:11}{f'{lines / count:.1f}' if count else 'shared':>14}")
+        name = path.relative_to(FOLDER).as_posix()
+        lines, count = code_lines(path), sum(name in map(file_of, own) for own in compiled.values())
+        report.append(f"{name:26}{lines:7}{count:11}{f'{lines / count:.1f}' if count else 'shared':>14}")
     total, with_formula = sum(map(code_lines, files)), sum(map(bool, compiled.values()))
     whole = sum(len(path.read_text("utf-8").splitlines()) for path in files)
     return "\n".join(

@@ -15,7 +15,7 @@ def test_the_page_is_current():
 
 def test_a_row_gives_versions_types_and_source():
     page = SCRIPT["page"]()
-    assert re.search(r"\| Relu \| 1, 6, 13, 14[\d, ]* \| floats i8 i16 i32 i64 \| `\w+\.py` \|", page)
+    assert re.search(r"\| Relu \| 1, 6, 13, 14[\d, ]* \| floats i8 i16 i32 i64 \| `[\w/]+\.py` \|", page)
     assert re.search(r"\| ImageDecoder \|.*\| refused \|", page)
     assert "## ai.onnx.ml" in page and "## com.microsoft" in page
 
@@ -28,5 +28,5 @@ def test_lines_of_code_leave_out_prose(tmp_path):
 def test_the_shared_builder_is_counted():
     report = SCRIPT["lines_report"]()
     assert re.search(r"^builder.py +\d+ +0 +shared$", report, re.MULTILINE)
-    total = sum(int(lines) for lines in re.findall(r"^\w+\.py +(\d+)", report, re.MULTILINE))
+    total = sum(int(lines) for lines in re.findall(r"^[\w/]+\.py +(\d+)", report, re.MULTILINE))
     assert f"\n{total} lines of code for " in report

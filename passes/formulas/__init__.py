@@ -1,1 +1,5 @@
-"""What each operator computes, in a file per family. Every module here is loaded when a formula is first looked up."""
+"""What each operator computes.
+
+The folders hold the formulas, in a file per family. The modules beside them are the language that formulas are written
+in, which `prelude` gathers, and the tracer that runs them.
+"""

@@ -11,7 +11,7 @@ from onnx_strata.dialects.strings import encoded
 from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.language import Tensor, cast, constant, equal, where
 from onnx_strata.passes.formulas.routine import Routine
-from onnx_strata.passes.formulas.text import require_bounded
+from onnx_strata.passes.formulas.text.conversion import require_bounded
 
 
 def find(r: Routine, key: Expr, table: Mapping[Any, int], dtype: DType = I32) -> Expr:

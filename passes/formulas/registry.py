@@ -55,8 +55,8 @@ def lowers(
 @cache
 def _load() -> None:
     package = importlib.import_module(__package__)
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{__package__}.{module.name}")
+    for module in pkgutil.walk_packages(package.__path__, f"{__package__}."):
+        importlib.import_module(module.name)
 
 
 def definitions() -> dict[tuple[str, str], list[Definition]]:

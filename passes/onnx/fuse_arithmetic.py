@@ -12,7 +12,7 @@ from onnx_strata.dialects.core import constant_of, name_of, nodes_of, set_module
 from onnx_strata.dialects.onnx import OPSETS, OnnxOp, is_op, onnx_op, opsets_of
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass, blocks_of, erase, erase_dead, insert_before, replace, replace_results
-from onnx_strata.passes.formulas.extended import FUSED_DOMAIN
+from onnx_strata.passes.formulas.numeric.extended import FUSED_DOMAIN
 
 _CHAINS = ("AddAdd", "AddMul", "MulAdd", "MulMul", "SubMul", "MulSub")
 

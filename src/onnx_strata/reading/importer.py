@@ -19,7 +19,7 @@ from onnx_strata.dialects.onnx import OPSETS, OnnxOp, is_op, newest_opset
 from onnx_strata.dialects.onnx_protos import NodeReader, attribute_value, graph_inputs, imported_opsets
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import UNKNOWN, MapType, TensorType, ValueType
-from onnx_strata.passes.formulas.sampling import RANDOM_OPERATORS
+from onnx_strata.passes.formulas.numeric.draws import RANDOM_OPERATORS
 from onnx_strata.passes.formulas.tracer import is_supported
 from onnx_strata.reading.declared_types import UNNAMED, declared_dims, declared_type, describe
 from onnx_strata.reading.model_file import ModelFile

@@ -11,7 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from onnx_strata.dialects.core import GraphOp, constant_of, graph_of, name_of, returned
 from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, is_op
-from onnx_strata.passes.formulas.sampling import RANDOM_OPERATORS
+from onnx_strata.passes.formulas.numeric.draws import RANDOM_OPERATORS
 
 _DROPOUT_WITHOUT_IS_TEST = 7
 

@@ -1,0 +1,94 @@
+"""Rotary position embeddings."""
+
+from __future__ import annotations
+
+from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.dtypes import INDEX
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.passes.formulas.attention.steps import merge_heads, split_heads
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    equal,
+    require,
+    require_all,
+    require_shape,
+    where,
+)
+from onnx_strata.passes.formulas.registry import lowers
+
+
+def rows_at(table: Tensor, ids: Tensor, role: str) -> Tensor:
+    """The rows of a matrix at ids that do not count from the end."""
+    require(table.rank == 2, f"{role} is {table}, and must be a matrix")
+    message = f"an index is outside the rows of {role}"
+    require_all(ids, lambda i: (i >= 0) & (cast(i, INDEX) < table.shape[0]), message, Status.INDEX)
+    return compute((*ids.shape, table.shape[1]), lambda *i: table[ids.at(*i[:-1]), i[-1]])
+
+
+def angles_at(cos: Tensor, sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    return rows_at(cos, positions, "the cosine cache"), rows_at(sin, positions, "the sine cache")
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+    """Turns the leading pairs of features of each head by the angles [batch, position, pair].
+
+    A pair is two neighbours if `interleaved`, and otherwise one feature from each half.
+    """
+    batch, _, length, width = x.shape
+    pairs = int(cos.shape[-1])
+    require(pairs > 0 and 2 * pairs <= width, f"heads of {width} features do not hold {pairs} pairs to rotate")
+    cos, sin = cos.expand((batch, length, pairs)), sin.expand((batch, length, pairs))
+
+    def element(b: Expr, h: Expr, s: Expr, d: Expr) -> Expr:
+        pair, side, step = (d // 2, d % 2, 1) if interleaved else (d % pairs, d // pairs, pairs)
+        partner = x[b, h, s, d + step - 2 * step * side]
+        turned = x.at(b, h, s, d) * cos[b, s, pair] + where(equal(side, 0), -partner, partner) * sin[b, s, pair]
+        return where(d < 2 * pairs, turned, x.at(b, h, s, d))
+
+    return compute(x.shape, element)
+
+
+@lowers("RotaryEmbedding")
+def rotary_embedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    *,
+    interleaved: int,
+    num_heads: int | None,
+    rotary_embedding_dim: int,
+) -> Tensor:
+    heads = split_heads(x, num_heads if x.rank == 3 else None)
+    width: Dim = rotary_embedding_dim or heads.shape[3]
+    require(equal(2 * cos.shape[-1], width), f"the last axis of the cosine cache {cos} must be half of {width}")
+    require_shape(sin, cos.shape, "the sine cache")
+    y = rotated(heads, *((cos, sin) if positions is None else angles_at(cos, sin, positions)), interleaved)
+    return merge_heads(y) if x.rank == 3 else y
+
+
+@lowers("RotaryEmbedding", domain="com.microsoft")
+def contrib_rotary_embedding(
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    """A lone position is that of the first token. `is_packed_batching` only lifts a limit that does not apply here."""
+    require(scale == 1, f"its attribute scale is {scale}; only 1 is supported, so scale the caches instead")
+    if positions.rank < 2:
+        first = positions.item()
+        positions = compute((1, x.shape[-2]), lambda _, s: first + s)
+    if x.rank == 3 and not num_heads and not rotary_embedding_dim:
+        num_heads = int(x.shape[2]) // (2 * int(cos.shape[-1]))
+    return rotary_embedding(
+        x, cos, sin, positions, interleaved=interleaved, num_heads=num_heads, rotary_embedding_dim=rotary_embedding_dim
+    )

@@ -1,0 +1,234 @@
+"""The fused floating-point operators that ONNX Runtime's optimisers write, apart from attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from onnx_strata.dialects import dtypes
+from onnx_strata.dialects.dtypes import F32, I32
+from onnx_strata.passes.formulas.attention.rotary import rows_at
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    axis_of,
+    cast,
+    clamp,
+    compute,
+    elementwise,
+    equal,
+    full,
+    maximum,
+    require,
+    require_shape,
+    size,
+    sum_over,
+    tanh,
+)
+from onnx_strata.passes.formulas.layers.convolution import conv
+from onnx_strata.passes.formulas.layers.normalization import (
+    layer_normalization,
+    rms_normalize,
+    softmax,
+    standardize,
+    stashed,
+)
+from onnx_strata.passes.formulas.numeric import activations
+from onnx_strata.passes.formulas.numeric.arithmetic import chosen
+from onnx_strata.passes.formulas.numeric.products import gemm, matmul
+from onnx_strata.passes.formulas.registry import lowers
+
+contrib = partial(lowers, domain="com.microsoft")
+
+NAMED_ACTIVATIONS: dict[str, tuple[int, Callable[..., Tensor]]] = {
+    "": (0, lambda x: x),
+    "Relu": (0, lambda x: elementwise(maximum, x, 0)),
+    "Tanh": (0, partial(elementwise, tanh)),
+    "Sigmoid": (0, partial(elementwise, activations.sigmoid)),
+    "Softplus": (0, partial(elementwise, activations.softplus)),
+    "Softsign": (0, lambda x: x / (1 + elementwise(abs, x))),
+    "HardSwish": (0, lambda x: x * activations.hard_sigmoid(x, alpha=1 / 6, beta=0.5)),
+    "Elu": (1, lambda x, a: activations.elu(x, alpha=a)),
+    "LeakyRelu": (1, lambda x, a: activations.leaky_relu(x, alpha=a)),
+    "ThresholdedRelu": (1, lambda x, a: activations.thresholded_relu(x, alpha=a)),
+    "Clip": (2, partial(elementwise, clamp)),
+    "HardSigmoid": (2, lambda x, a, b: activations.hard_sigmoid(x, alpha=a, beta=b)),
+    "Selu": (2, lambda x, a, g: activations.selu(x, alpha=a, gamma=g)),
+    "Affine": (2, lambda x, a, b: a * x + b),
+    "ScaledTanh": (2, lambda x, a, b: a * elementwise(tanh, b * x)),
+    "ParametricSoftplus": (2, lambda x, a, b: a * elementwise(activations.softplus, b * x)),
+}
+"""Each activation that an attribute may name: how many parameters it takes, and its formula."""
+
+
+def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
+    count, formula = chosen("activation", name, NAMED_ACTIVATIONS)
+    require(len(parameters) == count, f"the activation {name!r} takes {count} parameters, not {len(parameters)}")
+    return formula(x, *parameters)
+
+
+@contrib("FusedConv")
+def fused_conv(
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None,
+    z: Tensor | None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **geometry: Any,
+) -> Tensor:
+    y = conv(x, w, b, **geometry)
+    return _activated(y if z is None else y + z.expand(y.shape), activation, activation_params)
+
+
+@contrib("FusedGemm")
+def fused_gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    activation: str = "",
+    activation_alpha: float | None,
+    activation_beta: float | None,
+    activation_gamma: float | None,
+) -> Tensor:
+    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return _activated(
+        y, activation, [p for p in (activation_alpha, activation_beta, activation_gamma) if p is not None]
+    )
+
+
+@contrib("FusedMatMul")
+def fused_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    def arranged(x: Tensor, rows_first: int, transposed: int) -> Tensor:
+        x = x.transpose([*range(1, x.rank - 1), 0, x.rank - 1]) if rows_first else x
+        return x.T if transposed and x.rank > 1 else x
+
+    return matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB)) * alpha
+
+
+def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return x
+    require_shape(bias, x.shape[-1:], "the bias")
+    return x + bias.astype(x.dtype)
+
+
+@contrib("Gelu", "BiasGelu")
+def bias_gelu(x: Tensor, bias: Tensor | None) -> Tensor:
+    return activations.gelu_operator(_biased(x, bias), approximate="none")
+
+
+@contrib("FastGelu")
+def fast_gelu(x: Tensor, bias: Tensor | None) -> Tensor:
+    return activations.gelu_operator(_biased(x, bias), approximate="tanh")
+
+
+@contrib("QuickGelu")
+def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return activations.swish(x, alpha=alpha)
+
+
+@contrib("BiasSoftmax")
+def bias_softmax(x: Tensor, bias: Tensor, *, axis: int = 1, is_inner_broadcast: int) -> Tensor:
+    """Both operands are rows of the axes from `axis` on. Each row of the bias repeats, or else the whole bias does."""
+    require(is_inner_broadcast is not None, "its attribute 'is_inner_broadcast' is required")
+    first = axis_of(axis, x.rank)
+    if x.size == 0:
+        return x
+    rows, width = size(x.shape[:first]), size(x.shape[first:])
+    require(bias.rank >= x.rank - first, f"the bias {bias} has too few axes for {x}")
+    outer = bias.shape[: bias.rank - (x.rank - first)]
+    require_shape(bias, [*outer, *x.shape[first:]], "the bias")
+    count = size(outer)
+    repeats = rows // maximum(count, 1)
+    require(equal(repeats * count, rows), f"the bias {bias} does not repeat to fill {x}")
+    groups, bias_groups = ((count, repeats), (count, 1)) if is_inner_broadcast else ((repeats, count), (1, count))
+    return softmax(x.reshape(*groups, width) + bias.reshape(*bias_groups, width), [2]).reshape(*x.shape)
+
+
+@contrib("EmbedLayerNormalization")
+def embed_layer_normalization(
+    ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None,
+    position_ids: Tensor | None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Tensor]:
+    """The second output counts the ones in each row of the mask. `mask_index_type` only says whether it is used."""
+    require(ids.rank == 2, f"the ids are {ids}, and must be a matrix")
+    require((segment_ids is None) == (segments is None), "segment ids and their embedding must be given together")
+    total = rows_at(words, ids, "the word embedding")
+    position_ids = position_ids or compute(ids.shape[1:], lambda s: s)
+    total += rows_at(positions, position_ids, "the position embedding").expand(total.shape)
+    if segments is not None and segment_ids is not None:
+        total += rows_at(segments, segment_ids, "the segment embedding").expand(total.shape)
+    mask = full(ids.shape, 0, I32) if mask is None else mask
+    require_shape(mask, ids.shape, "the mask")
+    lengths = compute(ids.shape[:1], lambda b: sum_over(ids.shape[1], lambda s: cast(equal(mask.at(b, s), 1), I32)))
+    return [layer_normalization(total, gamma, beta, axis=-1, epsilon=epsilon, stash_type=F32.onnx)[0], lengths, total]
+
+
+def _skip_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
+    wide = x.dtype.widened
+    return _biased(x.astype(wide) + skip.astype(wide).expand(x.shape), bias)
+
+
+def _scaled(x: Tensor, scale: Tensor) -> Tensor:
+    return x * scale.astype(x.dtype).expand(x.shape)
+
+
+# The statistics of these three keep their own type when the operands are narrower, so they widen for themselves.
+@contrib("SkipLayerNormalization", widen=False)
+def skip_layer_normalization(
+    x: Tensor, skip: Tensor, gamma: Tensor, beta: Tensor | None, bias: Tensor | None, *, epsilon: float = 1e-12
+) -> list[Tensor]:
+    total = _skip_sum(x, skip, bias)
+    y, centre, inverse = standardize(total, [x.rank - 1], epsilon)
+    y = _biased(_scaled(y, gamma), beta)
+    return [y.astype(x.dtype), centre.astype(F32), inverse.astype(F32), total.astype(x.dtype)]
+
+
+@contrib("SkipSimplifiedLayerNormalization", widen=False)
+def skip_simplified_layer_normalization(
+    x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None, *, epsilon: float = 1e-12
+) -> list[Tensor]:
+    total = _skip_sum(x, skip, bias)
+    y, inverse = rms_normalize(total, [x.rank - 1], epsilon)
+    return [_scaled(y, gamma).astype(x.dtype), full(inverse.shape, 0, F32), inverse.astype(F32), total.astype(x.dtype)]
+
+
+@lowers("SimplifiedLayerNormalization", widen=False)
+def simplified_layer_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    wide = stashed(x.astype(x.dtype.widened), stash_type)
+    y, inverse = rms_normalize(wide, range(axis_of(axis, x.rank), x.rank), epsilon)
+    return [_scaled(y, scale).astype(scale.dtype), inverse.astype(dtypes.from_onnx(stash_type))]
+
+
+@lowers("MemcpyFromHost", "MemcpyToHost", widen=False, containers=True)
+def memcpy(x: Tensor) -> Tensor:
+    """There is only one memory."""
+    return x

@@ -1,0 +1,157 @@
+"""The operators of ai.onnx.ml that prepare features."""
+
+from __future__ import annotations
+
+import math
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.dtypes import F32, F64, I64, STRING, from_numpy
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    constant,
+    elementwise,
+    equal,
+    reduce_axes,
+    require,
+    require_all,
+    size,
+    sqrt,
+    update,
+    where,
+)
+from onnx_strata.passes.formulas.lookup import positions
+from onnx_strata.passes.formulas.ml.scores import as_rows, lowers_ml
+from onnx_strata.passes.formulas.numeric.arithmetic import chosen, is_nan
+
+
+def _per_feature(x: Tensor, name: str, values: list[Any] | None) -> Tensor:
+    """An attribute with one value for all features, or one for each along the last axis."""
+    count = len(values or ())
+    fits = equal(count, 1) | equal(count, x.shape[-1] if x.rank else 1)
+    require(fits, f"its attribute {name} has {count} values, and needs one, or one per feature of {x}")
+    return constant(np.squeeze(values or []), x.dtype)
+
+
+@lowers_ml("Scaler")
+def scaler(x: Tensor, *, offset: list[float], scale: list[float]) -> Tensor:
+    x = x.astype(F64 if x.dtype is F64 else F32)
+    return ((x - _per_feature(x, "offset", offset or [0])) * _per_feature(x, "scale", scale or [1])).astype(F32)
+
+
+@lowers_ml("Normalizer")
+def normalizer(x: Tensor, *, norm: str) -> Tensor:
+    op, term = chosen("norm", norm, {"MAX": ("max", lambda v: v), "L1": ("add", abs), "L2": ("add", lambda v: v * v)})
+    rows = as_rows(x).astype(F32)
+    total = reduce_axes(op, elementwise(term, rows), [1])
+    divisor = elementwise(lambda t: where(equal(t, 0), 1, sqrt(t) if norm == "L2" else t), total)
+    return (rows / divisor).reshape(*x.shape)
+
+
+@lowers_ml("Binarizer")
+def binarizer(x: Tensor, *, threshold: float) -> Tensor:
+    return elementwise(lambda v: cast((v if v.dtype.is_float else cast(v, F64)) > threshold, x.dtype), x)
+
+
+@lowers_ml("Imputer")
+def imputer(
+    x: Tensor,
+    *,
+    imputed_value_floats: list[float],
+    imputed_value_int64s: list[int],
+    replaced_value_float: float,
+    replaced_value_int64: int,
+) -> Tensor:
+    if x.dtype.is_float:
+        old, new = replaced_value_float, _per_feature(x, "imputed_value_floats", imputed_value_floats)
+    else:
+        old, new = replaced_value_int64, _per_feature(x, "imputed_value_int64s", imputed_value_int64s)
+    return elementwise(lambda v, fill: where(is_nan(v) if math.isnan(old) else equal(v, old), fill, v), x, new)
+
+
+def _mapped(x: Tensor, keys: Any, values: Any, default: Any) -> Tensor:
+    """The value of the last key that equals each element, or the default. `keys` and `values` are arrays."""
+    require(keys.size == values.size, f"it has {keys.size} keys and {values.size} values")
+    if x.dtype is not from_numpy(keys.dtype):
+        raise CompileError(f"its keys are {from_numpy(keys.dtype)}, and its input is {x}")
+    table = constant([default, *values.ravel().tolist()], from_numpy(values.dtype))
+    return elementwise(lambda position: table.at(position + 1), positions(x, keys.ravel().tolist()))
+
+
+@lowers_ml("CategoryMapper")
+def category_mapper(
+    x: Tensor, *, cats_strings: list[str], cats_int64s: list[int], default_int64: int, default_string: str
+) -> Tensor:
+    strings, integers = np.array(cats_strings or [], STRING.numpy), np.array(cats_int64s or [], I64.numpy)
+    if x.dtype is STRING:
+        return _mapped(x, strings, integers, default_int64)
+    return _mapped(x, integers, strings, default_string)
+
+
+@lowers_ml("LabelEncoder")
+def label_encoder_1(x: Tensor, *, classes_strings: list[str], **defaults: Any) -> Tensor:
+    numbers = list(range(len(classes_strings or ())))
+    return category_mapper(x, cats_strings=classes_strings, cats_int64s=numbers, **defaults)
+
+
+def _only_array(attributes: dict[str, Any], prefix: str) -> Any:
+    types = {"strings": STRING.numpy, "int64s": I64.numpy, "floats": F32.numpy, "tensor": None}
+    given = [np.asarray(attributes[prefix + kind], own) for kind, own in types.items() if prefix + kind in attributes]
+    if len(given) != 1:
+        raise CompileError(f"it must have exactly one attribute {prefix}*, and has {len(given)}")
+    return given[0]
+
+
+@lowers_ml("LabelEncoder", since=2)
+def label_encoder(x: Tensor, *, default_tensor: Any, **attributes: Any) -> Tensor:
+    keys, values = _only_array(attributes, "keys_"), _only_array(attributes, "values_")
+    default = attributes[{"f": "default_float", "i": "default_int64"}.get(values.dtype.kind, "default_string")]
+    if default_tensor is not None:
+        fits = default_tensor.size == 1 and default_tensor.dtype == values.dtype
+        require(fits, "its attribute default_tensor must be one element of the values' type")
+        default = default_tensor.item()
+    return _mapped(x, keys, values, default)
+
+
+@lowers_ml("OneHotEncoder")
+def one_hot_encoder(x: Tensor, *, cats_strings: list[str], cats_int64s: list[int], zeros: int) -> Tensor:
+    """With `zeros` = 0, an unknown category is `Status.VALUE`."""
+    categories: list[Any] = cats_strings if x.dtype is STRING else cats_int64s
+    require(bool(categories), f"its input is {x}, and it has no categories of that kind")
+    found = positions(x if x.dtype is STRING else x.astype(I64), categories)
+    if not zeros:
+        require_all(found, lambda position: position >= 0, "a category is unknown", Status.VALUE)
+    return compute([*x.shape, len(categories)], lambda *i: cast(equal(found.at(*i[:-1]), i[-1]), F32))
+
+
+@lowers_ml("ArrayFeatureExtractor")
+def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
+    """A vector gives one row, as in ONNX Runtime."""
+    require(x.rank > 0, f"{x} has no axis to select from")
+    x = x if x.rank > 1 else as_rows(x)
+    message = f"an index is outside [0, {x.shape[-1]})"
+    require_all(indices, lambda i: (i >= 0) & (i < x.shape[-1]), message, Status.INDEX)
+    return compute([*x.shape[:-1], indices.size], lambda *i: x[(*i[:-1], indices.flat(i[-1]))])
+
+
+@lowers_ml("FeatureVectorizer")
+def feature_vectorizer(*inputs: Tensor, inputdimensions: list[int] | None) -> Tensor:
+    """Each input's rows are cut, or padded with zeros, to its entry in `inputdimensions`."""
+    parts = [x.reshape(x.shape[0], size(x.shape[1:])) if x.rank > 1 else as_rows(x) for x in inputs]
+    widths: list[Any] = [*(inputdimensions or (part.shape[1] for part in parts))]
+    rows = parts[0].shape[0]
+    require(len(widths) == len(parts), f"it has {len(parts)} inputs and {len(widths)} inputdimensions")
+
+    def placed(base: Any, part: Tensor, start: Any, width: Any) -> Tensor:
+        require(equal(part.shape[0], rows), f"{part} and {parts[0]} differ in their number of rows")
+        return update(base, [rows, width], lambda n, c: ((n, start + c), cast(part[n, c], F32)))
+
+    y: Any = [rows, sum(widths)]
+    for part, start, width in zip(parts, accumulate(widths, initial=0), widths):
+        y = placed(y, part, start, width)
+    return y

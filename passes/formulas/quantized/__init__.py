@@ -1,0 +1,1 @@
+"""Operators on tensors that are stored as small codes and their scales."""

@@ -15,12 +15,12 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message import Message
 
 from commands import opt
-from onnx_strata import CompileError
+from onnx_strata import CompileError, compile
 from onnx_strata.c.printer import print_c
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import print_module
 from onnx_strata.driver.pass_manager import PassError
-from onnx_strata.driver.program import compile, prepare, reported_in
+from onnx_strata.driver.preparation import prepare, reported_in
 from onnx_strata.opt.sources import open_source
 from onnx_strata.passes.pipeline import missing_lowerings
 from onnx_strata.reading.model_file import read_model

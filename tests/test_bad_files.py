@@ -173,6 +173,14 @@ def test_a_name_sends_nothing_to_the_terminal(refused):
     assert "\x1b" not in refused(model, "\\x1b[2J")
 
 
+def test_nor_does_a_name_in_a_note_or_a_result(tmp_path):
+    model = parse("(float[n,2] x) => (float[n,2] x) {}")
+    model.graph.input[0].name = model.graph.output[0].name = "\x1b[2J"
+    onnx.save(model, path := tmp_path / "m.onnx")
+    for result in (compile_command(path, "-o", tmp_path / "net.c"), opt(path, "--lower-to-tensor", "--run")):
+        assert "\\x1b[2J" in result.ok().err and "\x1b" not in result.out + result.err
+
+
 def test_names_that_are_not_utf8_are_escaped(tmp_path):
     data = parse(ADD.replace("w", "wQ"), wQ=W).SerializeToString().replace(b"wQ", b"w\xe9")
     (tmp_path / "m.onnx").write_bytes(data)

@@ -103,6 +103,7 @@ def test_quiet_leaves_only_errors(tmp_path):
     assert "note: " in compile_command(model, "-o", tmp_path / "loud.c").ok().err
     assert compile_command(model, "-o", tmp_path / "m.c", "--verify", "--quiet") == (0, b"", "")
     assert (tmp_path / "m.c").exists() and compile_command(model, "--check", "-q") == (0, b"", "")
+    assert opt(model, "--lower-to-tensor").ok().err and not opt(model, "--lower-to-tensor", "-q").ok().err
     assert "\033" not in compile_command(tmp_path / "absent.onnx", "-q").refused("error: ").err
 
 

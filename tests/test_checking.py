@@ -19,6 +19,7 @@ from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.pipeline import default_pipeline
 from onnx_strata.reading.importer import import_model
 from onnx_strata.reading.model_file import read_model
+from onnx_strata.verifying.references import Compiled
 from onnx_strata.verifying.verification import verify
 from support import parse, random_inputs, run_onnx_runtime
 
@@ -39,11 +40,15 @@ def imported(model):
     return module
 
 
-def lowered_until(name, model=NETWORK):
+def lowered_by(passes, model):
     module = imported(model)
-    for each in PIPELINE[: [each.name for each in PIPELINE].index(name) + 1]:
+    for each in passes:
         each.run(module)
     return module
+
+
+def lowered_until(name, model=NETWORK):
+    return lowered_by(PIPELINE[: [each.name for each in PIPELINE].index(name) + 1], model)
 
 
 def scale_second_weight(module):
@@ -105,7 +110,7 @@ def test_ir_runs_at_every_level(step):
 
 def report(program, test_data=None):
     source, random = read_model(NETWORK), test_data is None
-    lines, agrees, _ = verify(program, source, lambda: imported(NETWORK), random, test_data, sanitize=False)
+    lines, agrees, _ = verify(Compiled(program.module, source, lambda: imported(NETWORK)), random, test_data)
     return "\n".join(lines), agrees
 
 
@@ -138,7 +143,7 @@ def test_verify_blames_the_data(tmp_path):
 def test_pipelines_are_compared():
     model = parse("(float[100] x) => (float y) { a = Neg(x) y = Abs(a) }")
     unfused = [each for each in PIPELINE if each.name != "fuse-elementwise"]
-    table = compare_pipelines(imported(model), unfused, PIPELINE, seconds=0)
+    table = compare_pipelines(lowered_by(unfused, model), lowered_by(PIPELINE, model), seconds=0)
     rows = {line[:14].strip(): line[14:].replace(",", "").split() for line in table.splitlines()}
     assert rows["arena, bytes"][:2] == ["400", "1"] and int(rows["code, bytes"][0]) > 0
     assert "the results agree" in table
@@ -150,4 +155,5 @@ def test_a_comparison_says_when_results_differ():
         run = staticmethod(scale_second_weight)
 
     model = parse("(float[1,16,3,3] x) => (float y) { y = Conv(x, w) }", w=(8, 16, 3, 3))
-    assert "THE RESULTS DIFFER" in compare_pipelines(imported(model), PIPELINE, [Wrong(), *PIPELINE], seconds=0)
+    right, wrong = lowered_by(PIPELINE, model), lowered_by([Wrong(), *PIPELINE], model)
+    assert "THE RESULTS DIFFER" in compare_pipelines(right, wrong, seconds=0)

@@ -15,7 +15,7 @@ from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.core import ConstantOp, GraphOp, ReturnOp, graph_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import StrataContext, levels_of, parse_module, print_module, stored_constants
-from onnx_strata.driver.program import prepare
+from onnx_strata.driver.preparation import prepare
 from onnx_strata.passes.pipeline import default_pipeline
 from onnx_strata.reading.model_file import read_model
 from support import parse

@@ -4,7 +4,9 @@ import errno
 import os
 import re
 import resource
+import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -14,6 +16,7 @@ import pytest
 
 import onnx_strata
 from commands import compile_command, opt
+from onnx_strata.tools import onnx_compile
 from onnx_strata.writing.files import write_files
 from support import load, parse, require
 
@@ -215,3 +218,66 @@ def test_compiles_in_threads_do_not_collide(tmp_path):
 def test_a_full_disk_under_standard_output():
     with mock.patch("onnx_strata.opt.emission.Output.write", side_effect=OSError(errno.ENOSPC, "No space left")):
         opt(stdin=UNSORTED).refused("cannot write the output: No space left")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--weights=incbin"], ["--report", "m.json"], ["--depfile", "m.json"], ["--depfile", "k.npy"], ["--depfile=m.h"]],
+    ids=" ".join,
+)
+def test_no_output_replaces_an_input_or_another_output(tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    model = parse("(float[2,3] x) => (float y) { y = MatMul(x, w) }", w=(3, 40))
+    onnx.save(model, "m.json", save_as_external_data=True, location="m_weights.bin", size_threshold=0)
+    np.save("k.npy", X)
+    earlier = contents(tmp_path)
+    compile_command("m.json", "--test-data=k.npy", *flags).refused("cannot write to", "choose another name")
+    opt("m.json", "--default-pipeline", "--weights=incbin", "--emit=c", "-o", "m.c").refused("one of the inputs")
+    assert contents(tmp_path) == earlier
+
+
+@pytest.mark.parametrize("flag", ["--report", "--depfile"])
+def test_the_c_stays_when_another_output_cannot_be_written(tmp_path, flag):
+    write_files(tmp_path, earlier := {"m.onnx": LAYER.SerializeToString(), "net.c": b"c"})
+    compile_command(tmp_path / "m.onnx", "-o", tmp_path / "net.c", flag, tmp_path / "m.onnx/r.json").refused("r.json")
+    assert contents(tmp_path) == earlier
+
+
+def test_pipes_and_links_are_written_through(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (link := tmp_path / "link").symlink_to("far/file")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        write_files(tmp_path, {"pipe": b"p", "link": b"l"})
+        assert reader.read() == b"p" and pipe.is_fifo()
+    assert link.is_symlink() and (tmp_path / "far/file").read_bytes() == b"l"
+
+
+def test_a_command_that_is_terminated_puts_the_earlier_files_back(tmp_path):
+    write_files(tmp_path, earlier := {"m.onnx": LAYER.SerializeToString(), "net.c": b"c", "net.h": b"h"})
+    replace, steps = os.replace, iter(range(99))
+
+    def terminated(source, target):
+        replace(source, target)
+        if next(steps) == 0:
+            signal.raise_signal(signal.SIGTERM)
+
+    with mock.patch("os.replace", terminated):
+        assert compile_command(tmp_path / "m.onnx", "-o", tmp_path / "net.c").status == 143
+    assert contents(tmp_path) == earlier
+
+
+def test_the_exit_status_does_not_depend_on_a_reader(tmp_path):
+    onnx.save(parse("(float[2] x) => (float y) { y = my.Op(x) }", domains={"my": 1}), model := tmp_path / "m.onnx")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as broken, mock.patch("sys.stdout", broken):
+        assert onnx_compile.main(["--check", str(model)]) == 1
+    onnx.save(LAYER, model)
+    with mock.patch("sys.stdout", None):
+        assert onnx_compile.main([str(model), "-o", str(tmp_path / "net.c")]) == 0
+        sys.stdout.close()
+
+
+def test_test_data_of_tensors_may_leave_out_the_outputs(tmp_path):
+    onnx.save_tensor(onnx.numpy_helper.from_array(X), tmp_path / "input_0.pb")
+    assert "on the inputs in" in onnx_strata.compile(LAYER, test_data=tmp_path).verification[0]

@@ -15,7 +15,7 @@ from onnx_strata.dialects.core import graph_of
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import StrataContext, verify
-from onnx_strata.driver.program import prepare
+from onnx_strata.driver.preparation import prepare
 from onnx_strata.passes.pipeline import default_pipeline
 from onnx_strata.passes.tensor.streaming.fit_ram_limit import FitRamLimit
 from onnx_strata.passes.tensor.streaming.runs import Layers

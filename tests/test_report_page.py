@@ -9,7 +9,8 @@ import subprocess
 import pytest
 
 import onnx_strata
-from onnx_strata.reports.report import write_report
+from onnx_strata.reports.report import report_file
+from onnx_strata.writing.files import write_paths
 from support import parse, require
 
 LAYERS = """(float[2,30] x) => (float[2,4] y) {
@@ -30,7 +31,7 @@ FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-back
 def browse(report, steps, folder):
     """What the JavaScript in `steps` returns. The page may log no error, and a refused request would be one."""
     require("chromium")
-    write_report(report, folder / "r.html")
+    write_paths([report_file(report, folder / "r.html")])
     (driver := folder / "driver.html").write_text(DRIVER.replace("STEPS", steps))
     flags = [*FLAGS.split(), f"--user-data-dir={folder / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
     done = subprocess.run(["chromium", *flags, driver.as_uri()], capture_output=True, text=True, timeout=120)

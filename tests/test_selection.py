@@ -76,6 +76,8 @@ def test_a_branch_that_is_invalid_for_the_shapes_fails_only_when_taken():
         ("float[2,2]", ".5", [[0.5, 0.5], [0.5, 0.5]]),
         ("float[2,2]", "1.,-inf,1e3,4", [[1, -np.inf], [1000, 4]]),
         ("int64[n,m]", "[[1],[9007199254740993]]", [[1], [9007199254740993]]),
+        ("uint64[2]", "9223372036854775809,1", [9223372036854775809, 1]),
+        ("int64[2]", "9007199254740993,1.0", [9007199254740993, 1]),
         ("int32[b,n]", "1,2,3", [[1, 2, 3]]),
         ("bool[1]", "True", [True]),
         ("string[1]", "a=b,c", ["a=b,c"]),
@@ -108,6 +110,17 @@ def test_the_text_of_a_value(declared, text, expected, tmp_path):
 def test_refusals(flags, message, tmp_path):
     onnx.save(rates(), tmp_path / "m.onnx")
     compile_command(tmp_path / "m.onnx", *flags, "-o", tmp_path / "net.c").refused(message)
+
+
+@pytest.mark.parametrize("file", ["archive.npz", "damaged.npy", "records.npy"])
+@pytest.mark.parametrize("element", ["string", "float"])
+def test_a_file_that_holds_no_such_array(file, element, tmp_path):
+    np.savez(tmp_path / "archive.npz", a=X)
+    (tmp_path / "damaged.npy").write_bytes(b"PK\x03\x04")
+    np.save(tmp_path / "records.npy", np.zeros(1, "f4,f4"))
+    model = parse(f"({element}[1] v) => ({element} y) {{ y = Identity(v) }}")
+    with pytest.raises(CompileError, match="input 'v' cannot be fixed"):
+        onnx_strata.compile(model, input_values={"v": tmp_path / file})
 
 
 def test_the_commands_keep_node_numbers_and_record_the_flags(tmp_path):

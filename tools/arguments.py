@@ -6,14 +6,15 @@ import argparse
 import io
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Any
 
-from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.diagnostics import CompileError, DivergenceError
 from onnx_strata.dialects.limits import LIMITS, use_limits
-from onnx_strata.writing.messages import say
+from onnx_strata.writing.messages import discard, say
 
 
 class Exit(IntEnum):
@@ -35,13 +36,14 @@ class Print(argparse.Action):
         parser.exit()
 
 
-def add_version_flag(parser: argparse.ArgumentParser) -> None:
-    def text() -> str:
+def add_general_flags(parser: argparse.ArgumentParser) -> None:
+    def versions() -> str:
         from importlib.metadata import version  # slow to import
 
         return f"{parser.prog} {version('onnx-strata')} (onnx {version('onnx')}, xdsl {version('xdsl')})"
 
-    parser.add_argument("--version", action=Print, nargs=0, const=text, help="print the version and exit")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print no notes and no summary")
+    parser.add_argument("--version", action=Print, nargs=0, const=versions, help="print the version and exit")
 
 
 def _extent(text: str) -> int | tuple[int, int]:
@@ -50,22 +52,14 @@ def _extent(text: str) -> int | tuple[int, int]:
     return int(match[1]) if match[2] is None else (int(match[1]), int(match[2]))
 
 
-def _named(value: Callable[[str], Any], example: str) -> Callable[[str], tuple[str, Any]]:
+def _named(value: Callable[[str], Any], example: str, first: bool = False) -> Callable[[str], tuple[str, Any]]:
+    """Reads NAME=VALUE. The name ends at the last `=`, or with `first` at the first."""
+
     def parse(text: str) -> tuple[str, Any]:
-        name, equals, rest = text.rpartition("=")
+        name, equals, rest = text.partition("=") if first else text.rpartition("=")
         if not equals:
             raise argparse.ArgumentTypeError(f"'{text}' has no '='; write it as {example}")
         return name, value(rest)
-
-    return parse
-
-
-def _pair(split: Callable[[str, str], tuple[str, str, str]], example: str) -> Callable[[str], tuple[str, str]]:
-    def parse(text: str) -> tuple[str, str]:
-        left, equals, right = split(text, "=")
-        if not equals:
-            raise argparse.ArgumentTypeError(f"'{text}' has no '='; write it as {example}")
-        return left, right
 
     return parse
 
@@ -103,11 +97,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="fix or bound one input's shape, as in x=1,3,32..640")  # fmt: skip
     add("--dim", action="append", default=[], type=_named(_extent, "seq=1..256"), metavar="NAME=EXTENT",
         help="fix or bound a dimension by its name, as in batch=4 or seq=1..256")  # fmt: skip
-    add("--input-value", action="append", default=[], type=_pair(str.partition, "sr=16000"), metavar="NAME=VALUE",
+    add("--input-value", action="append", default=[], type=_named(str, "sr=16000", True), metavar="NAME=VALUE",
         help="make an input a constant: a number, a list such as 1,2,3, or @FILE.npy")  # fmt: skip
     add("--output", action="append", default=[], dest="outputs", metavar="NAME",
         help="give this value in place of the model's outputs, and compile only what it needs")  # fmt: skip
-    add("--state", action="append", default=[], type=_pair(str.rpartition, "h_out=h_in"), metavar="OUTPUT=INPUT",
+    add("--state", action="append", default=[], type=_named(str, "h_out=h_in"), metavar="OUTPUT=INPUT",
         help="keep an output as the next call's input; 'present.*=past.*' pairs many")  # fmt: skip
     add("--max-extent", action="append", default=[], type=_bound, metavar="[VALUE=]N",
         help="bound the data-dependent extents that have no bound of their own, or those of one value")  # fmt: skip
@@ -160,28 +154,33 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value not in (None, {}, ())}
 
 
-def report(error: CompileError) -> Exit:
-    from onnx_strata.opt.checking import DivergenceError
-
+def report_error(error: CompileError) -> Exit:
     say(f"error: {error}")
     return Exit.MISMATCH if isinstance(error, DivergenceError) else Exit.REFUSED
 
 
 def run_command(command: Callable[[], int], limits: Iterable[tuple[str, int]] = ()) -> int:
     """Turns what a user can act on into a message and an exit status."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # the caller has closed it
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path may have letters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Build systems stop a step with SIGTERM, which would otherwise leave no time to put the earlier files back.
+    handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         with use_limits(dict(limits)):
             status = command()
         sys.stdout.flush()
         return status
     except CompileError as error:
-        return report(error)
+        return report_error(error)
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         return Exit.OK
     except OSError as cause:  # a full disk under standard output, or under a temporary file
-        return report(CompileError(f"{cause.filename or 'cannot write the output'}: {cause.strerror or cause}"))
+        return report_error(CompileError(f"{cause.filename or 'cannot write the output'}: {cause.strerror or cause}"))
+    finally:
+        signal.signal(signal.SIGTERM, handler)

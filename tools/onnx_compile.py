@@ -12,15 +12,15 @@ from onnx_strata.tools.arguments import (
     EXIT_CODES,
     Exit,
     Print,
+    add_general_flags,
     add_model_flags,
     add_pipeline_flags,
-    add_version_flag,
     model_options,
     pipeline_options,
     run_command,
 )
 from onnx_strata.tools.progress import Progress
-from onnx_strata.writing.messages import say
+from onnx_strata.writing.messages import note, say
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,11 +36,10 @@ def _parser() -> argparse.ArgumentParser:
         help="the C file; its stem names the header and prefixes every symbol (default: the model's stem, here)",
     )
     add = parser.add_argument
-    add("-q", "--quiet", action="store_true", help="print only errors")
     add("--depfile", type=Path, metavar="FILE", help="write a Make rule that lists the files that were read")
     add("--cmake-dir", action=Print, nargs=0, const=lambda: Path(__file__).with_name("cmake"),
         help="print the folder in which CMake finds the package OnnxStrata, and exit")  # fmt: skip
-    add_version_flag(parser)
+    add_general_flags(parser)
     add_model_flags(parser)
     add_pipeline_flags(parser)
     checks = parser.add_argument_group("checking")
@@ -68,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
 def _check(args: argparse.Namespace) -> int:
     from onnx_strata.dialects.settings import Settings
     from onnx_strata.driver.plugin_loader import load_plugins
-    from onnx_strata.driver.program import reported_in
+    from onnx_strata.driver.preparation import reported_in
     from onnx_strata.driver.survey import survey
     from onnx_strata.reading.model_file import read_model
     from onnx_strata.reading.overrides import with_bounds
@@ -84,21 +83,24 @@ def _check(args: argparse.Namespace) -> int:
         fault.file = model.path
         say(f"error: {fault}", sys.stdout)
     if not args.quiet:
-        for note in notes:
-            say(f"note: {note}", sys.stdout)
-        print(f"{model.path}: {len(faults) or 'no'} fault{'s' * (len(faults) != 1)}")
+        for each in notes:
+            say(f"note: {each}", sys.stdout)
+        say(f"{model.path}: {len(faults) or 'no'} fault{'s' * (len(faults) != 1)}", sys.stdout)
     return Exit.REFUSED if faults else Exit.OK
 
 
 def _compile(args: argparse.Namespace) -> int:
-    from onnx_strata.driver.program import compile
+    from onnx_strata.driver.program import compile, require_c_suffix
     from onnx_strata.reading.model_file import read_model
-    from onnx_strata.reports.report import require_report_suffix, write_report
-    from onnx_strata.writing.depfile import files_read, make_rule
-    from onnx_strata.writing.files import write_files
+    from onnx_strata.reports.report import report_file, require_report_suffix
+    from onnx_strata.writing.depfile import make_rule
+    from onnx_strata.writing.files import write_paths
 
+    if args.output:
+        require_c_suffix(args.output)
     if args.report:
         require_report_suffix(args.report)
+    output = args.output or Path(f"{args.model.stem}.c")
     options = model_options(args) | pipeline_options(args)
     options |= {key: getattr(args, key) for key in ("verify", "sanitize", "test_data", "testbench")}
     try:
@@ -106,23 +108,25 @@ def _compile(args: argparse.Namespace) -> int:
             model = read_model(args.model)
             program = compile(model, progress=progress, report=bool(args.report), **options)
             progress("write")
-            output = args.output or Path(f"{args.model.stem}.c")
+            files = program._files(output)
             if args.depfile:
-                values = options.get("input_values", {}).values()
-                rule = make_rule(output, files_read(model, args.load_plugin, values, args.test_data))
-            files = program.write(output)
-            files += write_files(args.depfile.parent, {args.depfile.name: rule}) if args.depfile else []
-            files += [write_report(program.report, args.report)] if program.report else []
+                files.append((args.depfile, make_rule(output, program._sources, model)))
+            if program.report:
+                files.append(report_file(program.report, args.report))
+            written = write_paths(files, program._sources)
     except MismatchError as error:
         say("\n".join(error.lines), sys.stdout)
         say(f"error: {args.model}: {error.message}, so nothing was written")
         return Exit.MISMATCH
     if not args.quiet:
-        for note in program.notes:
-            say(f"note: {note}")
+        for each in program.notes:
+            note(each)
         if program.report and (reason := program.report["timing"]["missing"]):
-            say(f"note: the report has no times: {reason}")
-        say("\n".join([f"wrote {', '.join(map(str, files))}", str(program.summary), *program.verification]), sys.stdout)
+            note(f"the report has no times: {reason}")
+        say(
+            "\n".join([f"wrote {', '.join(map(str, written))}", str(program.summary), *program.verification]),
+            sys.stdout,
+        )
     return Exit.OK
 
 

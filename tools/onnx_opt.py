@@ -12,11 +12,11 @@ from onnx_strata.dialects.diagnostics import suggest
 from onnx_strata.tools.arguments import (
     EXIT_CODES,
     Exit,
+    add_general_flags,
     add_model_flags,
     add_pipeline_flags,
-    add_version_flag,
     model_options,
-    report,
+    report_error,
     run_command,
 )
 
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    add_version_flag(parser)
+    add_general_flags(parser)
     add = parser.add_argument
     add("input", nargs="?", default="-", help="a model in any of ONNX's formats, IR, or - for standard input")
     add("-o", dest="output", type=_output, metavar="FILE", help="where to write (default: standard output)")
@@ -131,7 +131,7 @@ def _optimise(parser: argparse.ArgumentParser, args: argparse.Namespace, words: 
         _refuse_conflicts(parser, args, shorthands)
         args.pass_pipeline = shorthands or args.pass_pipeline
         errors = Workbench(args, model_options(args), registry).run()
-    return max(map(report, errors), default=Exit.OK)
+    return max(map(report_error, errors), default=Exit.OK)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,30 +14,28 @@ from onnx_strata.c.interface import Interface
 from onnx_strata.c.printer import print_c, used_weights
 from onnx_strata.c.testbench import Testbench, print_testbench
 from onnx_strata.c.weights import INLINE_LIMIT, weights_mode
-from onnx_strata.dialects import index, loop
-from onnx_strata.dialects.core import graph_of
-from onnx_strata.dialects.diagnostics import CompileError, MismatchError, require_known
-from onnx_strata.dialects.limits import LimitError, use_limits
-from onnx_strata.dialects.onnx import opsets_of
+from onnx_strata.dialects import loop
+from onnx_strata.dialects.diagnostics import CompileError, MismatchError
+from onnx_strata.dialects.limits import use_limits
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.state_pairs import state_pairs
-from onnx_strata.dialects.types import dims_of
 from onnx_strata.driver.pass_manager import Instrument, PassManager, Step
 from onnx_strata.driver.pipeline_text import Insertions, PipelineLike, edit_pipeline, parse_pipeline
-from onnx_strata.driver.plugin_loader import PathLike, load_installed_formulas, load_plugins
-from onnx_strata.passes.formulas.tracer import reachable, refuse_unsupported
-from onnx_strata.passes.onnx.infer_types import infer_types
+from onnx_strata.driver.plugin_loader import PathLike, load_plugins
+from onnx_strata.driver.preparation import prepare, reported_in
 from onnx_strata.passes.pipeline import default_pipeline, require_lowered
 from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
-from onnx_strata.reading.importer import import_model
-from onnx_strata.reading.input_shapes import Extent, close_input_shapes, refuse_open_inputs, set_input_shapes
+from onnx_strata.reading.input_shapes import Extent
+from onnx_strata.reading.input_values import file_named
 from onnx_strata.reading.model_file import ModelFile, ModelLike, read_model
 from onnx_strata.reading.overrides import with_bounds
 from onnx_strata.reading.selection import select
 from onnx_strata.reports.costs import costs_of
-from onnx_strata.reports.report import PassRecord, make_report, require_report_suffix, write_report
+from onnx_strata.reports.report import PassRecord, make_report, report_file, require_report_suffix
 from onnx_strata.running.session import Session
-from onnx_strata.writing.files import write_files
+from onnx_strata.verifying import verification
+from onnx_strata.verifying.references import Compiled
+from onnx_strata.verifying.samples import files_of_test_data
+from onnx_strata.writing.files import Content, write_paths
 
 
 @dataclass(frozen=True)
@@ -65,13 +62,18 @@ class Summary:
 
 
 class Program:
-    """A compiled model. `module` is its fully lowered IR, and `notes` says what was assumed or chosen for it."""
+    """A compiled model. `compile` makes one; the constructor is internal.
 
-    def __init__(self, module: ModuleOp, notes: Sequence[str] = ()) -> None:
+    `module` is its fully lowered IR, and `notes` says what was assumed or chosen for it.
+    """
+
+    def __init__(self, module: ModuleOp, notes: Sequence[str] = (), sources: Sequence[Path] = ()) -> None:
         self.module = module
         self.notes = list(notes)
         self.verification: list[str] = []
         self.report: dict[str, Any] | None = None
+        self._sources = list(dict.fromkeys(file.absolute() for file in sources))
+        """The files that were read for it."""
         self._testbench: Testbench | None = None
         settings = Settings.of(module)
         if settings.weights == "auto":
@@ -85,18 +87,26 @@ class Program:
     @property
     def summary(self) -> Summary:
         costs, arena = costs_of(self.module), Interface.of(self.module).arena_size
-        counts = costs.peak_bytes, costs.weight_bytes, costs.multiply_adds, costs.kernels, costs.calls
-        return Summary(arena, *counts, float_nodes=float_nodes(self.module))
+        return Summary(
+            arena_bytes=arena,
+            live_bytes=costs.peak_bytes,
+            weight_bytes=costs.weight_bytes,
+            multiply_adds=costs.multiply_adds,
+            kernels=costs.kernels,
+            calls=costs.calls,
+            float_nodes=float_nodes(self.module),
+        )
 
     def write(self, path: str | os.PathLike[str]) -> list[Path]:
         """Writes the C file, and beside it the header, any file of weights and any testbench. Returns their paths."""
-        target = Path(path)
-        if target.suffix != ".c":
-            raise CompileError(f"the output file must end in .c, and '{target}' does not")
-        files = print_c(self.module, target.stem)
+        return write_paths(self._files(Path(path)), self._sources)
+
+    def _files(self, path: Path) -> list[tuple[Path, Content]]:
+        require_c_suffix(path)
+        files = print_c(self.module, path.stem)
         if self._testbench:
-            files |= print_testbench(self.module, self._testbench, target.stem)
-        return write_files(target.parent, files)
+            files |= print_testbench(self.module, self._testbench, path.stem)
+        return [(path.with_name(name), content) for name, content in files.items()]
 
     def load(self, cflags: Sequence[str] = (), *, sanitize: bool = False) -> Session:
         """Builds the C and loads it: here, or for a Cortex-M on its board in QEMU. `cflags` go to the C compiler.
@@ -106,53 +116,9 @@ class Program:
         return Session(self.module, cflags, sanitize)
 
 
-@contextmanager
-def reported_in(file: str) -> Iterator[None]:
-    """Names the file in the errors that do not name one yet."""
-    try:
-        yield
-    except CompileError as error:
-        error.file = error.file or file
-        raise
-    except (MemoryError, RecursionError) as cause:
-        spent = CompileError("there is not enough memory to compile it")
-        if isinstance(cause, RecursionError):
-            spent = LimitError("nesting", "a graph or an expression in it")
-        spent.file = file
-        raise spent from None
-
-
-def prepare(
-    model: ModelFile,
-    settings: Settings,
-    dims: Mapping[str, Extent] | None = None,
-    input_shapes: Mapping[str, Sequence[Extent]] | None = None,
-) -> tuple[ModuleOp, list[str]]:
-    """The model at the `onnx` level, with bounded inputs and all its types; and the notes on what was assumed."""
-    with reported_in(model.path):
-        module = import_model(model, settings)
-        load_installed_formulas(module)
-        refuse_unsupported(reachable(graph_of(module), settings), opsets_of(module))
-        values = {name for op in graph_of(module).walk() for name in getattr(op, "names", ())}
-        require_known("value", settings.max_extents, values)
-        set_input_shapes(module, dims, input_shapes)
-        notes = close_input_shapes(module)
-        refuse_open_inputs(graph_of(module))
-        infer_types(module)
-    return module, notes + _state_notes(module)
-
-
-def _state_notes(module: ModuleOp) -> list[str]:
-    """A cache that cannot be empty starts with zeros in it, which is seldom meant."""
-    graph = graph_of(module)
-    pairs = state_pairs(Settings.of(module).state, graph.input_names)
-    given = dims_of(own for name, own in graph.inputs if name not in pairs)
-    return [
-        f"the state's dimension '{symbol.attr[0]}' starts at {symbol.lo}, filled with zeros; "
-        "bound it from 0 to start empty"
-        for symbol in index.symbols(dims_of(own for name, own in graph.inputs if name in pairs))
-        if symbol.lo and symbol not in given
-    ]
+def require_c_suffix(path: Path) -> None:
+    if path.suffix != ".c":
+        raise CompileError(f"the output file must end in .c, and '{path}' does not")
 
 
 def compile(
@@ -163,7 +129,7 @@ def compile(
     input_shapes: Mapping[str, Sequence[Extent]] | None = None,
     input_values: Mapping[str, Any] | None = None,
     outputs: str | Sequence[str] | None = None,
-    state: dict[str, str] | None = None,
+    state: Mapping[str, str] | None = None,
     max_extent: int | Mapping[str | None, int] | None = None,
     max_string: int = Settings.max_string,
     max_sequence: int = Settings.max_sequence,
@@ -205,7 +171,7 @@ def compile(
         max_string=max_string,
         max_sequence=max_sequence,
         outputs=(outputs,) if isinstance(outputs, str) else tuple(outputs or ()),
-        state=state or {},
+        state=dict(state) if isinstance(state, Mapping) else state or {},
     )
     settings = with_bounds(settings, max_extent)
     if sanitize and not verify and test_data is None:
@@ -224,29 +190,27 @@ def compile(
         with reported_in(source.path):
             source, settings = select(source, settings, input_values)
         module, notes = prepare(source, settings, dims, input_shapes)
-        unoptimised = lambda: prepare(source, settings, dims, input_shapes)[0]  # noqa: E731
+        compiled = Compiled(module, source, lambda: prepare(source, settings, dims, input_shapes)[0])
         with reported_in(source.path):
             manager = PassManager(passes, [_Progress(announce), *[record] * bool(report)], registry.files)
-            manager.run(module, unoptimised)
+            manager.run(module, compiled.unoptimised)
         require_lowered(module)
-        program = Program(module, notes)
-        if verify or data or testbench:
-            from onnx_strata.verifying import verification  # it builds on this module
+        value_files = filter(None, map(file_named, (input_values or {}).values()))
+        read = [*source.files, *map(Path, registry.files), *value_files, *(files_of_test_data(data) if data else ())]
+        program = Program(module, notes, read)
         if verify or data:
             announce("build and verify")
-            program.verification, agrees, measured = verification.verify(
-                program, source, unoptimised, verify, data, sanitize
-            )
+            program.verification, agrees, measured = verification.verify(compiled, verify, data, sanitize)
             if not agrees:
                 raise MismatchError([str(program.summary), *program.verification])
         if testbench:
             announce("testbench")
-            program._testbench = verification.make_testbench(program, source, unoptimised, data)
-    if report:
-        announce("report")
-        program.report = make_report(module, program.notes, record, measured, data)
-        if report is not True:
-            write_report(program.report, Path(report))
+            program._testbench = verification.make_testbench(compiled, data)
+        if report:
+            announce("report")
+            program.report = make_report(module, program.notes, record, measured, data)
+            if report is not True:
+                write_paths([report_file(program.report, Path(report))], read)
     return program
 
 

@@ -23,7 +23,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import StrataContext
 from onnx_strata.dialects.types import UNKNOWN, TensorType
 from onnx_strata.driver.plugin_loader import load_installed_formulas
-from onnx_strata.driver.program import prepare
+from onnx_strata.driver.preparation import prepare
 from onnx_strata.passes.base import erase_dead
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.tracer import Tracer, Value, is_supported

@@ -41,12 +41,15 @@ def export_model(module: ModuleOp) -> ModelProto:
     return _export(module, numpy_helper.from_array)
 
 
+def needs_external_data(module: ModuleOp, threshold: int = EXTERNAL_THRESHOLD) -> bool:
+    return sum(constant.array.nbytes for constant in stored_constants(module)) > threshold
+
+
 def write_onnx(module: ModuleOp, path: str | os.PathLike[str], threshold: int = EXTERNAL_THRESHOLD) -> list[Path]:
     """Writes the model, whole or not at all. Past `threshold` bytes of tensors, those go to `<path>.data`."""
     target = Path(path)
     external = _ExternalData(f"{target.name}.data")
-    is_large = sum(constant.array.nbytes for constant in stored_constants(module)) > threshold
-    model = _export(module, external.tensor if is_large else numpy_helper.from_array)
+    model = _export(module, external.tensor if needs_external_data(module, threshold) else numpy_helper.from_array)
     files = {external.file: external.data} if external.data else {}
     return write_files(target.parent, {**files, target.name: serialize(model, target)})
 

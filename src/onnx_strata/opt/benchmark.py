@@ -1,4 +1,4 @@
-"""The benchmark mode: what two pipelines make of one model."""
+"""`--benchmark`: what two pipelines make of one model."""
 
 from __future__ import annotations
 
@@ -6,23 +6,23 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
 
 from onnx_strata.c.printer import print_c
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import runs_in_qemu
-from onnx_strata.dialects.text import StrataContext
 from onnx_strata.driver.program import Program
+from onnx_strata.running.session import Session
 from onnx_strata.running.toolchain import build_library
 from onnx_strata.verifying.differences import compare
-from onnx_strata.verifying.samples import first_accepted, first_run, sizes_to_try
+from onnx_strata.verifying.random_inputs import first_accepted, sizes_to_try
 from onnx_strata.writing.files import write_files
 
 
@@ -46,18 +46,16 @@ def interleaved(calls: Sequence[Callable[[], object]], seconds: float, settle: f
     return [statistics.median(own) for own in times]
 
 
-def compare_pipelines(
-    module: ModuleOp, passes_a: Sequence[ModulePass], passes_b: Sequence[ModulePass], seconds: float = 3
-) -> str:
-    """A table of what the baseline `passes_a` and the candidate `passes_b` cost, at the largest input shapes."""
-    if runs_in_qemu(target := Settings.of(module).machine):
+def compare_pipelines(baseline_ir: ModuleOp, candidate_ir: ModuleOp, seconds: float = 3) -> str:
+    """A table of what two lowered forms of one model cost, at the largest input shapes."""
+    if runs_in_qemu(target := Settings.of(baseline_ir).machine):
         raise CompileError(f"this machine cannot time code for {target.name}", help="use --target=native")
-    programs = [_compiled(module, passes) for passes in (passes_a, passes_b)]
+    programs = [Program(baseline_ir), Program(candidate_ir)]
     baseline, candidate = sessions = [program.load() for program in programs]
     entry = loop.program_of(programs[0].module)
-    feeds, expected = first_accepted(entry.inputs, sizes_to_try(entry.inputs), partial(first_run, baseline))
+    feeds, expected = first_accepted(entry.inputs, sizes_to_try(entry.inputs), partial(_first_run, baseline))
     try:
-        differences = list(map(compare, first_run(candidate, feeds), expected))
+        differences = list(map(compare, _first_run(candidate, feeds), expected))
     except RunError as error:
         raise CompileError("the candidate refuses inputs that the baseline accepts", note=str(error)) from error
     times = interleaved([partial(session.run, None, feeds) for session in sessions], seconds)
@@ -75,11 +73,9 @@ def compare_pipelines(
     return "\n".join(lines)
 
 
-def _compiled(module: ModuleOp, passes: Sequence[ModulePass]) -> Program:
-    copy, context = module.clone(), StrataContext()
-    for each in passes:
-        each.apply(context, copy)
-    return Program(copy)
+def _first_run(session: Session, feeds: Mapping[str, Any]) -> list[Any]:
+    session.reset()
+    return session.run(None, feeds)
 
 
 def _row(label: str, figures: Sequence[float], form: str = ",") -> str:

@@ -14,7 +14,7 @@ from onnx_strata.dialects.diagnostics import CompileError, DivergenceError, RunE
 from onnx_strata.dialects.text import print_module
 from onnx_strata.verifying.differences import first_divergence, output_differences
 from onnx_strata.verifying.evaluator import describe
-from onnx_strata.verifying.samples import first_accepted, small_sizes, variations
+from onnx_strata.verifying.random_inputs import first_accepted, small_sizes, variations
 from onnx_strata.verifying.snapshots import Snapshot, runnable
 
 _SHOWN_ELEMENTS = 8

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,8 @@ from onnx_strata.dialects.text import print_module, stored_constants
 from onnx_strata.driver.ir_files import EMBED_LIMIT, add_constants, embedded, save_text
 from onnx_strata.opt.sources import SEPARATOR
 from onnx_strata.passes.pipeline import missing_lowerings
-from onnx_strata.writing.files import write_files
+from onnx_strata.writing import messages
+from onnx_strata.writing.files import is_stream, write_files, write_paths
 
 
 @dataclass(frozen=True)
@@ -25,21 +26,18 @@ class Output:
     path: Path | None
     constants: Path | None = None
     locations: bool = False
+    note: Callable[[str], None] = messages.note
+    sources: Sequence[Path] = ()
+    """The files of the model, which the C may not replace."""
 
     @property
     def file(self) -> Path | None:
-        """The path, unless it is a stream such as /dev/null, which can have no files beside it."""
-        path = self.path
-        return None if path is None or path.is_char_device() or path.is_fifo() else path
+        """The path, unless it is a stream, which can have no files beside it."""
+        return None if self.path is None or is_stream(self.path) else self.path
 
     def write(self, data: bytes) -> None:
-        if self.file:
-            write_files(self.file.parent, {self.file.name: data})
-        elif self.path:
-            try:
-                self.path.write_bytes(data)
-            except OSError as cause:
-                raise CompileError(f"cannot write {self.path}: {cause.strerror}") from cause
+        if self.path:
+            write_paths([(self.path, data)])
         else:
             sys.stdout.flush()
             sys.stdout.buffer.write(data)
@@ -66,7 +64,7 @@ class Output:
             save_text(f"{SEPARATOR}\n".join(texts), constants, self.file)
             return
         if not (self.constants or self.path):
-            texts = [text + _trailer(module) for text, module in zip(texts, modules)]
+            texts = [text + self._trailer(module) for text, module in zip(texts, modules)]
         self.write(f"{SEPARATOR}\n".join(texts).encode())
 
     def _c(self, module: ModuleOp) -> None:
@@ -79,37 +77,35 @@ class Output:
             if self.file.suffix == ".h":
                 raise CompileError(f"{self.file} is the name of the header", help="name the C file with -o")
             files = print_c(module, self.file.stem)
-            write_files(self.file.parent, {self.file.name: files.pop(f"{self.file.stem}.c"), **files})
+            write_files(self.file.parent, {self.file.name: files.pop(f"{self.file.stem}.c"), **files}, self.sources)
         else:
             files = print_c(module)
             self.write(bytes(files.pop("net.c")))
-            note(f"this is net.c alone; -o FILE.c also writes {' and '.join(files)}")
+            self.note(f"this is net.c alone; -o FILE.c also writes {' and '.join(files)}")
 
     def _onnx(self, module: ModuleOp) -> None:
-        from onnx_strata.export.exporter import export_model, write_onnx
+        from onnx_strata.export.exporter import export_model, needs_external_data, write_onnx
 
         if self.file:
             write_onnx(module, self.file)
         elif self.path is None and sys.stdout.isatty():
             raise CompileError("an ONNX model is binary, and standard output is a terminal", help="name a file with -o")
-        elif sum(len(constant.data()) for constant in set(stored_constants(module))) > 2_000_000_000:
-            raise CompileError("a model over 2 GB needs a file of data beside it", help="name a file with -o")
+        elif needs_external_data(module):
+            raise CompileError(
+                "the model is past ONNX's limit of 2 GB, so it needs a file of data beside it",
+                help="name a file with -o",
+            )
         else:
             self.write(export_model(module).SerializeToString())
 
-
-def _trailer(module: ModuleOp) -> str:
-    """What keeps the constants of IR on standard output."""
-    if not (constants := list(stored_constants(module))):
+    def _trailer(self, module: ModuleOp) -> str:
+        """What keeps the constants of IR on standard output."""
+        if not (constants := list(stored_constants(module))):
+            return ""
+        if sys.stdout.isatty():
+            self.note("large constants are shown by their handles; -o FILE saves them too")
+        elif (comment := embedded(constants)) is not None:
+            return comment
+        else:
+            self.note(f"constants over {EMBED_LIMIT // 10**6} MB are left out; keep them with -o or --constants FILE")
         return ""
-    if sys.stdout.isatty():
-        note("large constants are shown by their handles; -o FILE saves them too")
-    elif (comment := embedded(constants)) is not None:
-        return comment
-    else:
-        note(f"the constants are over {EMBED_LIMIT // 10**6} MB and left out; keep them with -o or --constants FILE")
-    return ""
-
-
-def note(text: str) -> None:
-    print(f"note: {text}", file=sys.stderr)

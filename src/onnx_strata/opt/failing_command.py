@@ -60,7 +60,10 @@ class FailingCommand:
         try:
             self._file.write_bytes(model.SerializeToString())
         except (ValueError, EncodeError) as error:
-            raise CompileError("a model past 2 GB cannot be reduced") from error
+            raise CompileError(
+                "the model is past ONNX's limit of 2 GB, so it cannot be reduced",
+                help="cut it down first, with --output and --emit=onnx",
+            ) from error
         self.runs += 1
         with subprocess.Popen(
             self._line,

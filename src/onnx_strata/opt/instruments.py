@@ -16,6 +16,7 @@ from onnx_strata.dialects.text import print_module
 from onnx_strata.driver.ir_files import save_module
 from onnx_strata.driver.pass_manager import Instrument, Step
 from onnx_strata.reports.costs import Costs, costs_of
+from onnx_strata.writing.messages import note
 
 
 @dataclass
@@ -99,7 +100,7 @@ class Statistics(Instrument):
         heads = ["pass", "ops", "kernels", "calls", "multiply-adds", "bytes moved", "peak memory", "weights"]
         _print_table([heads, *self.rows])
         if self.obstacle:
-            print(f"note: IR that cannot be lowered has no costs: {self.obstacle}", file=sys.stderr)
+            note(f"IR that cannot be lowered has no costs: {self.obstacle}")
 
 
 class CheckEach(Instrument):

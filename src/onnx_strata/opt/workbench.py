@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
-from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
@@ -19,27 +17,14 @@ from onnx_strata.dialects.targets import Target, find_target
 from onnx_strata.driver.pass_manager import Instrument, PassManager, close_inputs_for
 from onnx_strata.driver.pipeline_text import edit_pipeline, parse_pipeline, positions
 from onnx_strata.driver.plugin_loader import Registry
-from onnx_strata.driver.program import reported_in
-from onnx_strata.opt.emission import Output, note
+from onnx_strata.driver.preparation import reported_in
+from onnx_strata.opt.emission import Output
 from onnx_strata.opt.expected_errors import mismatches
 from onnx_strata.opt.instruments import CheckEach, PrintIR, SaveSteps, Statistics, Timing
 from onnx_strata.opt.pass_list import list_passes
 from onnx_strata.opt.sources import STDIN, Source, open_source
 from onnx_strata.passes.pipeline import default_pipeline, require_lowered
-
-
-@dataclass(frozen=True)
-class _WholePipeline(ModulePass):
-    """Lowers a copy of `original` through the manager, which reports a pass that fails."""
-
-    name = "whole-pipeline"
-
-    manager: PassManager
-    original: ModuleOp
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        self.manager.run(op, self.original.clone)
-        require_lowered(op)
+from onnx_strata.writing.messages import note, say
 
 
 @dataclass
@@ -69,9 +54,13 @@ class Workbench:
                     return self._optimise(source, named)
         return []
 
-    @property
-    def _output(self) -> Output:
-        return Output(self.flags.output, self.flags.constants, self.flags.print_locations)
+    def _note(self, text: str) -> None:
+        if not self.flags.quiet:
+            note(text)
+
+    def _output(self, source: Source) -> Output:
+        flags, sources = self.flags, source.model.files if source.model else ()
+        return Output(flags.output, flags.constants, flags.print_locations, self._note, sources)
 
     def _pipeline(self, named: list[ModulePass], target: Target) -> list[ModulePass]:
         """Flags that mean nothing without passes take the default pipeline where no other is named."""
@@ -87,7 +76,7 @@ class Workbench:
         if self.flags.check_each or self.flags.benchmark:  # all the runs take the same inputs
             notes += close_inputs_for(self._pipeline(named, Settings.of(module).machine), module)
         for each in () if quiet else notes:
-            note(each)
+            self._note(each)
         return module
 
     def _optimise(self, source: Source, named: list[ModulePass]) -> list[CompileError]:
@@ -109,23 +98,26 @@ class Workbench:
         if flags.run:
             from onnx_strata.opt.checking import run_module
 
-            print(*(line for module in modules for line in run_module(module)), sep="\n")
-        if modules and (not errors if flags.output else not flags.run):
-            self._output.emit(modules, flags.emit)
+            say("\n".join(line for module in modules for line in run_module(module)), sys.stdout)
+        is_wanted = not errors if flags.output else not flags.run  # a file is written whole or not at all
+        if modules and is_wanted:
+            self._output(source).emit(modules, flags.emit)
         return errors
 
     def _transform(self, source: Source, named: list[ModulePass], part: int) -> ModuleOp:
         module = self._read(source, named)
         passes = self._pipeline(named, Settings.of(module).machine)
         instruments = self._instruments(passes, part)
-        manager = PassManager(passes, instruments, self.registry.files, True, self.flags.reproducer)
+        manager = PassManager(
+            passes, instruments, self.registry.files, verify_each=True, reproducer=self.flags.reproducer
+        )
         try:
             manager.run(module, lambda: self._read(source, named, quiet=True))
         finally:
             for each in manager.notes:
-                note(each)
+                self._note(each)
         if self.flags.check_each:
-            note(f"the values agree after each of {len(passes)} pass{'es' * (len(passes) != 1)}")
+            self._note(f"the values agree after each of {len(passes)} pass{'es' * (len(passes) != 1)}")
         return module
 
     def _instruments(self, passes: Sequence[ModulePass], part: int) -> list[Instrument]:
@@ -152,18 +144,18 @@ class Workbench:
         target = Settings.of(module).machine
         baseline = default_pipeline(target) if text is None else parse_pipeline(text, self.registry)
         candidate = self._pipeline(named, target)
-        print(compare_pipelines(module, self._as_one(baseline, module), self._as_one(candidate, module)))
+        print(compare_pipelines(self._lowered(module, baseline), self._lowered(module, candidate)))
 
-    def _as_one(self, passes: Sequence[ModulePass], original: ModuleOp) -> list[ModulePass]:
+    def _lowered(self, module: ModuleOp, passes: Sequence[ModulePass]) -> ModuleOp:
         manager = PassManager(passes, (), self.registry.files, reproducer=self.flags.reproducer)
-        return [_WholePipeline(manager, original)]
+        manager.run(copy := module.clone(), module.clone)
+        require_lowered(copy)
+        return copy
 
     def _reduce(self, source: Source) -> None:
-        from onnx_strata.export.exporter import export_model
+        from onnx_strata.export.exporter import export_model, serialize
         from onnx_strata.opt.reducer import reduce_model
 
         model = source.model.proto if source.model else export_model(self._read(source, []))
-        reduced = reduce_model(model, self.flags.reduce, lambda line: print(line, file=sys.stderr))
-        formats = onnx.serialization.registry
-        format = formats.get_format_from_file_extension(self.flags.output.suffix) or "protobuf"
-        self._output.write(formats.get(format).serialize_proto(reduced))
+        reduced = reduce_model(model, self.flags.reduce, (lambda _: None) if self.flags.quiet else say)
+        self._output(source).write(serialize(reduced, self.flags.output))

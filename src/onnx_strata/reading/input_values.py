@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.tensor_protos import array_of
+from onnx_strata.reading.arrays import converted, load_numpy
 from onnx_strata.reading.declared_types import declared_dims
 
 _MOST_SPELT = 16
@@ -28,7 +29,7 @@ def fitted(given: Any, declared: onnx.ValueInfoProto) -> Any:
         if not declared.type.HasField("tensor_type"):
             raise ValueError("it is no tensor")
         dtype = dtypes.from_onnx(declared.type.tensor_type.elem_type)
-        array = converted(np.asarray(_read(given, dtype)), dtype)
+        array = converted(_as_array(_read(given, dtype), dtype), dtype)
         return _shaped(array, declared_dims(declared.type)) if declared.type.tensor_type.HasField("shape") else array
     except (ValueError, OverflowError) as error:
         raise CompileError(f"input '{declared.name}' cannot be fixed to that value: {error}") from error
@@ -43,16 +44,22 @@ def spelt(value: Any) -> str:
     return ",".join(str(x).lower() if array.dtype == bool else str(x) for x in array.flat)
 
 
+def file_named(given: Any) -> Path | None:
+    """The file that holds the value, if it is given as one."""
+    if isinstance(given, str) and given.startswith("@"):
+        return Path(given[1:])
+    return given if isinstance(given, Path) else None
+
+
 def _read(given: Any, dtype: dtypes.DType) -> Any:
-    if isinstance(given, Path) or (isinstance(given, str) and given.startswith("@")):
-        return _load(given if isinstance(given, Path) else Path(given[1:]))
+    if file := file_named(given):
+        return _load(file)
     if not isinstance(given, str) or (dtype is dtypes.STRING and not given.startswith(("[", '"'))):
         return given
     if dtype is not dtypes.STRING:
         given = re.sub(r"[A-Za-z]+", lambda word: _SPELLINGS.get(word[0].lower(), word[0]), given)
-        given = re.sub(
-            r"(?<![0-9])\.|\.(?![0-9])", lambda dot: "0." if dot.string[dot.end() :][:1].isdigit() else ".0", given
-        )
+        given = re.sub(r"(?<![0-9])\.(?=[0-9])", "0.", given)  # JSON wants a digit on each side of a point
+        given = re.sub(r"(?<=[0-9])\.(?![0-9])", ".0", given)
     try:
         items = json.loads(f"[{given}]")
     except json.JSONDecodeError:
@@ -62,25 +69,20 @@ def _read(given: Any, dtype: dtypes.DType) -> Any:
 
 def _load(path: Path) -> Any:
     try:
-        return array_of(onnx.TensorProto.FromString(path.read_bytes())) if path.suffix == ".pb" else np.load(path)
-    except (OSError, EOFError, DecodeError, ValueError) as error:
+        loaded = array_of(onnx.TensorProto.FromString(path.read_bytes())) if path.suffix == ".pb" else load_numpy(path)
+        if isinstance(loaded, dict):
+            raise ValueError("it is an archive of arrays")
+    except (OSError, DecodeError, ValueError, CompileError) as error:
         raise ValueError(f"{path} is no readable .npy or .pb file ({error})") from error
+    return loaded
 
 
-def converted(array: Any, dtype: dtypes.DType) -> Any:
-    """Floats are rounded. Any other change of a value is refused."""
-    is_text = all(isinstance(x, str) for x in array.flat) if array.dtype.kind == "O" else array.dtype.kind == "U"
-    if array.size and (is_text != (dtype is dtypes.STRING) or (array.dtype.kind in "OS" and not is_text)):
-        raise ValueError(f"it takes {dtype}")
-    if array.dtype.kind == "c" and dtype.kind != "complex":
-        raise ValueError(f"it takes {dtype}, and is given complex numbers")
-    with np.errstate(all="ignore"):
-        result = array.astype(dtype.numpy)
-    if dtype is not dtypes.STRING:
-        lost = np.isfinite(array) != np.isfinite(result) if dtype.kind in ("float", "complex") else array != result
-        if np.any(lost):
-            raise ValueError(f"{array[lost].flat[0]} is no {dtype}")
-    return result
+def _as_array(value: Any, dtype: dtypes.DType) -> Any:
+    """NumPy makes floats of a list of mixed numbers, which would round a large integer."""
+    array = np.asarray(value)
+    if isinstance(value, list) and dtype.is_integer and dtype.bits == 64 and array.dtype.kind == "f":
+        return np.array(value, object).astype(dtype.numpy) if np.all(array == np.floor(array)) else array
+    return array
 
 
 def _shaped(array: Any, dims: list[int | str]) -> Any:

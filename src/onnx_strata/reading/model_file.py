@@ -63,6 +63,11 @@ class ModelFile:
     data_files: Sequence[Path] = ()
     """Where its external data came from."""
 
+    @property
+    def files(self) -> list[Path]:
+        """All that was read for it."""
+        return [Path(self.path), *self.data_files] if self.path else [*self.data_files]
+
 
 def read_model(model: ModelLike) -> ModelFile:
     if isinstance(model, onnx.ModelProto):

@@ -28,7 +28,6 @@ from onnx_strata.reports.stack import kernel_stack, stack_estimate
 from onnx_strata.reports.times import measure_times
 from onnx_strata.running.child_program import Measurement
 from onnx_strata.running.profiling import Timing
-from onnx_strata.writing.files import write_files
 
 VERSION = 1
 """It rises when a key is removed or changes its meaning, and not when one is added."""
@@ -39,10 +38,10 @@ def require_report_suffix(path: Path) -> None:
         raise CompileError(f"a report is JSON or HTML, and '{path}' does not end in .json or .html")
 
 
-def write_report(report: Mapping[str, Any], path: Path) -> Path:
-    require_report_suffix(path)
+def report_file(report: Mapping[str, Any], path: Path) -> tuple[Path, bytes]:
+    """The path with its content, in the format that its suffix names."""
     text = report_page(report) if path.suffix == ".html" else json.dumps(report, indent=1) + "\n"
-    return write_files(path.parent, {path.name: text.encode()})[0]
+    return path, text.encode()
 
 
 class PassRecord(Instrument):

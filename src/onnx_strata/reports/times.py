@@ -17,7 +17,8 @@ from onnx_strata.dialects.settings import KEY, Settings
 from onnx_strata.dialects.targets import runs_in_qemu
 from onnx_strata.running.profiling import Timing
 from onnx_strata.running.session import Session
-from onnx_strata.verifying.samples import first_accepted, read_test_data, sizes_to_try
+from onnx_strata.verifying.random_inputs import first_accepted, sizes_to_try
+from onnx_strata.verifying.samples import read_test_data
 
 _SECONDS = 0.5
 _RUNS = range(3, 200)

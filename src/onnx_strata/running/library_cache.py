@@ -57,9 +57,7 @@ class LibraryCache:
         with suppress(OSError):
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             if self._is_private():
-                descriptor, staged = tempfile.mkstemp(
-                    dir=self.folder
-                )  # if it is left behind, it ages out like an entry
+                descriptor, staged = tempfile.mkstemp(dir=self.folder)  # if left behind, it ages out like an entry
                 with open(descriptor, "wb") as file:
                     file.writelines([hashlib.sha256(library).digest(), library])
                 os.replace(staged, self.folder / key)

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import tokenize
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from onnx_strata.dialects.constants import ARCHIVE_ERRORS
 from onnx_strata.dialects.core import Port
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.types import TensorType
-from onnx_strata.reading.input_values import converted
+from onnx_strata.reading.arrays import converted, load_numpy
 
 SUFFIXES = (".npy", ".npz")
 
@@ -51,21 +47,16 @@ def _load_folder(folder: Path) -> dict[str, Any]:
 
 def _load(file: Path, name: str) -> dict[str, Any]:
     try:
-        with file.open("rb") as stream:
-            loaded = np.load(stream, allow_pickle=False)
-            return {name: loaded} if isinstance(loaded, np.ndarray) else {k: np.asarray(v) for k, v in loaded.items()}
-    except (*ARCHIVE_ERRORS, MemoryError, SyntaxError, TypeError, tokenize.TokenError) as error:
-        reason = "it holds Python objects, or is no NumPy file" if "pickle" in str(error) else error
-        raise CompileError(f"cannot read the test data {file}: {getattr(error, 'strerror', None) or reason}") from error
+        loaded = load_numpy(file)
+    except ValueError as error:
+        raise CompileError(f"cannot read the test data {file}: {error}") from error
+    return loaded if isinstance(loaded, dict) else {name: loaded}
 
 
 def _fitted(array: Any, port: Port, path: Path) -> Any:
     if not isinstance(port.type, TensorType):
         raise CompileError(f"'{port.name}' is {port.type}, which no NumPy file holds", help="give it as a .pb file")
-    dtype = port.type.dtype
-    if array.dtype.kind == "V" and array.dtype.itemsize == dtype.numpy.itemsize and dtype.is_storage_only:
-        return array.view(dtype.numpy)  # how NumPy saves bfloat16 and the like
     try:
-        return array if array.dtype == dtype.numpy else converted(array, dtype)
-    except (ValueError, TypeError) as error:
+        return converted(array, port.type.dtype)
+    except ValueError as error:
         raise CompileError(f"{path}: the {array.dtype} array does not fit '{port.name}': {error}") from error

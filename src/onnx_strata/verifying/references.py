@@ -25,6 +25,15 @@ from onnx_strata.verifying.snapshots import Snapshot
 _NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\)")
 
 
+class Compiled(NamedTuple):
+    """A model's fully lowered IR, and what it was compiled from."""
+
+    module: ModuleOp
+    model: ModelFile
+    unoptimised: Callable[[], ModuleOp]
+    """Imports the model anew, at the `onnx` level."""
+
+
 class Reference(NamedTuple):
     name: str
     run: Callable[[Mapping[str, Any]], list[Any]]

@@ -7,7 +7,6 @@ import math
 import multiprocessing
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -105,7 +104,8 @@ def _built(module: ModuleOp) -> Runnable:
     exposed = _expose(module)
     if Settings.of(module).io_in_arena:
         _place_outputs(module, len(output_names), end)
-    session = Session(module)
+    # One thread does every share: the copies have no barriers around them, and OpenMP does not survive a fork.
+    session = Session(module, ["-fno-openmp"] * loop.has_threads(module))
 
     def run(feeds: Mapping[str, Any]) -> Snapshot:
         results = _run_apart(session, feeds)
@@ -124,8 +124,7 @@ def _run_apart(session: Session, feeds: Mapping[str, Any]) -> list[Any]:
     def run() -> None:
         faulthandler.disable()
         try:
-            # OpenMP ties its team to the thread that started it, and would wait here for threads that were not forked.
-            sender.send(ThreadPoolExecutor(1).submit(session.run, None, feeds).result())
+            sender.send(session.run(None, feeds))
         except (RunError, CompileError, ValueError) as error:
             sender.send(error)
 

@@ -13,8 +13,9 @@ from onnx_strata.dialects.diagnostics import RunError
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.parts import blank
 from onnx_strata.dialects.types import dims_of
+from onnx_strata.verifying.random_inputs import InputsRefusedError, first_accepted, sizes_to_try
 from onnx_strata.verifying.references import Reference, UnavailableError
-from onnx_strata.verifying.samples import RANGES, Sample, random_feeds, sizes_to_try
+from onnx_strata.verifying.samples import Sample
 
 STEPS = 4
 _MOST_GUESSES = 12
@@ -39,16 +40,18 @@ class Stream:
                 attempts = itertools.chain(*(self._guesses(each, held) for each in (sizes, least)))
                 for guess in attempts:
                     try:
-                        feeds, expected = self._call(reference, guess, state, words, seed=step)
-                    except UnavailableError as error:
-                        refusal = str(error)
+                        feeds, expected = first_accepted(
+                            self._inputs, [guess], lambda feeds: reference.run(feeds | state), words, seed=step
+                        )
+                    except InputsRefusedError as error:
+                        refusal = error.note
                         continue
                     if (following := self._extents(self._next(expected))) is not None:
                         break
                 else:
                     break
                 label = [f"call {step + 1}", *(f"{symbol.attr[0]}={n}" for symbol, n in guess.items())]
-                samples.append(Sample(", ".join(label), feeds, expected, continues=step > 0))
+                samples.append(Sample(", ".join(label), feeds | state, expected, continues=step > 0))
                 state, held = self._next(expected), following
         if not samples:
             raise UnavailableError(refusal)
@@ -64,19 +67,6 @@ class Stream:
             yield sample._replace(feeds=feeds, continues=step > 0)
             with suppress(UnavailableError, RunError):  # the run of the C reports it
                 state = self._next(reference.run(feeds))
-
-    def _call(
-        self, reference: Reference, sizes: Mapping[Expr, int], state: dict[str, Any], words: Sequence[str], seed: int
-    ) -> tuple[dict[str, Any], list[Any]]:
-        """The first random feeds that the reference accepts, and its outputs."""
-        refusal = ""
-        for ranges in RANGES:
-            feeds = random_feeds(self._inputs, sizes, ranges, words, seed) | state
-            try:
-                return feeds, reference.run(feeds)
-            except (UnavailableError, RunError) as error:
-                refusal = str(error)
-        raise UnavailableError(refusal)
 
     def _start(self, sizes: Mapping[Expr, int]) -> tuple[dict[str, Any], dict[Expr, int]]:
         """The state after a reset, and its extents."""

@@ -4,37 +4,25 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.reading.model_file import ModelFile
 
 
-def files_read(model: ModelFile, plugins: Iterable[str], values: Iterable[str], test_data: Path | None) -> list[Path]:
-    """After a compile that succeeded. `values` are those of `--input-value`."""
-    folder = Path(model.path).parent
-    for file in model.data_files:  # the model chooses these names, and Make's built-in rules hand names to a shell
-        _refuse(r"[^\w .,+#@/-]", file.relative_to(folder).as_posix())
-    files = [Path(model.path), *model.data_files]
-    files += [*map(Path, plugins), *(Path(value[1:]) for value in values if value.startswith("@"))]
-    if test_data:
-        found = [test_data, *test_data.glob("*"), *test_data.glob("test_data_set_*/*")]
-        files += sorted(file for file in found if file.suffix in (".pb", ".npy", ".npz"))
-    return list(dict.fromkeys(file.absolute() for file in files))
-
-
-def make_rule(target: Path, files: Sequence[Path]) -> bytes:
+def make_rule(target: Path, files: Sequence[Path], model: ModelFile) -> bytes:
     """Each file also gets an empty rule, as with `cc -MP`, so that removing it does not stop Make."""
+    for file in model.data_files:  # the model chooses these names, and Make's built-in rules hand names to a shell
+        _refuse(r"[^\w .,+#@/-]", file.relative_to(Path(model.path).parent).as_posix())
     names = [_escaped(file) for file in files]
     rule = " \\\n  ".join([f"{_escaped(target)}:", *names])
     return os.fsencode("\n".join([rule, *(f"{name}:" for name in names)]) + "\n")
 
 
 def _escaped(path: Path) -> str:
-    _refuse(
-        r"[\x00-\x1f\\:;=|%*?\[]", path.as_posix().removeprefix(path.drive)
-    )  # Make and Ninja share no escape for these
+    """Make and Ninja share no escape for the characters that are refused."""
+    _refuse(r"[\x00-\x1f\\:;=|%*?\[]", path.as_posix().removeprefix(path.drive))
     return re.sub(r"[ #]", r"\\\g<0>", path.as_posix()).replace("$", "$$")
 
 

@@ -5,58 +5,93 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 from onnx_strata.dialects.diagnostics import CompileError
 
+Content: TypeAlias = bytes | bytearray
 
-def write_files(folder: Path, files: Mapping[str, bytes | bytearray]) -> list[Path]:
-    """Replaces nothing in `folder` until all the files have been written, and then all of them or none."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if taken := [name for name in files if (folder / name).is_dir()]:
-            raise CompileError(f"cannot write {folder / taken[0]}: it is a folder")
-        with tempfile.TemporaryDirectory(prefix=".onnx-strata-", dir=folder) as staging:
-            (new := Path(staging, "new")).mkdir()
-            (old := Path(staging, "old")).mkdir()
-            for name, content in files.items():
-                (new / name).write_bytes(content)
-            with _locked(folder):
-                _swap(list(files), folder, new, old)
-    except OSError as error:
-        raise CompileError(f"cannot write to {folder}: {error.strerror or error}") from error
-    return [folder / name for name in files]
+
+class _Move(NamedTuple):
+    """A file that waits in `new` to replace `target`, which can be kept in `old` meanwhile."""
+
+    target: Path
+    new: Path
+    old: Path
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a device or a pipe, such as /dev/null, which is written to and never replaced."""
+    return os.path.exists(path) and not (path.is_file() or path.is_dir())
+
+
+def write_files(folder: Path, files: Mapping[str, Content], sources: Iterable[Path] = ()) -> list[Path]:
+    return write_paths([(folder / name, content) for name, content in files.items()], sources)
+
+
+def write_paths(files: Sequence[tuple[Path, Content]], sources: Iterable[Path] = ()) -> list[Path]:
+    """Replaces nothing until all the files have been written, and then all of them or none.
+
+    A symbolic link stays, and the file that it leads to is replaced. `sources` were read, and may not be replaced.
+    """
+    taken = {os.path.realpath(source): "one of the inputs" for source in sources}
+    with ExitStack() as stack:
+        moves = []
+        for path, content in files:
+            with _reported(path):
+                if is_stream(path):
+                    path.write_bytes(content)
+                    continue
+                target = Path(os.path.realpath(path))
+                if what := "a folder" if target.is_dir() else taken.get(str(target)):
+                    raise CompileError(f"cannot write to {path}: it is {what}", help="choose another name")
+                taken[str(target)] = "the name of two outputs"
+                target.parent.mkdir(parents=True, exist_ok=True)
+                staging = stack.enter_context(tempfile.TemporaryDirectory(prefix=".onnx-strata-", dir=target.parent))
+                moves.append(move := _Move(target, Path(staging, "new"), Path(staging, "old")))
+                move.new.write_bytes(content)
+        for folder in sorted({move.target.parent for move in moves}):
+            _lock(folder, stack)
+        _swap(moves)
+    return [path for path, _ in files]
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Writers take turns, so that a header and its C file come from the same one."""
-    with ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            with suppress(OSError):  # network file systems lock no folder
-                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-
-
-def _swap(names: Sequence[str], folder: Path, new: Path, old: Path) -> None:
-    """Moves the files from `new` into `folder`. After a failure or an interrupt, what was there is back."""
+def _reported(path: Path) -> Iterator[None]:
     try:
-        for name in names:
-            if os.path.lexists(folder / name):
-                try:
-                    os.link(folder / name, old / name, follow_symlinks=False)  # a reader never finds it missing
-                except OSError:
-                    os.replace(folder / name, old / name)
-            os.replace(new / name, folder / name)
+        yield
+    except OSError as error:
+        raise CompileError(f"cannot write to {path}: {error.strerror or error}") from error
+
+
+def _lock(folder: Path, stack: ExitStack) -> None:
+    """Writers take turns, so that a header and its C file come from the same one."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError):  # network file systems lock no folder
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
+def _swap(moves: Sequence[_Move]) -> None:
+    """After a failure or an interrupt, what was there is back."""
+    try:
+        for target, new, old in moves:
+            with _reported(target):
+                if os.path.lexists(target):
+                    try:
+                        os.link(target, old, follow_symlinks=False)  # a reader never finds it missing
+                    except OSError:
+                        os.replace(target, old)
+                os.replace(new, target)
     except BaseException:
-        for name in names:
-            if os.path.lexists(old / name):
-                os.replace(old / name, folder / name)
-            elif not (new / name).exists():
-                (folder / name).unlink()
+        for target, new, old in moves:
+            if os.path.lexists(old):
+                os.replace(old, target)
+            elif not new.exists():
+                target.unlink()
         raise

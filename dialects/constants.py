@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
@@ -68,12 +69,21 @@ def save_constants(file: IO[bytes], constants: Iterable[Constant]) -> None:
 
 def load_constants(path: Path) -> Mapping[str, bytes]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist()) - path.stat().st_size
-            require_within("bytes", unpacked, f"what the constants file {path} unpacks to")
+        with path.open("rb") as file:
+            return read_constants(file, f"the constants file {path}")
+    except OSError as error:
+        raise CompileError(f"cannot read the constants file {path}: {error.strerror}") from error
+
+
+def read_constants(file: IO[bytes], what: str) -> Mapping[str, bytes]:
+    try:
+        size = file.seek(0, os.SEEK_END)
+        with zipfile.ZipFile(file) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist()) - size
+            require_within("bytes", unpacked, f"what {what} unpacks to")
             members = {name: archive.read(name) for name in archive.namelist()}
     except ARCHIVE_ERRORS as error:
-        raise CompileError(f"cannot read the constants file {path}: {error}") from error
+        raise CompileError(f"{what} is cut short or damaged: {error}") from error
     if (version := members.pop("version", b"none").decode(errors="replace")) != str(FILE_VERSION):
-        raise CompileError(f"the constants file {path} has format version {version}; this release reads {FILE_VERSION}")
+        raise CompileError(f"{what} has format version {version}; this release reads {FILE_VERSION}")
     return members

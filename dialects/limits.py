@@ -26,8 +26,10 @@ LIMITS = {
     "factors": Limit(10_000, "factors"),
     "retraces": Limit(256, "visits to one node"),
     "regex-states": Limit(10_000, "states"),
+    "threads": Limit(1024, "threads"),
 }
 
+_NUMPY_RANK = 64
 _FRAMES_PER_LEVEL = 30
 """Python's frames for each level of nesting, in the deepest of the walks over the IR."""
 _CHOSEN: ContextVar[Mapping[str, int] | None] = ContextVar("limits", default=None)
@@ -53,10 +55,15 @@ def require_within(name: str, found: int, what: str) -> None:
         raise LimitError(name, f"{what}, at {found},", found)
 
 
-def require_rank(rank: int, spare: bool = False) -> None:
+def require_rank(rank: int, spare: bool = False, what: str = "a tensor's rank") -> None:
     """With `spare`, it is that of a step inside a formula, which may cut each axis in two."""
+    if rank > _NUMPY_RANK:
+        raise CompileError(
+            f"{what}, at {rank}, is past NumPy's limit of {_NUMPY_RANK} dimensions",
+            help="no flag raises it; merge axes in the model, or drop those of extent 1",
+        )
     if not spare or rank > 2 * limit("rank") + 2:
-        require_within("rank", rank, "a tensor's rank")
+        require_within("rank", rank, what)
 
 
 @contextmanager

@@ -9,11 +9,11 @@ from xdsl.ir import Operation
 
 from onnx_strata.dialects.core import module_entry, set_module_entry
 from onnx_strata.dialects.diagnostics import CompileError, suggest
+from onnx_strata.dialects.primitives import INDEX_LIMIT
 from onnx_strata.dialects.targets import Target, find_target
 
 KEY = "strata.settings"
 WEIGHT_MODES = ("auto", "inline", "source", "incbin", "external")
-MOST_THREADS = 1024
 GOALS = ("speed", "size")
 
 
@@ -55,16 +55,16 @@ class Settings:
             raise CompileError(f"unknown weights mode '{self.weights}'", help=suggest(self.weights, WEIGHT_MODES))
         if self.optimize not in GOALS:
             raise CompileError(f"cannot optimise for '{self.optimize}'", help=suggest(self.optimize, GOALS))
-        if not isinstance(self.threads, int) or not 1 <= self.threads <= MOST_THREADS:
-            raise CompileError(
-                f"the number of threads must be from 1 to the limit of {MOST_THREADS}, not {self.threads!r}"
-            )
+        if not isinstance(self.threads, int) or self.threads < 1:
+            raise CompileError(f"the number of threads must be at least 1, not {self.threads!r}")
         if self.threads > 1 and self.machine.board:
             raise CompileError(f"{self.target} has one core, and no OpenMP", help="leave out --threads")
         limits = [] if self.ram_limit is None else [self.ram_limit]
         for bound in (self.max_extent, self.max_string, self.max_sequence, *limits, *self.max_extents.values()):
             if not isinstance(bound, int) or bound < 0:
                 raise CompileError(f"a bound must be a whole number that is not negative, and {bound!r} is not")
+        if (bound := max(self.max_string, self.max_sequence)) >= INDEX_LIMIT:
+            raise CompileError(f"a string or a sequence of {bound} is past the limit of 2**30 along an axis")
 
     @property
     def machine(self) -> Target:

@@ -11,7 +11,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.limits import require_within
+from onnx_strata.dialects.limits import require_rank, require_within
 
 
 def label(tensor: TensorProto) -> str:
@@ -19,7 +19,7 @@ def label(tensor: TensorProto) -> str:
 
 
 def _count(dims: Sequence[int], what: str) -> int:
-    require_within("rank", len(dims), f"the rank of {what}")
+    require_rank(len(dims), what=f"the rank of {what}")
     if any(n < 0 for n in dims):
         raise CompileError(f"the shape of {what}, {list(dims)}, has a negative extent")
     return math.prod(dims)

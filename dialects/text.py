@@ -28,6 +28,7 @@ from onnx_strata.dialects.tensor import TENSOR, ControlOp, TensorOp
 
 FORMAT = "strata.format"
 FORMAT_VERSION = 1
+_STATED_VERSION = re.compile(r"(?:\s|//.*)*+builtin\.module attributes \{strata\.format = ([0-9]{1,9})\b")
 
 _MISFITS = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError)
 """What an op's own code raises when it is put together from parts that do not belong to it."""
@@ -115,6 +116,8 @@ def parse_module(
         return members()[handle]
 
     try:
+        if stated := _STATED_VERSION.match(text):  # before a later version's syntax can fail to parse
+            _require_version(int(stated[1]))
         try:
             parser = _Parser(StrataContext(), text, file)
             parser.first_line = first_line
@@ -123,18 +126,24 @@ def parse_module(
         except ParseError as cause:
             raise _located(cause.msg, first_line + text.count("\n", 0, cause.span.start)) from cause
         except RecursionError as cause:
-            raise _located("this is nested too deeply", first_line + text.count("\n", 0, parser.pos)) from cause
+            raise _located(
+                "this is nested too deeply for the limit on nesting; raise it with --limit nesting=N",
+                first_line + text.count("\n", 0, parser.pos),
+            ) from cause
         except (DiagnosticException, CompileError, *_MISFITS) as cause:  # an op could not be built from what was read
             raise _located(f"this is not valid: {cause}", first_line + text.count("\n", 0, parser.pos)) from cause
-        version = from_attribute(module.attributes.get(FORMAT, to_attribute(FORMAT_VERSION)))
-        if version != FORMAT_VERSION:
-            raise CompileError(f"the IR has format version {version}; this release reads {FORMAT_VERSION}")
+        _require_version(from_attribute(module.attributes.get(FORMAT, to_attribute(1))))
         verify_entries(module)
         verify(module)
     except CompileError as error:
         error.file = file
         raise
     return module
+
+
+def _require_version(version: object) -> None:
+    if version != FORMAT_VERSION:
+        raise CompileError(f"the IR has format version {version}; this release reads {FORMAT_VERSION}")
 
 
 def _located(message: str, line: int) -> CompileError:

@@ -39,7 +39,7 @@ def run_case(case, target="generic"):
     prepared = backend.prepare(case.model, target=target, cflags=ISO_C99 if target == "generic" else WARNINGS)
     for inputs, outputs in case.data_sets:
         _assert_similar(list(outputs), list(prepared.run(inputs)), case)
-    return prepared.specialised
+    return prepared.specialized
 
 
 def _outcome(name, target):

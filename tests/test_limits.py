@@ -1,5 +1,6 @@
 """A small file cannot cost unbounded time or memory, and each limit can be raised."""
 
+import os
 import re
 from pathlib import Path
 
@@ -109,6 +110,27 @@ def test_a_high_rank_evaluates_and_compiles_once_the_limit_is_raised():
         onnx_strata.compile(model)
 
 
+@pytest.mark.parametrize(
+    "fields", [{"shape": ",".join("1" * 65)}, {"node": "y = Unsqueeze(w, axes)", "w": (1,), "axes": np.arange(64)}]
+)
+def test_no_flag_raises_numpys_limit_on_rank(fields):
+    with pytest.raises(CompileError, match=r"(?s)at 65, is past NumPy's limit of 64.*help: no flag"):
+        onnx_strata.compile(one_node(**{"node": "y = Neg(x)"} | fields), limits={"rank": 99})
+
+
+def test_the_limits_of_the_formats_say_what_to_do(tmp_path):
+    onnx.save(one_node("y = Neg(x)", "65536,65536"), path := tmp_path / "m.onnx")
+    compile_command(path).refused("limit of 2147483647 elements", "split the tensor")
+    compile_command(path, "--max-string=99999999999").refused("limit of 2**30")
+    os.truncate(path, 1 << 31)
+    compile_command(path).refused("limit of 2 GB", "save the weights as external data")
+    graph = (model := one_node("y = Neg(x)")).graph
+    for _ in range(40):
+        graph = graph.node.add().attribute.add(name="body").g
+    path.write_bytes(model.SerializeToString())
+    compile_command(path).refused("limit of ONNX's own parser", "into functions")
+
+
 def test_an_unknown_limit():
     compile_command("m.onnx", "--limit", "node=5").refused("did you mean 'nodes'?")
 
@@ -127,10 +149,11 @@ REFUSED = {
     "deep doubling calls": (doubling(300), "limit"),
     "deep calls": (chain(3000), "--limit nesting="),
     "nested loops": (parse(loops(12, "Concat<axis = 0>({x}, {x})")), "--limit retraces="),
-    "input's rank": (one_node("y = Neg(x)", ",".join("1" * 5000)), "--limit rank=5000"),
+    "input's rank": (one_node("y = Neg(x)", ",".join("1" * 50)), "--limit rank=50"),
+    "input's huge rank": (one_node("y = Neg(x)", ",".join("1" * 5000)), "limit of 64 dimensions"),
     "Unsqueeze's rank": (one_node("y = Unsqueeze(x, axes)", axes=np.arange(40)), "--limit rank=43"),
-    "Reshape's rank": (filled("y = Reshape(x, big)", 900), "--limit rank="),
-    "Expand's rank": (filled("y = Expand(x, big)", 900), "--limit rank="),
+    "Reshape's rank": (filled("y = Reshape(x, big)", 900), "limit of 64 dimensions"),
+    "Expand's rank": (filled("y = Expand(x, big)", 900), "limit of 64 dimensions"),
     "long shape": (filled("y = Reshape(x, big)", 1 << 22), "--limit list="),
     "long axes": (filled("y = Unsqueeze(x, big)", 1 << 22), "--limit list="),
     "huge axes": (filled("y = Unsqueeze(x, big)", HUGE), "--limit folding="),

@@ -83,7 +83,12 @@ def test_a_small_model_starts_no_threads():
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"threads": 0}, "from 1 to"), ({"threads": 2, "target": "cortex-m4"}, "one core")]
+    ("options", "message"),
+    [
+        ({"threads": 0}, "at least 1"),
+        ({"threads": 2, "target": "cortex-m4"}, "one core"),
+        ({"threads": 2000}, "--limit threads=2000"),
+    ],
 )
 def test_refusals(options, message):
     with pytest.raises(CompileError, match=message):

@@ -68,7 +68,8 @@ def _refuse_unbounded(graph: GraphOp) -> None:
         if own.capacity > MOST_ELEMENTS or any(index.largest(dim) >= scalar.INDEX_LIMIT for dim in own.shape):
             error = CompileError(
                 f"a tensor of type {own} is past the limit of {MOST_ELEMENTS} elements, and 2**30 along an axis",
-                help="give it tighter bounds with --dim, --input-shape or --max-extent",
+                help="no flag raises it, as the C's indices have 32 bits; split the tensor in the model, or give it "
+                "tighter bounds with --dim, --input-shape, --max-extent or --max-sequence",
             )
             error.node = label_of(op)
             raise error

@@ -1,50 +1,62 @@
 """onnx-strata compiles ONNX models to plain C.
 
-The names in `__all__` are the public API, with the modules that docs/python.md lists. All else is internal.
+The names in `__all__` are the public API, with those of `backend` and `plugin`. Every subpackage is internal.
 """
 
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+import typing
 
-if TYPE_CHECKING:
+if typing.TYPE_CHECKING:
     from onnx_strata.dialects.diagnostics import CompileError, MismatchError, RunError, Status
     from onnx_strata.dialects.limits import use_limits
-    from onnx_strata.driver.program import Program, compile
+    from onnx_strata.driver.program import Program, Summary, compile
     from onnx_strata.export.graph_builder import GraphBuilder
-    from onnx_strata.running.session import Session
+    from onnx_strata.running.child_program import Measurement
+    from onnx_strata.running.profiling import Timing
+    from onnx_strata.running.session import PortInfo, Session
     from onnx_strata.verifying.evaluator import Evaluator
 
 __all__ = [
     "CompileError",
     "Evaluator",
     "GraphBuilder",
+    "Measurement",
     "MismatchError",
+    "PortInfo",
     "Program",
     "RunError",
     "Session",
     "Status",
+    "Summary",
+    "Timing",
     "compile",
     "use_limits",
 ]
 
+_MODULES = ("backend", "plugin")
 _HOMES = {
-    "CompileError": "dialects.diagnostics",
-    "MismatchError": "dialects.diagnostics",
-    "RunError": "dialects.diagnostics",
-    "Status": "dialects.diagnostics",
-    "use_limits": "dialects.limits",
-    "Evaluator": "verifying.evaluator",
-    "GraphBuilder": "export.graph_builder",
-    "Program": "driver.program",
-    "compile": "driver.program",
-    "Session": "running.session",
+    "dialects.diagnostics": ("CompileError", "MismatchError", "RunError", "Status"),
+    "dialects.limits": ("use_limits",),
+    "driver.program": ("Program", "Summary", "compile"),
+    "export.graph_builder": ("GraphBuilder",),
+    "running.child_program": ("Measurement",),
+    "running.profiling": ("Timing",),
+    "running.session": ("PortInfo", "Session"),
+    "verifying.evaluator": ("Evaluator",),
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> typing.Any:
     """Imports on first use, so that asking for `--help` stays quick."""
-    if name not in _HOMES:
-        raise AttributeError(f"module 'onnx_strata' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"onnx_strata.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return importlib.import_module(f"onnx_strata.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"onnx_strata.{home}"), name)
+    raise AttributeError(f"module 'onnx_strata' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES]

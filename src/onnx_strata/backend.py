@@ -23,6 +23,8 @@ from onnx_strata.driver.program import compile
 from onnx_strata.reading.input_shapes import Extent
 from onnx_strata.running.session import Session
 
+__all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
 
 def _as_value(given: Any) -> Any:
     if isinstance(given, onnx.TensorProto):
@@ -54,14 +56,25 @@ def _is_read_whole(name: str, graph: onnx.GraphProto) -> bool:
     return any(all(attribute.s != b"SPARSE" for attribute in node.attribute) for node in casts)
 
 
+def _room_for(feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """Bounds under which the feeds' strings and sequences can double."""
+    values = list(map(_arrays, feeds.values()))
+    texts = [text for arrays in values for array in arrays if array.dtype.kind in "OSU" for text in array.flat]
+    longest = max((len(text if isinstance(text, bytes) else encoded(text)) for text in texts), default=0)
+    return {
+        "max_string": max(Settings.max_string, 2 * longest),
+        "max_sequence": max([Settings.max_sequence, *(2 * len(arrays) for arrays in values)]),
+    }
+
+
 class PreparedModel(base.BackendRep):
-    """`specialised` names the inputs whose values the C was compiled for."""
+    """`specialized` names the inputs whose values the C was compiled for. `prepare` makes one."""
 
     def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
         self._model, self._options = model, dict(options)
         self._cflags = self._options.pop("cflags", ())
         self._sessions: dict[Hashable, Session] = {}
-        self.specialised: list[str] = []
+        self.specialized: list[str] = []
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         names = [value.name for value in graph_inputs(self._model.graph)]
@@ -76,28 +89,13 @@ class PreparedModel(base.BackendRep):
                 needed = [name for name in error.inputs if isinstance(feeds[name], np.ndarray)]
                 if not needed:
                     raise
-                self.specialised += needed
-        outputs = session.run(None, {name: value for name, value in feeds.items() if name not in self.specialised})
-        return base.namedtupledict("Outputs", [value.name for value in self._model.graph.output])(*outputs)
+                self.specialized += needed
+        outputs = session.run(None, {name: value for name, value in feeds.items() if name not in self.specialized})
+        return base.namedtupledict("Outputs", [port.name for port in session.get_outputs()])(*outputs)
 
     def _session(self, feeds: Mapping[str, Any]) -> Session:
-        free = {name: _arrays(value) for name, value in feeds.items() if name not in self.specialised}
-        shapes = {name: _bounds(arrays) for name, arrays in free.items() if arrays}
-        for value in graph_inputs(self._model.graph):
-            given = feeds.get(value.name)
-            if isinstance(given, dict):
-                shapes |= {value.name: (len(given),)} if _is_read_whole(value.name, self._model.graph) else {}
-            elif not _arrays(given):
-                shapes[value.name] = _empty_shape(value)
-        texts = [
-            x for value in feeds.values() for array in _arrays(value) if array.dtype.kind in "OSU" for x in array.flat
-        ]
-        longest = max((len(text if isinstance(text, bytes) else encoded(text)) for text in texts), default=0)
-        bounds: dict[str, Any] = {
-            "max_string": max(Settings.max_string, 2 * longest),
-            "max_sequence": max([Settings.max_sequence, *(2 * len(arrays) for arrays in free.values())]),
-        }
-        fixed = [numpy_helper.from_array(feeds[name], name) for name in self.specialised]
+        shapes, bounds = self._shapes(feeds), _room_for(feeds)
+        fixed = [numpy_helper.from_array(feeds[name], name) for name in self.specialized]
         key = (*shapes.items(), *bounds.values(), *(tensor.SerializeToString() for tensor in fixed))
         if key not in self._sessions:
             model = self._model
@@ -105,11 +103,23 @@ class PreparedModel(base.BackendRep):
                 model = onnx.ModelProto()
                 model.CopyFrom(self._model)
                 model.graph.initializer.extend(fixed)
-            self._sessions[key] = compile(model, input_shapes=shapes, **bounds | self._options).load(self._cflags)
+            options: dict[str, Any] = bounds | self._options | {"input_shapes": shapes}
+            self._sessions[key] = compile(model, **options).load(self._cflags)
         return self._sessions[key]
 
+    def _shapes(self, feeds: Mapping[str, Any]) -> dict[str, Sequence[Extent]]:
+        """Those of the feeds, except where the options give one."""
+        graph, shapes = self._model.graph, dict[str, Sequence[Extent]]()
+        for value in graph_inputs(graph):
+            given = feeds.get(value.name)
+            if isinstance(given, dict):
+                shapes |= {value.name: (len(given),)} if _is_read_whole(value.name, graph) else {}
+            elif value.name not in self.specialized:
+                shapes[value.name] = _bounds(arrays) if (arrays := _arrays(given)) else _empty_shape(value)
+        return shapes | {name: tuple(shape) for name, shape in (self._options.get("input_shapes") or {}).items()}
 
-class StrataBackend(base.Backend):
+
+class _Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
         """`options` are keywords of `onnx_strata.compile`, and `cflags` for the C compiler."""
@@ -139,8 +149,8 @@ class StrataBackend(base.Backend):
         return device.partition(":")[0] == "CPU"
 
 
-is_compatible = StrataBackend.is_compatible
-prepare = StrataBackend.prepare
-run_model = StrataBackend.run_model
-run_node = StrataBackend.run_node
-supports_device = StrataBackend.supports_device
+is_compatible = _Backend.is_compatible
+prepare = _Backend.prepare
+run_model = _Backend.run_model
+run_node = _Backend.run_node
+supports_device = _Backend.supports_device

@@ -11,6 +11,7 @@ from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import PyAttr
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import ACCESSES, WRITES, Expr, rewrite
+from onnx_strata.dialects.limits import require_within
 from onnx_strata.dialects.loop import ForOp, KernelOp
 from onnx_strata.dialects.scalar import rebuild
 from onnx_strata.dialects.settings import Settings
@@ -36,6 +37,7 @@ class UseThreads(Pass):
     cycles: int = 30_000
 
     def run(self, module: ModuleOp) -> None:
+        require_within("threads", Settings.of(module).threads, "the team")
         thread, program = index.var("thread", Settings.of(module).threads), loop.program_of(module)
         if index.extent(thread) == 1 or loop.has_threads(module):
             return

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import base64
-import binascii
 import io
 import re
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from onnx_strata.dialects.constants import Constant, load_constants, save_constants
+from onnx_strata.dialects.constants import Constant, load_constants, read_constants, save_constants
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.text import parse_module, print_module, stored_constants
 from onnx_strata.writing.files import write_files
@@ -83,9 +81,9 @@ def parse_text(text: str, file: str, side_files: list[Path], first_line: int = 1
 
 
 def _decode(lines: str) -> Mapping[str, bytes]:
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            (path := Path(folder, "comment")).write_bytes(base64.b64decode(lines.replace("//|", "")))
-            return load_constants(path)
-        except (binascii.Error, ValueError, CompileError) as cause:
-            raise CompileError("the constants in the comment at its end are cut short or changed") from cause
+    what = "the comment of constants at its end"
+    try:
+        data = base64.b64decode(lines.replace("//|", ""))
+    except ValueError as cause:
+        raise CompileError(f"{what} is cut short or damaged") from cause
+    return read_constants(io.BytesIO(data), what)

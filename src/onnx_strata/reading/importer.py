@@ -14,7 +14,7 @@ from xdsl.ir import Block
 from onnx_strata.dialects import dtypes, index
 from onnx_strata.dialects.core import MODEL, GraphOp, hint, set_module_entry
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.limits import require_within
+from onnx_strata.dialects.limits import require_rank, require_within
 from onnx_strata.dialects.onnx import OPSETS, OnnxOp, is_op, newest_opset
 from onnx_strata.dialects.onnx_protos import NodeReader, attribute_value, graph_inputs, imported_opsets
 from onnx_strata.dialects.settings import Settings
@@ -75,7 +75,7 @@ def _keep_declared_types(block: Block, graph: onnx.GraphProto, opsets: Mapping[s
 
 def _input_type(value: onnx.ValueInfoProto, graph: onnx.GraphProto, settings: Settings) -> ValueType:
     try:
-        require_within("rank", len(value.type.tensor_type.shape.dim), "its rank")
+        require_rank(len(value.type.tensor_type.shape.dim), what="its rank")
         if value.type.HasField("map_type"):
             return _map_type(value, graph)
         return declared_type(value.type, value.name, settings.max_sequence)

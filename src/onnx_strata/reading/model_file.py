@@ -93,7 +93,8 @@ def read_file(path: Path) -> bytes:
     try:
         with path.open("rb") as stream:
             if os.fstat(stream.fileno()).st_size > _LARGEST_FILE:
-                raise _no_model(stream.read(64), "it is past ONNX's limit of 2 GB; save the weights as external data")
+                too_large = CompileError("it is past ONNX's limit of 2 GB", help="save the weights as external data")
+                raise _other_file(stream.read(64)) or too_large
             return stream.read()
     except (OSError, ValueError) as cause:
         raise CompileError(f"cannot read it: {getattr(cause, 'strerror', cause)}") from cause
@@ -146,9 +147,14 @@ def _parse(data: bytes, format: str) -> onnx.ModelProto:
     return proto
 
 
+def _other_file(data: bytes) -> CompileError | None:
+    """Says what the data is, if it starts as a file that is often given by mistake."""
+    reasons = [why for (at, magic), why in _OTHER_FILES.items() if data.startswith(magic, at)]
+    return CompileError(f"not an ONNX model: {reasons[0]}") if reasons else None
+
+
 def _no_model(data: bytes, otherwise: str) -> CompileError:
-    reason = next((why for (at, magic), why in _OTHER_FILES.items() if data.startswith(magic, at)), otherwise)
-    return CompileError(f"not an ONNX model: {reason}")
+    return _other_file(data) or CompileError(f"not an ONNX model: {otherwise}")
 
 
 @cache

@@ -54,7 +54,7 @@ def verify(compiled: Compiled, random: bool, test_data: Path | None, sanitize: b
     expectations, draws = Expectations(compiled), RandomOutputs(compiled)
     batches = [] if test_data is None else [expectations.from_test_data(test_data)]
     batches += [expectations.on_random_inputs()] if random else []
-    session, intermediates = Session(compiled.module, ["-g"] * sanitize, sanitize), Intermediates(compiled, draws)
+    session, intermediates = Session(compiled.module, ["-g1"] * sanitize, sanitize), Intermediates(compiled, draws)
     lines, failed = [], list[Sample]()
     for batch in batches:
         samples = draws.comparable(batch.samples)

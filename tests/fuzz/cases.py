@@ -2,8 +2,9 @@
 
 import random
 
+from fuzz import classical, control, fused, rare
 from fuzz import recipes as r
-from fuzz.graphs import Graph
+from fuzz.graphs import STATE, Graph
 from fuzz.quantised import four_bits, quantised
 from onnx_strata.dialects.targets import TARGETS, runs_here
 from onnx_strata.passes.pipeline import LOWERINGS, default_pipeline
@@ -14,6 +15,8 @@ STYLES = {
     "rows": (13, 5, [r.product, r.product, r.attend, four_bits, r.normalise, r.affine, r.spelt_out, r.reshape]),
     "images": (19, 6, [r.convolve, r.convolve, r.dense, r.dense, r.pool, r.affine, r.arithmetic, r.extend]),
     "quantised": (18, 3, [quantised]),
+    "tables": (10, 7, [*classical.RECIPES, r.cut, r.extend, r.index]),
+    "others": (20, 6, [*rare.RECIPES, *fused.RECIPES, control.listed, r.arithmetic, r.transpose]),
 }
 """The share of the seeds, the most results, and the recipes that are preferred."""
 OPSETS = [9, 10, 11, 12, 13, 13, 14, 16, 17, 18, 19, 20, 21, 22, 23, 23]
@@ -27,6 +30,9 @@ def first_input(g, style):
     if style in ("mixed", "views"):
         shape = [g.pick(1, 1, 2, 3, 4, 5, 6, 8, 9, 16, 19) for _ in range(g.pick(0, 1, 2, 2, 3, 3, 4, 4, 4, 5))]
         shape = [min(n, 4) if len(shape) > 3 and g.chance(0.5) else n for n in shape]
+    elif style in ("tables", "others"):
+        rank = g.pick(1, 2, 2, 2) if style == "tables" else g.pick(2, 3, 3, 4, 4)
+        shape = [g.pick(1, 2, 3), *(g.pick(1, 2, 4, 5, 8, 12, 16) for _ in range(rank - 1))]
     elif style == "images" or (style == "quantised" and g.chance(0.7)):
         shape = [g.pick(1, 1, 1, 2), g.pick(1, 3, 8, 16, 20, 32, 64)]
         shape += [g.random.randint(4, 28) for _ in range(g.pick(1, 2, 2, 2, 2))]
@@ -37,6 +43,7 @@ def first_input(g, style):
             most = shape[axis] + 2
             shape[axis] = (most, least := g.pick(0, 1, 1, 1, most // 2, most // 2), g.random.randint(least, most))
     types = {"quantised": ["int8", "uint8", "float32"], "rows": ["float32"], "images": ["float32"]}
+    types |= {"tables": ["float32", "float32", "float64", "int64", object], "others": ["float32"]}
     return g.input(shape, g.pick(*types.get(style, r.TYPES + ["float32"] * 12)))
 
 
@@ -49,7 +56,8 @@ def generate(seed):
         g.pool, made, wanted = g.attempt(first_input, style), [], g.random.randint(2, most)
         for _ in range(80 * len(g.pool)):
             recipe = g.pick(*preferred) if preferred and g.chance(0.85) else g.pick(*r.RECIPES)
-            results = g.attempt(recipe, g.pool[-1] if g.chance(0.8) else g.pick(*g.pool))
+            x = g.pool[-1] if g.chance(0.8) else g.pick(*g.pool)
+            results = g.attempt(recipe, x)
             made += results
             g.pool += [y for y in results if y.dtype.kind == "f" or not y.error]
             if len(made) >= wanted:
@@ -57,7 +65,7 @@ def generate(seed):
         if len(g.nodes) > 1:
             read = {name for node in g.nodes for name in node.input}
             outputs = [y for y in made if y is made[-1] or g.chance(0.1 if y.name in read else 0.9)]
-            return g, outputs + [g.pick(*outputs, *g.pool)] * g.chance(0.1)
+            return g, outputs + [g.pick(*outputs, *(y for y in g.pool if not y.name.startswith(STATE)))] * g.chance(0.1)
 
 
 def options_for(seed):
@@ -65,7 +73,7 @@ def options_for(seed):
     rng, style = random.Random(f"options {seed}"), style_of(seed)
     vectors = [name for name, target in TARGETS.items() if target.lanes > 1 and runs_here(target)]
     others = [name for name, target in TARGETS.items() if not runs_here(target) and (target.board or target.emulated)]
-    shares = [62, 35, 3] if style in ("mixed", "views") else [30, 60, 10]
+    shares = [62, 35, 3] if style in ("mixed", "views", "tables") else [30, 60, 10]
     target = rng.choice(rng.choices([["generic"], vectors or ["generic"], others], shares)[0])
     optional = sorted({each.name for each in default_pipeline(TARGETS[target])} - {*LOWERINGS})
     drawn = {
@@ -78,6 +86,10 @@ def options_for(seed):
         "sanitize": (0.06 * (target not in others), True),
         "cache": (0.4 * bool(TARGETS[target].cache), rng.choice([1 << 13, 1 << 15, 1 << 16])),
         "eager": (0.5, True),
+        "weights": (0.15 * (target not in others), rng.choice(["source", "external"])),
+        "functions": (0.1, True),
+        "exported": (0.1, True),
+        "printed": (0.1, rng.random()),
     }
     options = {"target": target} | {key: value for key, (share, value) in drawn.items() if rng.random() < share}
     if "ram_limit" in options:  # the limit is met for the default pipeline

@@ -12,15 +12,17 @@ import numpy as np
 from memory_tracer import check_plan
 
 import onnx_strata
-from fuzz.graphs import FEEDS
+from fuzz.forms import exported, in_functions, survives_printing
+from fuzz.graphs import FEEDS, STATE
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.targets import TARGETS
 from onnx_strata.opt.reducer import reduce_while
 from onnx_strata.passes.pipeline import default_pipeline
 from support import WARNINGS
 
-OWN = ("cc", "cflags", "sanitize", "ram_limit", "cache", "eager")
-"""`ram_limit` is a share of the arena. A smaller `cache` and `eager` passes treat a small model like a large one."""
+OWN = ("cc", "cflags", "sanitize", "ram_limit", "cache", "eager", "functions", "exported", "printed")
+"""`ram_limit` is a share of the arena. A smaller `cache` and `eager` passes treat a small model like a large one. The
+last three are the forms in `fuzz.forms`."""
 EAGER = {"use-threads": {"cycles": 0}, "order-kernels": {"overlap": True}, "plan-buffers": {"overlap": True}}
 
 
@@ -29,10 +31,27 @@ class Fault(NamedTuple):
     detail: str
 
 
+def bounds_of(model):
+    """A dimension's name lists its sizes. A state's must also hold what the last call adds."""
+    bounds = {}
+    for x in sorted(model.graph.input, key=is_state):
+        for name in filter(None, (dim.dim_param for dim in x.type.tensor_type.shape.dim)):
+            sizes = [int(size) for size in name.split("_")[1:]]
+            bounds[name] = min(sizes), max(sizes) * (FEEDS if is_state(x) else 1)
+    return bounds
+
+
+def is_state(x):
+    return x.name.startswith(STATE)
+
+
 def compiled(model, options):
-    names = {dim.dim_param for x in model.graph.input for dim in x.type.tensor_type.shape.dim} - {""}
-    dims = {name: (min(sizes := [*map(int, name.split("_")[1:])]), max(sizes)) for name in names}
-    keywords = {key: value for key, value in options.items() if key not in OWN}
+    dims, state = bounds_of(model), {x.name.removeprefix(STATE): x.name for x in model.graph.input if is_state(x)}
+    keywords = {key: value for key, value in options.items() if key not in OWN} | {"state": state}
+    if "functions" in options:
+        model = in_functions(model, state)
+    if "exported" in options and not state:  # a value that is no output may be simplified away
+        model = exported(model)
     target = TARGETS[options["target"]]
     if "eager" in options:
         passes = default_pipeline(target)
@@ -64,7 +83,7 @@ def difference(actual, value, feed):
 
 def extreme(x):
     """With a third of the elements at the edges of their type."""
-    if x.dtype == bool:
+    if x.dtype.kind in "bO":
         return x
     limits, rng = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype), np.random.default_rng(x.size)
     edges = [limits.min, limits.max, 0, *([np.nan, np.inf, -np.inf] if x.dtype.kind == "f" else [-(limits.min < 0)])]
@@ -89,7 +108,7 @@ def trace_plan(program, model, values):
 
 def check(model, values, options, done):
     """The fault, if there is one. `done` collects the names of the further checks that were made."""
-    stage = "compile"
+    stage, given = "compile", [values[x.name] for x in model.graph.input if not is_state(x)]
     try:
         program = compiled(model, options)
         stage = "build"
@@ -98,12 +117,18 @@ def check(model, values, options, done):
             session = program.load(flags, sanitize="sanitize" in options)
         stage = "run"
         for feed in range(FEEDS):
-            results = session.run(None, {x.name: values[x.name].arrays[feed] for x in model.graph.input})
+            results = session.run(None, {x.name: x.arrays[feed] for x in given})
             for y, actual in zip(model.graph.output, results, strict=True):
                 if found := difference(actual, values[y.name], feed):
                     return Fault("wrong", found)
         with suppress(RunError):  # such inputs have no right result, but they must do no harm
-            session.run(None, {x.name: extreme(values[x.name].arrays[0]) for x in model.graph.input})
+            session.run(None, {x.name: extreme(x.arrays[0]) for x in given})
+        stage = "print"
+        flags = [f"--dim={name}={least}..{most}" for name, (least, most) in bounds_of(model).items()]
+        if "printed" in options and not survives_printing(
+            model, [*flags, "--target", options["target"]], options["printed"]
+        ):
+            return Fault("changed", "the printed IR gives other C")
         stage = "plan"
         done += ["sanitized"] * ("sanitize" in options) + ["traced"] * trace_plan(program, model, values)
     except (CompileError, RunError) as error:

@@ -8,11 +8,13 @@ an ArgMax stands near a tie. So every output has a tight limit, and integers and
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from onnx_strata.dialects.onnx_protos import values_read
 
@@ -22,6 +24,10 @@ ROUNDING = {"float16": 1e-3, "float32": 5e-7, "float64": 1e-12}
 VAGUE = {"float16": 3e-2, "float32": 1e-3, "float64": 1e-3}
 LARGEST = 100_000
 """Elements."""
+STATE = "was_"
+"""An input whose name starts so is a state, and the rest of the name is the value that it takes after each call."""
+ML, CONTRIB = "ai.onnx.ml", "com.microsoft"
+WORDS = ["", "a", "A", "the", "The cat", "ab ba", " a  b ", "a,b,,c", "x1", "42", "Über", "né", 'q"\\*/', "日本"]
 
 
 class Rejected(Exception):
@@ -31,6 +37,14 @@ class Rejected(Exception):
 def need(condition):
     if not condition:
         raise Rejected
+
+
+@cache
+def schema_of(kind, domain, version):
+    if domain == CONTRIB:
+        return next(each for each in get_all_operator_schema() if (each.domain, each.name) == (domain, kind))
+    need(onnx.defs.has(kind, version, domain))
+    return onnx.defs.get_schema(kind, version, domain)
 
 
 @dataclass(eq=False)
@@ -53,8 +67,18 @@ class Value:
         return [sizes if len(set(sizes)) > 1 else sizes[0] for sizes in zip(*(x.shape for x in self.arrays))]
 
     @property
+    def is_text(self):
+        return self.dtype.kind == "O"
+
+    @property
+    def filled(self):
+        return all(x.size for x in self.arrays)
+
+    @property
     def scale(self):
-        return max(float(np.abs(x.astype(float)).max(initial=0)) for x in self.arrays)
+        if self.is_text:
+            return 0
+        return float(np.max([np.abs(x.astype(float)).max(initial=0) for x in self.arrays]))
 
     def fixed(self, axis):
         need(isinstance(extent := self.shape[axis], int))
@@ -77,6 +101,8 @@ class Graph:
         self.random, self.numbers, self.opset = random.Random(seed), np.random.default_rng(seed), opset
         self.nodes, self.inputs, self.constants, self.pool = [], [], [], []
         self.values, self._pending, self._count = {}, [], 0
+        self.nesting = 0
+        self.opsets = {"": opset, ML: self.random.randint(1, 5), CONTRIB: 1}
 
     def name(self):
         self._count += 1
@@ -93,6 +119,8 @@ class Graph:
         if dtype.kind == "f":
             x = self.numbers.standard_normal(shape)
             return np.asarray(np.round(x * 4) / 4 if self.chance(0.25) else x, dtype)  # the grid makes ties
+        if dtype.kind == "O":
+            return np.asarray(self.numbers.choice(np.array(WORDS, object), shape), object)
         if dtype.kind == "b":
             return np.asarray(self.numbers.random(shape) < 0.5)
         limits = np.iinfo(dtype)
@@ -121,12 +149,9 @@ class Graph:
             return self.constant((draw or self.draw)(shape, dtype), dtype)
         return self.input(shape, dtype, draw)
 
-    def node(self, kind, *operands, results=1, **named):
+    def node(self, kind, *operands, results=1, domain="", **named):
         """Adds a node that the next `op` runs. A keyword is an attribute or an input, as the opset has it."""
-        try:
-            schema = onnx.defs.get_schema(kind, self.opset)
-        except onnx.defs.SchemaError:
-            raise Rejected from None
+        schema = schema_of(kind, domain, self.opsets[domain])
         operands, formal = list(operands), [each.name for each in schema.inputs]
         named = {key: value for key, value in named.items() if value is not None}
         for key in [key for key in named if key not in schema.attributes]:
@@ -136,7 +161,8 @@ class Graph:
             operands[formal.index(key)] = value if isinstance(value, Value | str) else self.constant(value)
         need(not any(isinstance(value, Value | np.ndarray) or value == [] for value in named.values()))
         names = [self.name() for _ in range(results)]
-        self._pending.append(helper.make_node(kind, [getattr(x, "name", x) for x in operands], names, **named))
+        inputs = [getattr(x, "name", x) for x in operands]
+        self._pending.append(helper.make_node(kind, inputs, names, domain=domain or None, **named))
         return names[0] if results == 1 else names
 
     def op(self, kind, *operands, rounding=0, floor=0.0, off_by=0, **named):
@@ -160,7 +186,10 @@ class Graph:
         results = []
         for place, name in enumerate(names):
             value = Value(name, [own[0][place] for own in runs])
-            need(all(x.ndim == value.rank <= 6 and x.size <= LARGEST and np.isfinite(x).all() for x in value.arrays))
+            need(all(x.ndim == value.rank <= 6 and x.size <= LARGEST for x in value.arrays))
+            need(
+                all(len(word) < 20 for x in value.arrays for word in x.flat) if value.is_text else value.scale < np.inf
+            )
             pairs = [(own[0][place], moved[place]) for own in runs for moved in own[1:]]
             need(all(x.shape == y.shape for x, y in pairs))
             if value.dtype.kind == "f":
@@ -200,7 +229,7 @@ class Graph:
 
     def _model(self, nodes, inputs, outputs, constants=()):
         graph = helper.make_graph(nodes, "fuzz", inputs, outputs, constants)
-        opsets = [helper.make_opsetid(*each) for each in (("", self.opset), ("ai.onnx.ml", 1), ("com.microsoft", 1))]
+        opsets = [helper.make_opsetid(*each) for each in self.opsets.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def model(self, outputs):
@@ -224,8 +253,10 @@ class Graph:
     def subgraph(self):
         """Gives the list that the nodes made meanwhile end in."""
         outer, self.nodes, self.pool = (self.nodes, self.pool), [], list(self.pool)
+        self.nesting += 1
         try:
             yield self.nodes
         finally:
+            self.nesting -= 1
             self.nodes.extend(self._pending)
             (self.nodes, self.pool), self._pending = outer, []

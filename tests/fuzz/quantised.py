@@ -9,7 +9,7 @@ import math
 import numpy as np
 from onnx import TensorProto, helper
 
-from fuzz.graphs import need
+from fuzz.graphs import CONTRIB, need
 from fuzz.recipes import SMOOTH, axis_of, filters, is_float, partner, recipe, width, window
 
 
@@ -78,7 +78,7 @@ def last(g, q, code):
 
 @recipe(2)
 def four_bits(g, x):
-    need(x.rank > 1 and x.dtype == "float32" and all(each.size for each in x.arrays))
+    need(x.rank > 1 and x.dtype == "float32" and x.filled)
     depth, columns, block = x.fixed(-1), width(g), g.pick(16, 32, 32, 64)
     blocks, floor = -(-depth // block), x.scale
     scales = g.numbers.uniform(0.05, 0.2, [columns, blocks]).astype("float32") / math.sqrt(depth)
@@ -87,15 +87,14 @@ def four_bits(g, x):
         w = g.node("DequantizeLinear", g.node("Constant", value=data), g.constant(scales.T), axis=0, block_size=block)
         return g.op("MatMul", x, w, rounding=16, floor=floor)
     packed = [g.draw(shape, "uint8") for shape in ([columns, blocks, block // 2], [columns, -(-blocks // 2)])]
-    names = [g.constant(each).name for each in (packed[0], scales, packed[1])][: g.pick(2, 3)]
-    named = {"K": depth, "N": columns, "bits": 4, "block_size": block, "domain": "com.microsoft"}
-    node = helper.make_node("MatMulNBits", [x.name, *names], [g.name()], **named)
-    return g.run(node.output, 16, floor, nodes=[node])
+    operands = [g.constant(each) for each in (packed[0], scales, packed[1])][: g.pick(2, 3)]
+    named = {"K": depth, "N": columns, "bits": 4, "block_size": block, "domain": CONTRIB}
+    return g.op("MatMulNBits", x, *operands, rounding=16, floor=floor, **named)
 
 
 @recipe(3)
 def quantised(g, x):
-    need(x.rank > 1 and all(each.size for each in x.arrays))
+    need(x.rank > 1 and x.filled)
     if x.dtype == "float32" and g.chance(0.2):
         need(not x.error)
         q, scale, zero = g.op("DynamicQuantizeLinear", x, results=3, rounding=1)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from onnx import helper
 
-from fuzz.graphs import Graph, need
+from fuzz.graphs import need
 
 RECIPES = []
 TYPES = ["float32"] * 8 + "float16 float64 bool int8 uint8 int16 uint16 int32 int32 uint32 int64 int64 uint64".split()
@@ -15,10 +15,16 @@ SMOOTH = (
 ).split()
 
 
-def recipe(weight):
+def recipe(weight, text=False):
+    """`weight` is how often it is picked, and `text` says that it takes strings too."""
+
     def register(function):
-        RECIPES.extend([function] * weight)
-        return function
+        def checked(g, x):
+            need(text or not x.is_text)
+            return function(g, x)
+
+        RECIPES.extend([checked] * weight)
+        return checked
 
     return register
 
@@ -98,7 +104,7 @@ def arithmetic(g, x):
     return g.op(kind, *operands, rounding=kind not in ("Min", "Max"), floor=max(x.scale, y.scale) * (kind != "Mul"))
 
 
-@recipe(3)
+@recipe(3, text=True)
 def choose(g, x):
     test = g.op(g.pick("Less", "Greater", "Equal", "LessOrEqual", "GreaterOrEqual"), x, partner(g, x))
     return test if g.chance(0.25) else g.op("Where", test, *g.random.sample([x, partner(g, x)], 2))
@@ -143,7 +149,7 @@ def order(g, x):
 @recipe(9)
 def normalise(g, x):
     kind = g.pick(*"Softmax Softmax Softmax LogSoftmax Layer Layer Layer Batch Batch Instance Group RMS Lp LRN".split())
-    need(is_float(x) and x.rank > 1 and all(each.size for each in x.arrays))
+    need(is_float(x) and x.rank > 1 and x.filled)
     rounding = 8 if x.dtype != "float64" else 1e6
     new = lambda *shape: g.operand(list(shape), x.dtype)  # noqa: E731
     if kind.endswith("max"):
@@ -181,7 +187,7 @@ def product(g, x):
         bias = g.operand(g.pick([], [columns], [1, columns], [x.shape[a], 1]), x.dtype)
         return g.op(kind, x, w, bias, transA=a, transB=b, alpha=g.pick(1.0, 0.5), beta=g.pick(1.0, -2.0), **named)
     if kind == "Einsum":
-        need(all(each.size for each in x.arrays))  # ONNX Runtime would divide by zero
+        need(x.filled)  # ONNX Runtime would divide by zero
         w = weights(g, [columns, x.shape[-1]], x.dtype, depth)
         return g.op(kind, x, w, equation=g.pick("...k,nk->...n", "...k,nk->n...", "...k,nk->...k"), **named)
     if x.rank > 1 and g.chance(0.2):
@@ -192,7 +198,7 @@ def product(g, x):
 
 def window(g, x, dilates=True):
     """Attributes for which every window holds an element of x."""
-    need(3 <= x.rank <= 5 and all(each.size for each in x.arrays))
+    need(3 <= x.rank <= 5 and x.filled)
     rank = x.rank - 2
     if g.chance(0.35):
         return {"kernel_shape": [size := g.pick(1, 3, 3)] * rank, "pads": [size // 2] * 2 * rank}
@@ -225,7 +231,7 @@ def convolve(g, x):
         shape[:2] = x.fixed(1), count // named["group"]
     bias = [g.operand([count], x.dtype)] * g.pick(0, 1, 1)
     y = g.op(kind, x, weights(g, shape, x.dtype, depth), *bias, rounding=24, floor=x.scale, **named)
-    need(all(each.size for each in y.arrays))
+    need(y.filled)
     return g.op("Relu", y) if g.chance(0.3) else y
 
 
@@ -257,7 +263,7 @@ def affine(g, x):
 @recipe(1)
 def spelt_out(g, x):
     """A LogSoftmax or a normalisation, as exporters write it."""
-    need(x.dtype == "float32" and all(each.size for each in x.arrays))
+    need(x.dtype == "float32" and x.filled)
     axes, floor = [axis_of(g, x)], max(1, x.scale)
     if g.chance(0.5):
         y = g.node("Sub", x, g.node("ReduceMax", x, axes=axes))
@@ -289,7 +295,7 @@ def pool(g, x):
 
 @recipe(2)
 def resample(g, x):
-    need(x.rank == 4 and all(each.size for each in x.arrays))
+    need(x.rank == 4 and x.filled)
     mode = g.pick("nearest", "nearest", "linear", "cubic", "grid")
     need(is_float(x) or mode == "nearest")
     if mode == "grid":
@@ -302,16 +308,16 @@ def resample(g, x):
     return g.op("Resize", x, scales=scales, mode=mode, floor=x.scale, **named)
 
 
-@recipe(4)
+@recipe(4, text=True)
 def transpose(g, x):
     need(x.rank > 1)
     return g.op("Transpose", x, perm=g.random.sample(range(x.rank), x.rank))
 
 
-@recipe(5)
+@recipe(5, text=True)
 def reshape(g, x):
     kind, axis = g.pick("merge", "split", "back", "Flatten", "Squeeze", "Unsqueeze", "blocks"), axis_of(g, x) % x.rank
-    need(all(each.size for each in x.arrays))
+    need(x.filled)
     if kind == "Flatten":
         return g.op(kind, x, axis=axis)
     if kind in ("Squeeze", "Unsqueeze"):
@@ -329,7 +335,7 @@ def reshape(g, x):
     return g.op("Reshape", x, g.node("Concat", *parts, axis=0))
 
 
-@recipe(4)
+@recipe(4, text=True)
 def cut(g, x):
     axis = axis_of(g, x)
     if g.chance(0.3):
@@ -341,7 +347,7 @@ def cut(g, x):
     return g.op("Slice", x, starts=[start], ends=[end], axes=[axis], steps=[step] if step != 1 else None)
 
 
-@recipe(6)
+@recipe(6, text=True)
 def extend(g, x):
     kind, axis = g.pick("Concat", "Concat", "Concat", "Pad", "Pad", "Tile", "Expand"), axis_of(g, x) % x.rank
     if kind == "Concat":
@@ -355,13 +361,13 @@ def extend(g, x):
     if kind == "Expand":
         return g.op(kind, x, g.constant([2] * g.pick(0, 1) + [g.pick(1, 3) if n == 1 else 1 for n in x.shape]))
     mode = g.pick("constant", "constant", "edge", "reflect", "wrap" if g.opset >= 19 else "edge")
-    need(all(each.size for each in x.arrays))
+    need(x.filled and not x.is_text)
     amount = lambda a: g.random.randint(-(mode == "constant" and x.least(a) > 2), min(2, x.least(a) - 1))  # noqa: E731
     pads = [amount(a) if a == axis or g.chance(0.3) else 0 for a in [*range(x.rank)] * 2]
     return g.op(kind, x, pads=pads, mode=mode, constant_value=g.pick(None, np.ones((), x.dtype)))
 
 
-@recipe(4)
+@recipe(4, text=True)
 def index(g, x):
     kind = g.pick("Gather", "Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Trilu", "OneHot")
     axis = 0 if kind.endswith("ND") else axis_of(g, x) % x.rank
@@ -377,7 +383,7 @@ def index(g, x):
         return g.op(kind, x, places(g.pick([], [1], [5], [2, 3])), axis=axis)
     if kind == "GatherND":
         return g.op(kind, x, places([3, 1]))
-    reduction = g.pick(None, "add", "max", "mul") if kind != "GatherElements" and x.dtype != bool else None
+    reduction = g.pick(None, "add", "max", "mul") if kind != "GatherElements" and x.dtype.kind in "fiu" else None
     shape = [*x.shape[:axis], 3 if reduction or kind == "GatherElements" else 1, *x.shape[axis + 1 :]]
     if kind == "GatherElements":
         return g.op(kind, x, places(shape), axis=axis)
@@ -386,7 +392,7 @@ def index(g, x):
     return g.op(kind, x, where, g.operand(shape, x.dtype), reduction=reduction, rounding=2 * bool(reduction), **named)
 
 
-@recipe(1)
+@recipe(1, text=True)
 def select(g, x):
     kind, axis = g.pick("NonZero", "Compress", "Unique"), axis_of(g, x)
     need(all(0 < each.size < 2000 for each in x.arrays))
@@ -424,7 +430,7 @@ def recur(g, x):
 
 @recipe(3)
 def attend(g, x):
-    need(x.rank > 1 and x.dtype == "float32" and x.scale < 8 and all(each.size for each in x.arrays))
+    need(x.rank > 1 and x.dtype == "float32" and x.scale < 8 and x.filled)
     keys, depth = g.pick(7, 20, x.shape[-2]), x.fixed(-1)
     k, v = (weights(g, [*x.shape[:-2], keys, n], x.dtype, depth) for n in (depth, width(g)))
     if x.rank == 4 and g.opset >= 23:
@@ -433,71 +439,3 @@ def attend(g, x):
     if g.chance(0.5):
         scores = g.node("Add", scores, g.operand([keys], x.dtype))
     return g.op("MatMul", g.node("Softmax", scores, axis=x.rank - 1), v, rounding=32, floor=1)
-
-
-@recipe(1)
-def sequence(g, x):
-    axis = axis_of(g, x)
-    need(all(each.size for each in x.arrays) and x.fixed(axis) <= 8)
-    items = g.node("SplitToSequence", x, axis=axis)
-    if g.chance(0.5):
-        items = g.node("SequenceInsert", items, g.node("SequenceAt", items, g.constant(-1)), g.constant(0))
-    return g.op("ConcatFromSequence", items, axis=axis_of(g, x), new_axis=g.pick(0, 1))
-
-
-@recipe(1)
-def classical(g, x):
-    need(x.rank == 2 and x.dtype == "float32" and all(each.size for each in x.arrays))
-    numbers = lambda count: g.draw([count], "float32").tolist()  # noqa: E731
-    kind, named = g.pick(
-        ("Scaler", {"offset": numbers(size := x.fixed(1)), "scale": numbers(size)}),
-        ("LinearRegressor", {"coefficients": numbers(3 * size), "intercepts": numbers(3), "targets": 3}),
-        ("Binarizer", {"threshold": 0.25}),
-    )
-    node = helper.make_node(kind, [x.name], [g.name()], domain="ai.onnx.ml", **named)
-    return g.run(node.output, 8 * (kind != "Binarizer"), x.scale, nodes=[node])
-
-
-@recipe(2)
-def branch(g: Graph, x):
-    bodies, ends = {}, []
-    for key in ("then_branch", "else_branch"):
-        with g.subgraph() as nodes:
-            y = x
-            for _ in range(3):
-                found = g.attempt(g.pick(*RECIPES), y)[:1]
-                y = next(
-                    (z for z in found if (z.dtype, z.rank) == (x.dtype, x.rank) and (is_float(z) or not z.error)), y
-                )
-            ends.append(g.op("Identity", y))
-        bodies[key] = helper.make_graph(nodes, key, [], [ends[-1].typed()])
-    need(g.opset >= 11 or ends[0].shape == ends[1].shape)
-    y = g.op("If", g.input([], bool) if g.chance(0.8) else g.constant(g.chance(0.5)), **bodies)
-    y.error = max(y.error, *(end.error for end in ends))
-    return y
-
-
-@recipe(2)
-def repeat(g: Graph, x):
-    need(x.dtype in ("float32", "int32", "int64") and x.rank and all(0 < each.size < 5000 for each in x.arrays))
-    need(x.scale < 20)
-    scans, other = g.chance(0.35), partner(g, x)
-    start = g.op("Gather", x, g.constant(0)) if scans else x
-    a, b, item, step, going = (g.name() for _ in range(5))
-    like = lambda name: helper.make_value_info(name, start.typed().type)  # noqa: E731
-    with g.subgraph() as nodes:
-        y = g.node(g.pick("Add", "Sub", "Max"), a, item if scans else g.pick(b, other))
-        if is_float(x):
-            y = g.node("Softmax", y, axis=start.rank - 1) if start.rank and g.chance(0.3) else g.node("Tanh", y)
-        ends = [*g.random.sample([y, g.node("Identity", g.pick(a, b))], 2), g.node("Neg", g.pick(y, b))]
-        goes_on = [] if scans else [g.node("Less", step, g.constant(g.pick(1, 9)))]
-    named = {"results": 3, "rounding": 32, "floor": max(1, x.scale, other.scale)}
-    if scans:
-        need(x.fixed(0) < 9)
-        body = helper.make_graph(nodes, "body", [*map(like, (a, b, item))], [*map(like, ends)])
-        named |= {"num_scan_inputs": 1, "scan_input_directions": [g.pick(0, 1)]}
-        return g.op("Scan", start, start, x, body=body, **named)
-    scalar = helper.make_tensor_value_info
-    inputs = [scalar(step, 7, []), scalar(going, 9, []), like(a), like(b)]
-    body = helper.make_graph(nodes, "body", inputs, [scalar(goes_on[0], 9, []), *map(like, ends)])
-    return g.op("Loop", g.constant(g.pick(1, 2, 4)), g.constant(True), x, x, body=body, **named)

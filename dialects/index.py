@@ -347,8 +347,9 @@ def nonnegative(x: Expr) -> Expr:
     if proves(-1 - x):
         return FALSE
     parts = terms(x)
-    common = math.gcd(*(factor for monomial, factor in parts.items() if monomial))
-    return node("nonneg", (_plain({m: factor // common for m, factor in parts.items()}),), None, BOOL)
+    if (common := math.gcd(*(factor for monomial, factor in parts.items() if monomial))) > 1:
+        return nonnegative(_plain({monomial: factor // common for monomial, factor in parts.items()}))
+    return node("nonneg", (x,), None, BOOL)
 
 
 def is_zero(x: Expr) -> Expr:

@@ -82,12 +82,13 @@ class TensorOp(StrataOp):
         return found, cls.parse_tags(exprs)
 
     def verify_(self) -> None:
+        runs = all(index.lift(index.extent(axis)).lo > 0 for axis in getattr(self, "axes", ()))
         for expr in walk(self.expressions()):
             if expr.op in ("load", "write") and expr.attr is not None:
                 accessed = tensor_type(self.operands[expr.attr])
                 if expr.dtype is not accessed.dtype or len(scalar.subscripts(expr)) != len(accessed.shape):
                     raise VerifyException(f"it accesses {accessed} as {expr.dtype}, or with the wrong rank")
-                if expr.op == "load" and expr.args[-1] is index.TRUE:
+                if runs and expr.op == "load" and expr.args[-1] is index.TRUE:
                     verify_range(accessed, scalar.subscripts(expr), accessed.shape)
             if expr.op == "var" and not isinstance(self, ComputeOp):
                 raise VerifyException(f"variable '{expr}' is not bound here")

@@ -54,3 +54,9 @@ def test_hardmax_takes_an_axis_that_is_empty_at_run_time():
     g = Graph(0, 13)
     model = g.model([g.op("Hardmax", g.input([2, (5, 0, 3)], "float32"), axis=1)])
     assert check(model, g.values, PLAIN, []) is None
+
+
+def test_an_empty_slice_leaves_valid_ir():
+    g = Graph(0, 13)
+    model = g.model([g.op("Slice", g.input([3, 1], "float32"), starts=[1], ends=[9], axes=[1], steps=[3])])
+    assert check(model, g.values, PLAIN | {"printed": 0.5}, []) is None

@@ -103,3 +103,10 @@ def test_a_padding_guard_vanishes_in_the_interior():
 def test_whole_tiles_are_in_range():
     length = index.symbol("length", 1, 256)
     assert index.var("tile", length // 4) * 4 + J < length
+
+
+def test_a_condition_is_as_simple_as_its_own_text_read_back():
+    block = index.var("block", 2)
+    patch = block * 20 + scalar.apply("min", index.var("patch", 20), 34 - block * 20)  # at most 34
+    assert (4 * (patch // 7) < 19) is index.TRUE
+    assert (4 * (patch // 7) + 3 < 20) is index.TRUE

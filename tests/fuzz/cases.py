@@ -89,7 +89,7 @@ def options_for(seed):
         "weights": (0.15 * (target not in others), rng.choice(["source", "external"])),
         "functions": (0.1, True),
         "exported": (0.1, True),
-        "printed": (0.1, rng.random()),
+        "printed": (0.2, rng.random()),
     }
     options = {"target": target} | {key: value for key, (share, value) in drawn.items() if rng.random() < share}
     if "ram_limit" in options:  # the limit is met for the default pipeline

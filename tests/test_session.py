@@ -1,13 +1,14 @@
-"""A session remembers the last call's shapes, and that must never show."""
+"""Calls from Python. A session remembers the last call's shapes, and that must never show."""
 
 import pickle
 
 import numpy as np
 import pytest
 
+import onnx_strata
 from onnx_strata import MismatchError, RunError, Status
 from onnx_strata.dialects.limits import LimitError
-from support import load, parse
+from support import assert_same, load, parse
 
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
 
@@ -47,3 +48,10 @@ def test_a_bad_call_between_good_ones(session, feed, error, message):
 def test_errors_cross_between_processes(error):
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
+
+
+def test_the_backend_takes_the_keywords_of_compile():
+    model = parse("(float[n] x) => (float[n] y) { a = Neg(x) y = Abs(a) }")
+    prepared = onnx_strata.backend.prepare(model, input_shapes={"x": [(1, 4)]}, outputs=["a", "y"])
+    for x in (np.float32([1]), np.float32([2, -3])):
+        assert_same([prepared.run([x])["a"]], [-x])

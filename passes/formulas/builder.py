@@ -1,34 +1,26 @@
-"""Where a formula's ops go, and what is known of their values at compile time."""
+"""Where a formula's ops go, and the symbols that stand for extents which depend on data."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 
 from onnx_strata.dialects import index, scalar, tensor
-from onnx_strata.dialects.core import RANDOM_STATE, ConstantOp, Node, ShapeOp, StrataOp, constant_of, name_of
-from onnx_strata.dialects.diagnostics import InvalidShapeError, NeedsValueError, RunError, Status
-from onnx_strata.dialects.evaluation_cost import is_affordable
-from onnx_strata.dialects.expr import Dim, Expr, find, rewrite, substitute, to_dim
-from onnx_strata.dialects.interpreter import Interpreter
-from onnx_strata.dialects.limits import LimitError, require_rank, require_within
+from onnx_strata.dialects.core import RANDOM_STATE, Node, StrataOp, name_of
+from onnx_strata.dialects.diagnostics import NeedsValueError, Status
+from onnx_strata.dialects.expr import Dim, Expr, find, to_dim
+from onnx_strata.dialects.limits import LimitError, require_rank
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.types import tensor_type
 from onnx_strata.passes.formulas.computed_extents import derived_bound, in_integers
+from onnx_strata.passes.formulas.known_values import KnownValues, ancestors
 from onnx_strata.passes.formulas.value_ranges import ranged
-
-SMALL = 64
-"""Tensors up to this size are followed element by element, which is what dissolves shape chains."""
-_LARGEST_KEPT = 1 << 16
-"""An array of more elements is computed again when it is next needed, so that such arrays do not pile up."""
 
 OpT = TypeVar("OpT", bound=StrataOp)
 _CURRENT: ContextVar[Builder] = ContextVar("builder")
@@ -57,14 +49,11 @@ class Builder:
         """The shapes that the model declares for its outputs."""
         self._counter = itertools.count()
         self._sources: dict[Expr, Sequence[Expr]] = {}
+        """What each symbol's value depends on, for error messages."""
         self._symbols: dict[str, Expr] = {}
         self._extents: ChainMap[Expr, Expr] = ChainMap()
-        self._fixed: dict[SSAValue, int] = {}
-        """The values that are computed from constants alone, each with the size of the largest of those."""
-        self._costly: set[SSAValue] = set()
-        """Those that would be fixed but for the work that they take. They are read as data."""
-        self._elements: dict[SSAValue, list[Expr]] = {}
-        self._interpreter = Interpreter()
+        """The symbol of each extent that depends on data, as far as it is defined in the present block."""
+        self.known = KnownValues()
 
     @contextmanager
     def node(self, nodes: Sequence[Node], outputs: Sequence[str] = ()) -> Iterator[None]:
@@ -102,18 +91,8 @@ class Builder:
 
     def emit(self, op: OpT) -> OpT:
         self.block.add_op(op.tag(self.nodes))
-        if isinstance(op, ConstantOp | tensor.ComputeOp | tensor.RoutineOp) and all(map(self.is_fixed, op.operands)):
-            exprs = [expr for inner in op.walk() if isinstance(inner, StrataOp) for expr in inner.expressions()]
-            if not index.symbols(exprs) and all(tensor_type(result).is_static for result in op.results):
-                stored = max(map(self._stored, op.operands), default=0)
-                if is_affordable(op, stored):
-                    self._fixed.update(dict.fromkeys(op.results, stored))
-                else:
-                    self._costly.update(op.results)
+        self.known.note(op)
         return op
-
-    def _stored(self, value: SSAValue) -> int:
-        return self._fixed[value] if (array := constant_of(value)) is None else int(array.size)
 
     def variables(self, extents: Iterable[Dim]) -> list[Expr]:
         require_rank(len(extents := list(extents)), spare=True)
@@ -128,6 +107,7 @@ class Builder:
         return self._symbols[name]
 
     def mark(self) -> int:
+        """The present moment, for `symbols_since`."""
         return len(self._symbols)
 
     def symbols_since(self, mark: int) -> set[Expr]:
@@ -171,6 +151,7 @@ class Builder:
             self.emit(tensor.CheckOp.of(condition, status, message))
 
     def unbounded(self, exprs: Sequence[Expr], what: str) -> NeedsValueError:
+        """The error for an extent that depends on `exprs` and has no bound."""
         flag = f"--max-extent {self.outputs[0]}=N" if any(self.outputs[:1]) else "--max-extent N"
         return self.needs(exprs, f"{what} has no upper bound", f"bound it with {flag}")
 
@@ -179,124 +160,16 @@ class Builder:
         exprs = list(exprs)
         for expr in exprs:
             exprs += [each for s in index.symbols([expr]) for each in self._sources.get(s, ()) if each not in exprs]
-        sources = [value for load in find(exprs, "load") for value in _ancestors(load.attr, lambda _: True)]
+        sources = [value for load in find(exprs, "load") for value in ancestors(load.attr, lambda _: True)]
         inputs = tuple(dict.fromkeys(name for v in sources if (name := self.input_names.get(v, _input_name(v)))))
         note = f"it depends on the values of input {', '.join(map(repr, inputs))}" if inputs else ""
-        if not inputs and self._costly.intersection(sources):
+        if not inputs and self.known.costly.intersection(sources):
             cause = LimitError("folding", "computing it from the model's constants")
             note, help = cause.message, cause.help
         error = NeedsValueError(message, note=note, help=help)
         error.inputs = inputs
         return error
 
-    def is_fixed(self, value: SSAValue) -> bool:
-        """Whether it is computed from constants alone."""
-        return value in self._fixed or isinstance(value.owner, ConstantOp)
-
-    def conceal(self, value: SSAValue) -> None:
-        """Makes formulas read it as data, whatever it is computed from."""
-        self._fixed.pop(value, None)
-        if _is_small(value):
-            own = tensor_type(value)
-            self._elements[value] = [scalar.load(value, i, own.dtype) for i in np.ndindex(*map(int, own.shape))]
-
-    def array(self, value: SSAValue) -> Any:
-        """The array of a value that `is_fixed`."""
-        arrays, known = self._interpreter.arrays, len(self._interpreter.arrays)
-        try:
-            for needed in _ancestors(value, lambda v: v not in arrays):
-                if needed not in arrays and isinstance(needed.owner, Operation):
-                    self._interpreter.run(needed.owner)
-        except RunError as error:
-            raise InvalidShapeError(str(error)) from error
-        found = arrays[value]
-        for each in list(itertools.islice(reversed(arrays), len(arrays) - known)):
-            if arrays[each].size > _LARGEST_KEPT:
-                del arrays[each]
-        return found
-
-    def elements(self, value: SSAValue) -> list[Expr]:
-        """Each element of a tensor of fixed shape: a literal, an expression over symbols, or else a load."""
-        require_within("list", tensor_type(value).capacity, "a list of extents, axes or the like")
-        for needed in _ancestors(value, lambda v: v not in self._elements and self._is_followed(v)):
-            if needed not in self._elements and (needed is value or _is_small(needed)):
-                self._elements[needed] = self._find_elements(needed)
-        return self._elements[value]
-
-    def resolved(self, expr: Expr) -> Expr:
-        """`expr` with what is known of the small tensors that it reads."""
-        for load in find([expr], "load"):
-            if _is_small(load.attr):
-                self.elements(load.attr)
-        return rewrite([expr], self._resolve)[0]
-
-    def _is_followed(self, value: SSAValue) -> bool:
-        op = value.owner
-        if not isinstance(op, tensor.ComputeOp) or not _is_small(value) or self.is_fixed(value):
-            return False
-        counts = [index.size(map(index.extent, axes)) for axes in (op.axes, *(r.args[1:] for r in op.reductions))]
-        return all(isinstance(count, int) and count <= SMALL for count in counts)
-
-    def _find_elements(self, value: SSAValue) -> list[Expr]:
-        op, own = value.owner, tensor_type(value)
-        shape = [int(dim) for dim in own.shape]
-        if self.is_fixed(value):
-            return [scalar.const(element, own.dtype) for element in self.array(value).ravel().tolist()]
-        if isinstance(op, ShapeOp):
-            return [scalar.cast(element, own.dtype) for element in op.expressions()]
-        found = [scalar.load(value, place, own.dtype) for place in np.ndindex(*shape)]
-        if not self._is_followed(value):
-            return found
-        assert isinstance(op, tensor.ComputeOp)
-        write = op.writes[op.results.index(value)]
-        if write.attr is not None:
-            found = list(self._elements[write.attr])
-        for point in _points(op.axes):
-            element, *place = substitute(write.args, point)
-            position = index.flatten(place, shape)
-            if position.op != "const":
-                return [scalar.load(value, place, own.dtype) for place in np.ndindex(*shape)]
-            found[position.attr] = rewrite([element], self._resolve)[0]
-        return found
-
-    def _resolve(self, expr: Expr) -> Expr | None:
-        if expr.op == "reduce":
-            total = scalar.identity(expr.attr, expr.dtype)
-            for point in _points(expr.args[1:]):
-                total = scalar.apply(expr.attr, total, rewrite(substitute(expr.args[:1], point), self._resolve)[0])
-            return total
-        if expr.op != "load" or not all(i.op == "const" for i in expr.args):
-            return None
-        place = tuple(i.attr for i in scalar.subscripts(expr))
-        if expr.attr in self._elements:
-            return self._elements[expr.attr][index.flatten(place, tensor_type(expr.attr).shape).attr]
-        return None if (array := constant_of(expr.attr)) is None else scalar.const(array[place], expr.dtype)
-
 
 def _input_name(value: SSAValue) -> str:
     return name_of(value) if isinstance(value.owner, Block) else ""
-
-
-def _is_small(value: SSAValue) -> bool:
-    own = tensor_type(value)
-    return own.is_static and own.capacity <= SMALL
-
-
-def _points(axes: Sequence[Expr]) -> Iterator[dict[Expr, Expr]]:
-    for point in np.ndindex(*(int(index.extent(axis)) for axis in axes)):
-        yield dict(zip(axes, map(index.lift, point)))
-
-
-def _ancestors(value: SSAValue, follow: Callable[[SSAValue], bool]) -> Iterator[SSAValue]:
-    """`value` and what it is computed from, operands first. It looks behind the values that `follow` accepts."""
-    seen: set[SSAValue] = set()
-    stack = [(value, False)]
-    while stack:
-        each, finished = stack.pop()
-        if finished:
-            yield each
-        elif each not in seen:
-            seen.add(each)
-            stack.append((each, True))
-            if isinstance(each.owner, Operation) and follow(each):
-                stack += [(operand, False) for op in each.owner.walk() for operand in op.operands]

@@ -123,8 +123,7 @@ class Packed(Sequence):
         if not any(map(is_varying, self.element.shape)):
             return _bound_once(position) * self.element.size
         total = compute(
-            (),
-            lambda: sum_over(self.type.capacity, lambda k: where(k < position, cast(self.size_at(k), I64), 0)),
+            (), lambda: sum_over(self.type.capacity, lambda k: where(k < position, cast(self.size_at(k), I64), 0))
         )
         return _bound_once(clamp(cast(total.item(), INDEX), 0, self.data.size))
 

@@ -11,7 +11,7 @@ from xdsl.ir import Block
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import ReturnOp
 from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError, Status
-from onnx_strata.dialects.dtypes import BOOL, I64, INDEX
+from onnx_strata.dialects.dtypes import BOOL, I64
 from onnx_strata.dialects.expr import Dim, Expr, to_dim
 from onnx_strata.dialects.tensor import IfOp, LoopOp
 from onnx_strata.dialects.types import SequenceType, TensorType, dims_of
@@ -20,7 +20,7 @@ from onnx_strata.passes.formulas.containers import Listed
 from onnx_strata.passes.formulas.joins import conformed, is_local, join
 from onnx_strata.passes.formulas.language import (
     Tensor,
-    cast,
+    Value,
     clamp,
     compute,
     equal,
@@ -32,7 +32,6 @@ from onnx_strata.passes.formulas.language import (
     undefined,
     update,
 )
-from onnx_strata.passes.formulas.tracer import Value
 from onnx_strata.passes.formulas.values import argument, assemble
 
 Body: TypeAlias = Callable[..., tuple[Sequence[Value], Sequence[Tensor]]]
@@ -40,9 +39,11 @@ Body: TypeAlias = Callable[..., tuple[Sequence[Value], Sequence[Tensor]]]
 
 _MOST_WIDENINGS = 8
 _ENDLESS = scalar.INDEX_LIMIT // 2
+"""A bound from here on only says that the number is an index."""
 
 
 def _end(block: Block, values: Sequence[Value], types: Sequence[Any]) -> list[Tensor]:
+    """The tensors that a block returns, for its values to have these types."""
     with current().inside(block):
         return [part for value, own in zip(values, types, strict=True) for part in conformed(value, own)]
 
@@ -98,9 +99,15 @@ class _Run(NamedTuple):
     carried: Sequence[Value]
     stacked: Sequence[Tensor]
     inner: set[Expr]
+    """The symbols that have no value outside the loop."""
 
 
 class _Loop:
+    """Finds types that hold the carried values in every run, and emits the loop.
+
+    With `conditional`, the first carried value says whether to go on.
+    """
+
     def __init__(self, trips: Expr, initial: Sequence[Value], body: Body, conditional: bool, insertions: int) -> None:
         self.builder, self.initial, self.body = current(), initial, body
         self.trips, self.conditional, self.insertions = trips, conditional, insertions
@@ -208,9 +215,7 @@ class _Stack:
 
     def finish(self, count: Dim, parts: Any) -> Tensor:
         buffer, shape = next(parts), next(parts) if self.local else None
-        extents = [
-            clamp(cast(shape.at(d), INDEX), 0, n) if shape and d in self.local else n for d, n in enumerate(self.room)
-        ]
+        extents = [clamp(shape.index_at(d), 0, n) if shape and d in self.local else n for d, n in enumerate(self.room)]
         return buffer if buffer.shape == (count, *extents) else compute([count, *extents], buffer.at)
 
 

@@ -12,8 +12,7 @@ from onnx_strata.dialects.dtypes import I64
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.types import MapType, OptionalType, SequenceType, TensorType, ValueType, varying
 from onnx_strata.passes.formulas.containers import Listed, Optional, Sequence, join_elements
-from onnx_strata.passes.formulas.language import Tensor, full, require
-from onnx_strata.passes.formulas.tracer import Value
+from onnx_strata.passes.formulas.language import Tensor, Value, full, require
 
 NewExtent = Callable[[Expr, Expr], Dim]
 """Gives the extent that stands for two that differ."""

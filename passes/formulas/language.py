@@ -1,4 +1,4 @@
-"""The language that formulas are written in: tensors, `compute`, reductions, and checks."""
+"""The language that formulas are written in: tensors, `compute`, reductions and elementary functions."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from onnx_strata.dialects import index, scalar
-from onnx_strata.dialects.core import ConstantOp, ShapeOp, constant_of
+from onnx_strata.dialects.core import ConstantOp, ShapeOp
 from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError, Status
 from onnx_strata.dialects.dtypes import F32, I64, INDEX, DType
 from onnx_strata.dialects.expr import Dim, Expr, Operand, to_dim
 from onnx_strata.dialects.index import FALSE
-from onnx_strata.dialects.limits import require_rank, require_within
+from onnx_strata.dialects.limits import require_rank
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import Shape, TensorType, spell_shape, tensor_type
-from onnx_strata.passes.formulas.builder import SMALL, current
-from onnx_strata.passes.formulas.computed_extents import in_integers
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.known_values import SMALL
 
 where = scalar.select
 cast = scalar.cast
@@ -31,10 +31,12 @@ flatten = index.flatten
 unflatten = index.unflatten
 ceildiv = index.ceildiv
 
+Value: TypeAlias = Any
+"""A `Tensor`, or a container that has `type` and `parts()` as a tensor has."""
 Formula: TypeAlias = Callable[..., Any]
 """Takes one index per dimension, and gives the element there."""
 
-LONGEST_SUM = 1 << 16
+_LONGEST_SUM = 1 << 16
 """A float32 sum of more terms is taken in blocks, or the running total would round the later terms away."""
 _BLOCK = 1 << 10
 
@@ -78,6 +80,10 @@ class Tensor:
         """The element at an index that is sure to be in range."""
         return self._load([cast(i, INDEX) for i in indices], FALSE if self.size == 0 else index.TRUE)
 
+    def index_at(self, *indices: Dim) -> Expr:
+        """`at`, for an element that is itself an index or an extent."""
+        return cast(self.at(*indices), INDEX)
+
     def _load(self, indices: Sequence[Expr], mask: Expr) -> Expr:
         if len(indices) != self.rank:
             raise InvalidShapeError(f"an operand of rank {len(indices)} is needed, not {self}")
@@ -104,12 +110,12 @@ class Tensor:
         """All elements of a small tensor, each a literal or an expression over symbols wherever that is known."""
         if not self.type.is_static:
             raise CompileError(f"an operand must have a fixed shape, and is {self}")
-        return current().elements(self.value)
+        return current().known.elements(self.value)
 
     def known(self) -> Any:
         """The array, if the model's constants determine it; else None."""
-        if current().is_fixed(self.value):
-            return current().array(self.value)
+        if current().known.is_fixed(self.value):
+            return current().known.array(self.value)
         if self.type.is_static and self.type.capacity <= SMALL and all(e.op == "const" for e in self.elements()):
             return np.array([e.attr for e in self.elements()], self.dtype.numpy).reshape([*map(int, self.shape)])
         return None
@@ -124,7 +130,9 @@ class Tensor:
     def astype(self, dtype: DType) -> Tensor:
         return self if dtype is self.dtype else elementwise(lambda x: cast(x, dtype), self)
 
-    def transpose(self, order: Sequence[int]) -> Tensor:
+    def transpose(self, order: Sequence[int] | None = None) -> Tensor:
+        """Without an order, the axes are reversed."""
+        order = range(self.rank)[::-1] if order is None else order
         if sorted(order) != list(range(self.rank)):
             raise InvalidShapeError(f"{list(order)} is no permutation of the axes of {self}")
         return compute(
@@ -181,6 +189,7 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
 
 
 def _indices(axes: Sequence[Expr]) -> list[Expr]:
+    """What a formula is called with. The index of an axis of one element is simply 0."""
     return [index.ZERO if index.extent(axis) == 1 else axis for axis in axes]
 
 
@@ -258,7 +267,7 @@ def _sum_in_blocks(x: Tensor, d: int) -> Tensor:
             lambda *i: sum_over(length, lambda k: x.at(*replaced(i, d, start + i[d] * length + k))),
         )
 
-    if index.largest(n) <= LONGEST_SUM:
+    if index.largest(n) <= _LONGEST_SUM:
         return sums(1, n, 0)
     return reduce_axes("add", sums(n // _BLOCK, _BLOCK, 0), [d]) + sums(1, n % _BLOCK, n - n % _BLOCK)
 
@@ -266,7 +275,7 @@ def _sum_in_blocks(x: Tensor, d: int) -> Tensor:
 def reduce_axes(op: str, x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
     """`x` combined with `op` along axes that count from the front."""
     kept, gone = [d for d in range(x.rank) if d not in axes], sorted(axes)
-    if op == "add" and x.dtype is F32 and LONGEST_SUM < index.largest(size(x.shape[d] for d in gone)) < math.inf:
+    if op == "add" and x.dtype is F32 and _LONGEST_SUM < index.largest(size(x.shape[d] for d in gone)) < math.inf:
         longest = max(reversed(gone), key=lambda d: index.largest(x.shape[d]))
         return reduce_axes(op, _sum_in_blocks(x, longest), axes, keepdims)
 
@@ -327,7 +336,17 @@ def primitive(op: str) -> Callable[..., Expr]:
     return partial(scalar.apply, op)
 
 
-exp, log, sqrt, tanh, erf, floor = map(primitive, ("exp", "log", "sqrt", "tanh", "erf", "floor"))
+exp, expm1, log, log1p, sqrt, power = map(primitive, ("exp", "expm1", "log", "log1p", "sqrt", "pow"))
+sin, cos, tanh, erf = map(primitive, ("sin", "cos", "tanh", "erf"))
+floor, ceil, round_even = map(primitive, ("floor", "ceil", "round"))
+
+
+def is_nan(x: Expr) -> Expr:
+    return ~equal(x, x)
+
+
+def is_infinite(x: Expr) -> Expr:
+    return equal(abs(x), math.inf)
 
 
 def require(condition: Expr | bool, message: str, status: Status = Status.SHAPE) -> None:
@@ -338,56 +357,11 @@ def require(condition: Expr | bool, message: str, status: Status = Status.SHAPE)
     current().check(test, status, message)
 
 
-def require_shape(x: Tensor, shape: Sequence[Dim], role: str) -> None:
-    same = scalar.all_of(map(equal, x.shape, shape)) & (x.rank == len(shape))
-    require(same, f"{role} is {x}, and must have shape {spell_shape(shape)}")
-
-
-def require_all(x: Tensor, condition: Callable[[Expr], Expr], message: str, status: Status) -> None:
-    """`require` for every element of a tensor."""
-    if x.size == 1 and (constant_of(x.value) is not None or isinstance(x.value.owner, ShapeOp)):
-        require(condition(x.item()), message, status)
-    elif x.size != 0:
-        holds = compute((), lambda: reduce_over("and", x.shape, lambda *i: condition(x.at(*i))))
-        require(holds.at(), message, status)
-
-
-def ints(operand: Tensor | Sequence[int]) -> list[int]:
-    """Integers that must be known at compile time, from an attribute or from the operand that later opsets take."""
-    listed = operand.array().ravel() if isinstance(operand, Tensor) else operand
-    require_within("list", len(listed), "a list of extents, axes or the like")
-    return [int(n) for n in listed]
-
-
-def dims(operand: Tensor | Sequence[int]) -> list[Dim]:
-    """Integers as indices, which may depend on symbols or on data. Huge ones saturate, past every extent."""
-    if isinstance(operand, Tensor):
-        return [to_dim(in_integers(cast(element, INDEX))) for element in operand.elements()]
-    return [max(min(n, scalar.INDEX_LIMIT), -scalar.INDEX_LIMIT) for n in operand]
-
-
-def axis_of(axis: int, rank: int) -> int:
-    """An axis counted from the front."""
-    if not -rank <= axis < rank:
-        raise InvalidShapeError(f"axis {axis} is outside [{-rank}, {rank - 1}]")
-    return axis % rank
-
-
-def axes_of(axes: Tensor | Sequence[int], rank: int) -> list[int]:
-    return list(dict.fromkeys(axis_of(axis, rank) for axis in ints(axes)))
-
-
 def replaced(items: Sequence[Any], position: int, *new: Any) -> list[Any]:
     """A shape or an index with one entry replaced by any number of others."""
     return [*items[:position], *new, *items[position + 1 :]]
 
 
-def wrapped(position: Operand, extent: Dim) -> Expr:
-    """An index that counts from the end when it is negative."""
-    i = cast(position, INDEX)
-    return where(i < 0, i + extent, i)
-
-
-def require_indices(indices: Tensor, extent: Dim) -> None:
-    message = f"an index is outside [-{extent}, {extent})"
-    require_all(indices, lambda i: (cast(i, INDEX) >= -extent) & (cast(i, INDEX) < extent), message, Status.INDEX)
+def inserted(items: Sequence[Any], position: int, new: Any) -> list[Any]:
+    """A shape or an index with one more entry, which then stands at `position`."""
+    return [*items[:position], new, *items[position:]]

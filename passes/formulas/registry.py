@@ -8,7 +8,7 @@ import pkgutil
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -36,7 +36,8 @@ def lowers(
 
     It takes the operands in order, None for one left out, and the attributes by name, with the schema's defaults. A
     parameter may be both, for an attribute that became an operand. The keywords `outputs` and `opset` receive the
-    node's output count and its opset. It returns a value or a sequence of them, where None stands for one not produced.
+    node's output count and its opset. An attribute that has no default is None when it is left out; where the operator
+    has no schema, it is required. The function returns a value or a sequence of them, with None for one not produced.
 
     With `widen`, operands of a type that C has no arithmetic on, such as float16, arrive as float32 or as bytes, and
     results that the schema gives the same type are narrowed again. With `containers`, operands may be sequences.
@@ -50,6 +51,10 @@ def lowers(
         return function
 
     return register
+
+
+lowers_contrib = partial(lowers, domain="com.microsoft")
+lowers_ml = partial(lowers, domain="ai.onnx.ml")
 
 
 @cache

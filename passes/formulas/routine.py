@@ -14,7 +14,7 @@ Reads out of range give zero, and writes out of range do nothing, so a routine n
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from xdsl.ir import SSAValue
@@ -25,7 +25,7 @@ from onnx_strata.dialects.expr import Dim, Expr, Operand, find
 from onnx_strata.dialects.tensor import RoutineOp, flattened
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import Tensor
+from onnx_strata.passes.formulas.language import Tensor, where
 
 Place = Dim | Sequence[Dim]
 
@@ -146,6 +146,16 @@ class Routine:
         with self._block() as body:
             yield
         self._statements.append(loop.WhileOp.of(self._named(condition), body))
+
+    def bisect(self, count: Dim, is_before: Callable[[Expr], Expr]) -> Expr:
+        """The first of `count` positions at which `is_before` stops holding, or `count`, by binary search."""
+        low, high = self.variable(0), self.variable(count)
+        with self.repeat(low.get < high.get):
+            middle = self.let((low.get + high.get) // 2)
+            before = self.let(is_before(middle))
+            low.set(where(before, middle + 1, low.get))
+            high.set(where(before, high.get, middle))
+        return low.get
 
     def finish(self, *results: Array) -> list[Tensor]:
         """Emits the routine, and gives these arrays as tensors."""

@@ -19,8 +19,7 @@ from onnx_strata.dialects.state_pairs import EXTENT, STARTED
 from onnx_strata.dialects.tensor import ExtentOp
 from onnx_strata.dialects.types import TensorType, dims_of
 from onnx_strata.passes.formulas.builder import Builder
-from onnx_strata.passes.formulas.language import Tensor, cast, compute, equal, full, maximum, update
-from onnx_strata.passes.formulas.tracer import Value
+from onnx_strata.passes.formulas.language import Tensor, Value, cast, compute, equal, full, maximum, update
 from onnx_strata.passes.formulas.values import argument
 
 _NUMBER = TensorType.of(I64, ())

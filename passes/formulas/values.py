@@ -12,8 +12,7 @@ from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.types import MapType, OptionalType, SequenceType, TensorType, ValueType, varying, with_shape
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.containers import Map, Optional, Packed
-from onnx_strata.passes.formulas.language import Tensor, cast, compute, equal, reduce_over, require, where
-from onnx_strata.passes.formulas.tracer import Value
+from onnx_strata.passes.formulas.language import Tensor, Value, cast, compute, equal, reduce_over, require, where
 
 
 def assemble(value_type: Any, parts: Iterator[Tensor]) -> Value:

@@ -28,10 +28,11 @@ from onnx_strata.dialects.state_pairs import state_pairs
 from onnx_strata.dialects.types import UNKNOWN, ValueType, dims_of
 from onnx_strata.passes.base import Pass, erase_dead
 from onnx_strata.passes.formulas.builder import Builder
-from onnx_strata.passes.formulas.language import Tensor, compute, require_shape
+from onnx_strata.passes.formulas.language import Tensor, Value, compute
 from onnx_strata.passes.formulas.numeric.draws import advanced_random_state
+from onnx_strata.passes.formulas.operands import require_shape
 from onnx_strata.passes.formulas.state import States
-from onnx_strata.passes.formulas.tracer import Tracer, Value, reachable, refuse_unsupported
+from onnx_strata.passes.formulas.tracer import Tracer, reachable, refuse_unsupported
 from onnx_strata.passes.formulas.values import argument, received
 
 

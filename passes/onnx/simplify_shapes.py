@@ -16,7 +16,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType, dims_of
 from onnx_strata.passes.base import Pass, erase_dead, replace
 from onnx_strata.passes.fold_constants import dequantizes_weight
-from onnx_strata.passes.formulas.builder import SMALL
+from onnx_strata.passes.formulas.known_values import SMALL
 from onnx_strata.passes.isolated import trace_alone
 
 
@@ -49,9 +49,9 @@ class SimplifyShapes(Pass):
                 continue
             builder, (result,) = traced
             checks = [step.bound()[0] for step in builder.block.ops if isinstance(step, tensor.CheckOp)]
-            if not all(builder.resolved(check) is index.TRUE for check in checks):
+            if not all(builder.known.resolved(check) is index.TRUE for check in checks):
                 continue
-            elements = builder.elements(result.value)
+            elements = builder.known.elements(result.value)
             if all(element.op == "const" for element in elements):
                 array = np.array([element.attr for element in elements], own.dtype.numpy)
                 replace(op, ConstantOp(array.reshape([int(dim) for dim in own.shape])))

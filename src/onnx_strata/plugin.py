@@ -13,13 +13,11 @@ from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import Pass, erase, erase_dead, insert_before, replace, replace_results
 from onnx_strata.passes.formulas.language import (
     Tensor,
-    axis_of,
     cast,
     clamp,
     compute,
     constant,
     elementwise,
-    ints,
     max_over,
     maximum,
     mean,
@@ -31,6 +29,7 @@ from onnx_strata.passes.formulas.language import (
     sum_over,
     where,
 )
+from onnx_strata.passes.formulas.operands import axis_of, ints
 from onnx_strata.passes.formulas.registry import lowers
 
 __all__ = [

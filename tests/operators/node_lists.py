@@ -1,5 +1,7 @@
 """Models that hold many independent nodes, so that one C build checks them all."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -8,11 +10,21 @@ import onnx_strata
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from support import assert_same, load, parse, run_onnx_runtime
 
+BOTH = ("generic", "native")
+MS = "com.microsoft"
+
+
+def spelt(op, operands, **attributes):
+    """A node in ONNX's text syntax."""
+    values = (f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in attributes.items())
+    return f"{op} <{', '.join(values)}> ({operands})" if attributes else f"{op} ({operands})"
+
 
 def model_of(nodes, feeds, opset, shapes=None, **weights):
     """Every value is an output. A node without `name =` has one result; `shapes` names the inputs' dimensions."""
     lines = [node if " = " in node.split("<")[0] else f"out{n} = {node}" for n, node in enumerate(nodes)]
-    model = parse("() => () {" + "\n".join(lines) + "}", opset, **weights)
+    domains = {MS: 1} if any(MS in node for node in nodes) else {}
+    model = parse("() => () {" + "\n".join(lines) + "}", opset, domains, **weights)
     for name, array in feeds.items():
         element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
         model.graph.input.append(
@@ -45,6 +57,15 @@ def check_each(nodes, cases, opset, shapes=None, weights=None, **options):
     session = load(model, **options)
     for feeds in cases:
         compare(session, feeds, run_onnx_runtime(model, feeds))
+    return session
+
+
+def check_cases(model, cases, **options):
+    """A build for each of two targets gives ONNX Runtime's results for each case of inputs. Returns the last build."""
+    for target in BOTH:
+        session = load(model, target, **options)
+        for feeds in cases:
+            assert_same(session.run(None, feeds), run_onnx_runtime(model, feeds))
     return session
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import onnx_strata
-from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
+from node_lists import assert_status, check_cases
+from onnx_strata.dialects.diagnostics import CompileError, Status
 from support import assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
 
 GENERIC = ("generic",)
@@ -17,19 +18,9 @@ def model_of(inputs, outputs, body, opset=23, **weights):
     return parse(graph, opset, {"com.microsoft": 1}, **weights)
 
 
-def i32(values):
-    return np.array(values, np.int32)
-
-
 def assert_equivalent(model, reference, feeds):
     """For what ONNX Runtime's CPU provider lacks: it runs another model of the same meaning."""
     assert_same(load(model).run(None, feeds), run_onnx_runtime(reference, feeds))
-
-
-def assert_status(program, feeds, status):
-    with pytest.raises(RunError) as caught:
-        program.run(None, feeds)
-    assert caught.value.status == status
 
 
 @pytest.mark.parametrize("opset", [23, 24])
@@ -48,6 +39,21 @@ def test_attention_with_bounded_lengths(opset):
     for b, s, p in [(1, 1, 20), (2, 5, 3), (2, 3, 0)]:
         feeds = random_inputs(model, b=b, s=s, p=p, t=p + s)
         assert_same(program.run(None, feeds), run_onnx_runtime(model, feeds))
+
+
+def test_attention_with_bounded_numbers_of_heads():
+    model = model_of("float[1,h,3,4] q, float[1,g,5,4] k, float[1,g,5,2] v", "y", "y = Attention(q, k, v)")
+    cases = [random_inputs(model, h=h, g=g) for h, g in [(1, 1), (6, 2), (6, 3), (4, 1), (3, 3)]]
+    session = check_cases(model, cases, dims={"h": (1, 6), "g": (1, 3)})
+    assert_status(session, random_inputs(model, h=4, g=3), Status.SHAPE)
+
+
+def test_rotary_embedding_with_a_bounded_width():
+    body = "y = RotaryEmbedding(x, cos, sin) z = RotaryEmbedding<interleaved=1>(x, cos, sin)"
+    model = model_of("float[1,2,3,w] x, float[1,3,p] cos, float[1,3,p] sin", "y z", body)
+    cases = [random_inputs(model, w=2 * pairs, p=pairs) for pairs in (1, 3, 4)]
+    session = check_cases(model, cases, dims={"w": (1, 8), "p": (1, 4)})
+    assert_status(session, random_inputs(model, w=6, p=2), Status.SHAPE)
 
 
 def test_attention_in_double_with_windows_and_hidden_rows():
@@ -85,11 +91,11 @@ def test_rotary_embeddings(interleaved):
 
 
 MASKS = {
-    "ends": i32([5, 2]),
-    "nothing_kept": i32([0, 9]),
-    "ends_and_starts": i32([5, 4, 1, 2]),
-    "keys": i32([[1, 1, 0, 1, 0], [0, 0, 1, 1, 1]]),
-    "pairs": i32(np.random.default_rng(0).integers(0, 2, (2, 3, 5))),
+    "ends": np.int32([5, 2]),
+    "nothing_kept": np.int32([0, 9]),
+    "ends_and_starts": np.int32([5, 4, 1, 2]),
+    "keys": np.int32([[1, 1, 0, 1, 0], [0, 0, 1, 1, 1]]),
+    "pairs": np.int32(np.random.default_rng(0).integers(0, 2, (2, 3, 5))),
 }
 
 
@@ -136,13 +142,16 @@ def test_projected_attention_with_rotary_a_square_mask_and_a_shared_buffer():
         "axes": [2, 3],
     }
     model = model_of(inputs, "y", body, **weights)
-    feeds = random_inputs(model) | {"used": i32(2), "m": i32(np.arange(49).reshape(1, 1, 7, 7) % 3 > 0)}
+    feeds = random_inputs(model) | {
+        "used": np.array(2, np.int32),
+        "m": np.int32(np.arange(49).reshape(1, 1, 7, 7) % 3 > 0),
+    }
     feeds["past"][:, :, :, 2:] = np.nan
     assert_equivalent(model, model_of(inputs, "y", steps, **weights, **numbers), feeds)
-    assert_status(load(model), feeds | {"used": i32(5)}, Status.INDEX)
+    assert_status(load(model), feeds | {"used": np.int32(5)}, Status.INDEX)
 
 
-@pytest.mark.parametrize("mask", [MASKS["ends"], MASKS["keys"], MASKS["pairs"], i32([5, 3, 0, 3, 6, 0, 5, 10])])
+@pytest.mark.parametrize("mask", [MASKS["ends"], MASKS["keys"], MASKS["pairs"], np.int32([5, 3, 0, 3, 6, 0, 5, 10])])
 def test_multi_head_attention_with_a_past(mask):
     model = model_of(
         "float[2,3,8] q, float[2,3,8] k, float[2,3,8] v, float[2,2,2,4] pk, float[2,2,2,4] pv, float[2,1,3,5] extra, "
@@ -192,7 +201,7 @@ def grouped(attributes="", rest="", packed=False, past="p", outputs="y nk nv"):
 
 def step(model, new, past, ends):
     feeds = random_inputs(model, b=len(ends), s=new, p=past, t=max(ends))
-    return feeds | {"last": i32(ends) - 1, "total": i32(max(ends))}
+    return feeds | {"last": np.int32(ends) - 1, "total": np.array(max(ends), np.int32)}
 
 
 GROUPED_DIMS = {"b": (1, 2), "s": (1, 5), "p": (0, 9)}
@@ -227,9 +236,9 @@ def test_group_query_attention_in_a_fixed_buffer():
     program, feeds = load(model, dims={"b": 2, "s": 1}), step(model, 1, 9, [3, 7])
     feeds["pv"][0, :, 2:] = np.nan
     assert_same(program.run(None, feeds), run_onnx_runtime(model, feeds))
-    assert_status(program, feeds | {"total": i32(10)}, Status.BOUND)
+    assert_status(program, feeds | {"total": np.int32(10)}, Status.BOUND)
     for last in (-1, 7, 2**31 - 1):
-        assert_status(program, feeds | {"last": i32([2, last])}, Status.INDEX)
+        assert_status(program, feeds | {"last": np.int32([2, last])}, Status.INDEX)
 
 
 @pytest.mark.parametrize(
@@ -240,6 +249,7 @@ def test_group_query_attention_in_a_fixed_buffer():
         ("Attention<q_num_heads=2, kv_num_heads=2, qk_matmul_output_mode=4>(x, x, x)", "qk_matmul_output_mode"),
         ("Attention<q_num_heads=2, kv_num_heads=2, softmax_precision=6>(x, x, x)", "softmax_precision"),
         ('Attention(h, h, h, "", h)', "given together"),
+        ("MS.GroupQueryAttention<num_heads=2>(x, x, x, h, h, n, n)", "'kv_num_heads' is required"),
         ("MS.RotaryEmbedding<scale=2.0>(x, n, x, x)", "scale"),
         ("MS.MultiHeadAttention<num_heads=2>(x, x, x, x)", "does not hold"),
         ('MS.MultiHeadAttention<num_heads=2>(x, x, x, "", "", "", h, h, n, n)', "cache_indirection"),

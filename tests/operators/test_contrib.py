@@ -6,10 +6,9 @@ import onnxruntime
 import pytest
 
 import onnx_strata
-from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
+from node_lists import MS, assert_status
+from onnx_strata.dialects.diagnostics import CompileError, Status
 from support import assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
-
-MS = "com.microsoft"
 
 
 def model_of(inputs, outputs, body, **weights):
@@ -93,9 +92,7 @@ def test_embed_layer_normalization():
     program = load(model, dims={"s": (1, 6)})
     assert_same(program.run(None, feeds), run_onnx_runtime(model, feeds))
     for bad in (feeds | {"ids": feeds["ids"] + 6}, feeds | {"kinds": -feeds["kinds"]}, random_inputs(model, s=6)):
-        with pytest.raises(RunError) as caught:
-            program.run(None, bad)
-        assert caught.value.status == Status.INDEX
+        assert_status(program, bad, Status.INDEX)
 
 
 def test_memcpy():

@@ -5,27 +5,9 @@ import pytest
 
 import onnx_strata
 from commands import opt
-from onnx_strata import CompileError, RunError, Status
-from support import assert_same, load, parse, run_onnx_runtime
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def check(model, cases, **options):
-    for target in ("generic", "native"):
-        session = load(model, target, **options)
-        for feeds in cases:
-            assert_same(session.run(None, feeds), run_onnx_runtime(model, feeds))
-    return session
-
-
-def status_of(session, feeds):
-    with pytest.raises(RunError) as raised:
-        session.run(None, feeds)
-    return raised.value.status
-
+from node_lists import assert_status, check_cases, normal
+from onnx_strata import CompileError, Status
+from support import assert_same, load, parse
 
 NESTED_IF = """(float[n,3] x, bool a, bool b) => (float y) {
     outer = Exp(x)
@@ -50,7 +32,7 @@ def test_branches_of_different_extents():
     model = parse(NESTED_IF, zero=np.array([0]))
     flags = [(a, b) for a in (True, False) for b in (True, False)]
     cases = [{"x": normal(n, 3), "a": np.array(a), "b": np.array(b)} for n in (1, 4) for a, b in flags]
-    check(model, cases, dims={"n": (1, 4)})
+    check_cases(model, cases, dims={"n": (1, 4)})
 
 
 def test_a_branch_that_is_invalid_fails_only_when_taken():
@@ -62,7 +44,7 @@ def test_a_branch_that_is_invalid_fails_only_when_taken():
     )
     session, x = load(model), normal(2, 3)
     assert_same(session.run(None, {"x": x, "c": np.array(True)}), [np.maximum(x, 0)])
-    assert status_of(session, {"x": x, "c": np.array(False)}) is Status.SHAPE
+    assert_status(session, {"x": x, "c": np.array(False)}, Status.SHAPE)
 
 
 def test_branches_of_different_ranks_are_refused():
@@ -78,8 +60,8 @@ def test_branches_of_different_ranks_are_refused():
 
 def test_a_value_that_grows_in_a_loop():
     model = parse(GROWING_LOOP)
-    session = check(model, [{"trips": np.array(n), "x": normal(2)} for n in (1, 2, 7)], max_extent=16)
-    assert status_of(session, {"trips": np.array(8), "x": normal(2)}) is Status.BOUND
+    session = check_cases(model, [{"trips": np.array(n), "x": normal(2)} for n in (1, 2, 7)], max_extent=16)
+    assert_status(session, {"trips": np.array(8), "x": normal(2)}, Status.BOUND)
 
 
 def test_a_loop_without_a_bound_names_the_flag():
@@ -103,7 +85,7 @@ def test_a_while_loop_needs_no_bound_when_nothing_grows():
         one=np.int64(1),
     )
     x = np.array([1e6, 3, -1], np.float32)
-    check(model, [{"x": x, "start": np.array(True)}, {"x": x, "start": np.array(False)}])
+    check_cases(model, [{"x": x, "start": np.array(True)}, {"x": x, "start": np.array(False)}])
 
 
 def test_nested_loops_keep_outer_values_alive():
@@ -122,7 +104,7 @@ def test_nested_loops_keep_outer_values_alive():
         }""",
         three=np.int64(3),
     )
-    check(model, [{"x": normal(4, 4)}])
+    check_cases(model, [{"x": normal(4, 4)}])
 
 
 @pytest.mark.parametrize("opset", [9, 11, 16, 21])
@@ -140,7 +122,7 @@ def test_scan_with_axes_and_directions(opset):
         }""",
         opset,
     )
-    check(model, [{"s": normal(2), "a": normal(2, n), "b": normal(n, 2)} for n in (1, 5)], dims={"n": (1, 6)})
+    check_cases(model, [{"s": normal(2), "a": normal(2, n), "b": normal(n, 2)} for n in (1, 5)], dims={"n": (1, 6)})
 
 
 def test_a_reshape_driven_by_data_takes_no_more_room_than_its_input():
@@ -152,10 +134,10 @@ def test_a_reshape_driven_by_data_takes_no_more_room_than_its_input():
         }"""
     )
     shapes = [(2, 3, 4, 10), (240, 1, 1, 1), (1, 1, 1, 240), (0, -1, 2, 1), (1, 120, -1, 1)]
-    session = check(model, [{"x": normal(24, 10), "shape": np.array(shape)} for shape in shapes])
+    session = check_cases(model, [{"x": normal(24, 10), "shape": np.array(shape)} for shape in shapes])
     assert onnx_strata.compile(model).summary.arena_bytes <= 3 * 240 * 4
     for shape in [(2, 3, 4, 11), (240, 240, 1, 1), (-1, -1, 1, 1), (7, -1, 1, 1), (1 << 40, 1, 1, 1), (1, 1, 0, 0)]:
-        assert status_of(session, {"x": normal(24, 10), "shape": np.array(shape)}) is Status.SHAPE
+        assert_status(session, {"x": normal(24, 10), "shape": np.array(shape)}, Status.SHAPE)
 
 
 @pytest.mark.parametrize("graph", [NESTED_IF, GROWING_LOOP], ids=["if", "loop"])

@@ -8,7 +8,8 @@ import pytest
 
 import onnx_strata
 from commands import opt
-from onnx_strata import CompileError, RunError, Status
+from node_lists import assert_status
+from onnx_strata import CompileError, Status
 from support import assert_same, load, parse, random_inputs, run_onnx_runtime
 
 FUSED = "onnx_extended.ortops.optim.cuda"
@@ -85,9 +86,7 @@ def test_shapes_given_as_data():
     feeds = {"shape": np.array([4, 2]), "i": indices, "u": updates, "v": values}
     assert_same(session.run(None, feeds), list(cases.values()))
     for shape, status in (([2, 2], Status.INDEX), ([7, 2], Status.BOUND), ([4, 3], Status.SHAPE)):
-        with pytest.raises(RunError) as raised:
-            session.run(None, feeds | {"shape": np.array(shape)})
-        assert raised.value.status == status
+        assert_status(session, feeds | {"shape": np.array(shape)}, status)
 
 
 @pytest.mark.parametrize(("name", "whole"), [("float", np.complex64), ("double", np.complex128)])

@@ -6,11 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from node_lists import assert_refused, assert_status, check, check_each, compare, i64, integers, model_of, normal
+from node_lists import BOTH, assert_refused, assert_status, check, check_each, compare, i64, integers, model_of, normal
 from onnx_strata.dialects.diagnostics import Status
 from support import load
 
-BOTH = ("generic", "native")
 HUGE = np.iinfo(np.int64).max
 
 
@@ -118,6 +117,12 @@ def test_range_driven_by_data(dtype):
     session = check_each(["Range(start, limit, delta)"], cases, 11, max_extent=8)
     assert_status(session, feeds(0, 9, 1), Status.BOUND)
     assert_status(session, feeds(0, 4, 0), Status.VALUE)
+
+
+def test_range_of_floats_is_counted_in_doubles():
+    ends = [(0.1, 0.4), (-0.9, 0.2), (-0.9, 0.3)]
+    cases = [{"start": np.array(start, "f4"), "limit": np.array(limit, "f4")} for start, limit in ends]
+    check_each(["Range(start, limit, delta)"], cases, 11, None, {"delta": np.float32(0.1)}, max_extent=12)
 
 
 def test_range_whose_span_is_past_an_index():
@@ -273,14 +278,14 @@ def test_non_max_suppression(centred, target):
 @pytest.mark.parametrize(
     ("node", "message"),
     [
-        ('DepthToSpace<blocksize=1,mode="RDC">(x)', "not DCR or CRD"),
+        ('DepthToSpace<blocksize=1,mode="RDC">(x)', "must be one of 'DCR', 'CRD'"),
         ("DepthToSpace<blocksize=2>(x)", "no multiple of 4"),
         ("SpaceToDepth<blocksize=2>(x)", "multiples of 2"),
         ("SpaceToDepth<blocksize=0>(x)", "must be positive"),
         ('Pad<mode="mirror">(x, five)', "mirror"),
         ("v, i = TopK(x, five)", "k must be from 0 to 4"),
         ("Tile(x, five)", "repeats"),
-        ('ScatterND<reduction="sum">(x, origin, x)', "'sum' is not one of"),
+        ('ScatterND<reduction="sum">(x, origin, x)', "reduction is 'sum'"),
         ("Expand(x, data)", "no upper bound"),
     ],
 )

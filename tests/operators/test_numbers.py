@@ -8,11 +8,10 @@ import onnx
 import pytest
 
 import onnx_strata
-from node_lists import assert_refused, assert_status, check, check_each, compare, i64, integers, model_of, normal
+from node_lists import BOTH, assert_refused, assert_status, check, check_each, compare, i64, integers, model_of, normal
 from onnx_strata.dialects.diagnostics import Status
 from support import load
 
-BOTH = ("generic", "native")
 FLOAT8S = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 NARROW_FLOATS = ["float16", "bfloat16", *FLOAT8S, "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

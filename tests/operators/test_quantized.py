@@ -5,31 +5,14 @@ import re
 
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
 
 import onnx_strata
-from node_lists import assert_status, compare, integers, model_of, normal
-from onnx_strata.dialects.diagnostics import CompileError, Status
+from node_lists import BOTH, MS, assert_refused, assert_status, check, compare, integers, model_of, normal
+from onnx_strata.dialects.diagnostics import Status
 from support import assert_matches, load, parse, run_onnx_runtime
 
-MS = "com.microsoft"
-BOTH = ("generic", "native")
 BYTES = pytest.mark.parametrize("dtype", [np.uint8, np.int8])
-
-
-def quantized_model(nodes, feeds, opset=21, shapes=None, **weights):
-    model = model_of(nodes, feeds, opset, shapes, **weights)
-    model.opset_import.append(onnx.helper.make_opsetid(MS, 1))
-    return model
-
-
-def check(nodes, feeds, opset=21, targets=("generic",), tolerance=2e-5, **weights):
-    """The nodes give ONNX Runtime's results; or, given as a dict, the arrays in it."""
-    model = quantized_model(nodes, feeds, opset, **weights)
-    expected = list(nodes.values()) if isinstance(nodes, dict) else run_onnx_runtime(model, feeds)
-    for target in targets:
-        compare(load(model, target), feeds, expected, tolerance)
 
 
 def codes(dtype, *shape):
@@ -91,7 +74,7 @@ def test_quantized_types(domain, opset, types):
             if scale != "blocks" or not (domain or is_float):
                 weights[name + suffix + "_zero"] = np.zeros(shape, name) if is_float else codes(np.dtype(name), *shape)
                 forms.append((options, f"{scale}, {name}{suffix}_zero"))
-    model = quantized_model(round_trips(forms, domain), feeds, opset, **weights)
+    model = model_of(round_trips(forms, domain), feeds, opset, **weights)
     floats = list(model.graph.output[1::2])  # ONNX Runtime cannot return the narrow types
     model.graph.ClearField("output")
     model.graph.output.extend(floats)
@@ -143,7 +126,7 @@ def test_matrix_products(left, right):
     nodes += [f"{MS}.QGemm<transA=1, alpha=0.7>(a, sa, za, b, sb, zb, c)", f"{MS}.QGemm(a, sa, za, b, sb, zb)"]
     nodes += [f"{MS}.QGemm<transB=1>(a, sa, za, b, sn, zn, c, sy, zy)"]
     feeds = {name: np.asarray(array) for name, array in feeds.items()}
-    check(nodes, feeds, targets=BOTH if left is not right else ["generic"], **weights)
+    check(nodes, feeds, 21, BOTH if left is not right else ["generic"], **weights)
 
 
 def test_products_per_row_and_at_the_ends_of_the_range():
@@ -173,7 +156,7 @@ def test_convolutions(left, right):
     nodes = [f"QLinearConv<{options}>({x}, sx, zx, {w}, sn, zw, sy, zy, b)" for options, x, w in forms]
     nodes += [f"{MS}.QLinearConv<channels_last=1, {forms[0][0]}>(x, sx, zx, w, sw, zw, sy, zy)"]
     nodes += [f"ConvInteger<{options}>({x}, {w}, zx, zw)" for options, x, w in forms[::2]] + ["ConvInteger(line, taps)"]
-    check(nodes, feeds, targets=BOTH if left is not right else ["generic"], **weights)
+    check(nodes, feeds, 21, BOTH if left is not right else ["generic"], **weights)
 
 
 def layer_parameters(dtype):
@@ -199,8 +182,13 @@ def test_omitted_zero_points_are_zero():
     """ONNX Runtime wants them spelt out."""
     nodes = [f"{MS}.QLinearAdd(x, s, zero, x, t, zero, sy, zero)", f"{MS}.QLinearSigmoid(x, s, zero, t, zero)"]
     feeds, weights = {"x": codes(np.int8, 40)}, layer_parameters(np.int8)
-    expected = run_onnx_runtime(quantized_model(nodes, feeds, zero=np.int8(0), **weights), feeds)
-    check({node.replace(", zero)", ")").replace("zero", '""'): y for node, y in zip(nodes, expected)}, feeds, **weights)
+    expected = run_onnx_runtime(model_of(nodes, feeds, 21, zero=np.int8(0), **weights), feeds)
+    check(
+        {node.replace(", zero)", ")").replace("zero", '""'): y for node, y in zip(nodes, expected)},
+        feeds,
+        21,
+        **weights,
+    )
 
 
 @BYTES
@@ -213,7 +201,7 @@ def test_pools(dtype):
     ]
     nodes += [f"QLinearGlobalAveragePool<channels_last={last}>(x, s, z, t, zy)" for last in (0, 1)]
     nodes += [f"NhwcMaxPool<{window}>(x)" for window in windows]
-    check([f"{MS}.{node}" for node in nodes], {"x": codes(dtype, 2, 6, 6, 5)}, **layer_parameters(dtype))
+    check([f"{MS}.{node}" for node in nodes], {"x": codes(dtype, 2, 6, 6, 5)}, 21, **layer_parameters(dtype))
 
 
 @BYTES
@@ -221,7 +209,7 @@ def test_softmax(dtype):
     options = ["opset=13", "opset=13, axis=1", "opset=11, axis=1", "opset=11"]
     nodes = [f"{MS}.QLinearSoftmax<{each}>(x, s, z, sy, zy)" for each in options]
     weights = layer_parameters(dtype) | {"sy": np.float32(1 / 256), "zy": middle(dtype, -128)}
-    check([*nodes, f"{MS}.QLinearSoftmax<opset=13>(x, s, z, t, zy)"], {"x": codes(dtype, 2, 3, 5)}, **weights)
+    check([*nodes, f"{MS}.QLinearSoftmax<opset=13>(x, s, z, t, zy)"], {"x": codes(dtype, 2, 3, 5)}, 21, **weights)
 
 
 def test_bounded_and_empty_extents():
@@ -229,7 +217,7 @@ def test_bounded_and_empty_extents():
     nodes += ["d, ds, dz = DynamicQuantizeLinear(x)", "MatMulInteger(d, b, dz)", f"{MS}.DynamicQuantizeMatMul(x, b, s)"]
     cases = [{"x": normal(n, 8), "rows": scales(1, n), "blocks": scales(0.1, (n + 1) // 2, 8)} for n in (5, 2, 1, 0)]
     shapes = {"x": ["n", 8], "rows": ["n"], "blocks": ["m", 8]}
-    model = quantized_model(nodes, cases[0], 21, shapes, b=codes(np.uint8, 8, 3), s=np.float32(0.1))
+    model = model_of(nodes, cases[0], 21, shapes, b=codes(np.uint8, 8, 3), s=np.float32(0.1))
     session = load(model, dims={"n": (0, 6), "m": (0, 3)})
     for feeds in cases[:-1]:
         compare(session, feeds, run_onnx_runtime(model, feeds))
@@ -255,7 +243,7 @@ def test_matmul_n_bits_takes_the_zero_point_of_the_indexed_group():
     a, b, groups = normal(2, 32), codes(np.uint8, 1, 2, 8), integers(0, 2, 32, dtype=np.int32)
     weight = (np.stack([b & 15, b >> 4], -1).ravel() - np.float32([3, 12])[groups]) * np.float32([1, 2])[groups]
     nodes = {f"{MS}.MatMulNBits<K=32, N=1, block_size=16>(a, b, s, z, g)": a @ weight[:, None]}
-    model = quantized_model(nodes, {"a": a, "g": groups}, b=b, s=np.float32([1, 2]), z=np.uint8([0xC3]))
+    model = model_of(nodes, {"a": a, "g": groups}, 21, b=b, s=np.float32([1, 2]), z=np.uint8([0xC3]))
     session = load(model)
     compare(session, {"a": a, "g": groups}, nodes.values())
     assert_status(session, {"a": a, "g": groups + 1}, Status.INDEX)
@@ -264,14 +252,11 @@ def test_matmul_n_bits_takes_the_zero_point_of_the_indexed_group():
 @pytest.mark.parametrize("target", BOTH)
 def test_matmul_n_bits_keeps_its_weight_packed(target, tmp_path):
     node, packed = f"{MS}.MatMulNBits<K=256, N=64, block_size=128>(a, b, s)", codes(np.uint8, 64, 2, 64)
-    model = quantized_model([node], {"a": normal(4, 256)}, b=packed, s=scales(1, 64, 2))
+    model = model_of([node], {"a": normal(4, 256)}, 21, b=packed, s=scales(1, 64, 2))
     onnx_strata.compile(model, target=target, weights="incbin").write(tmp_path / "net.c")
     (stored,) = tmp_path.glob("*.bin")
     arena = re.search(r"NET_ARENA_SIZE (\d+)", (tmp_path / "net.h").read_text())
     assert stored.stat().st_size + int(arena[1]) < 1.25 * packed.size
-
-
-X, Q = normal(2, 3), codes(np.uint8, 2, 3)
 
 
 @pytest.mark.parametrize(
@@ -287,7 +272,7 @@ X, Q = normal(2, 3), codes(np.uint8, 2, 3)
         (f"{MS}.QLinearSigmoid(q, s3, z, s, z)", "must have one element here"),
         (f"{MS}.QLinearConcat<axis=0>(s, z, q, s)", "must come with a scale and a zero point"),
         (f'{MS}.QGemm<transB=1>(q, s, z, q, s, z, "", s)', "both a scale and a zero point, or neither"),
-        (f"{MS}.MatMulNBits<K=3, N=2>(x, q, s)", "needs the attributes K, N and block_size"),
+        (f"{MS}.MatMulNBits<K=3, N=2>(x, q, s)", "'block_size' is required"),
         (f"{MS}.MatMulNBits<K=3, N=2, block_size=12>(x, q, s)", "no power of two from 16"),
         (f"{MS}.MatMulNBits<K=3, N=2, block_size=16, bits=3>(x, q, s)", "bits"),
         (f"{MS}.MatMulNBits<K=3, N=2, block_size=16>(x, q, s)", "must hold 2 by 8 elements"),
@@ -296,8 +281,7 @@ X, Q = normal(2, 3), codes(np.uint8, 2, 3)
 )
 def test_refusals(node, message):
     weights = {"s": np.float32(1), "s3": scales(1, 3), "z": np.uint8(0), "signed": np.int8(0)}
-    with pytest.raises(CompileError, match=message):
-        onnx_strata.compile(quantized_model([node], {"x": X, "q": Q}, **weights))
+    assert_refused(node, {"x": normal(2, 3), "q": codes(np.uint8, 2, 3)}, 21, message, **weights)
 
 
 def test_layers_that_share_their_weights_share_the_packed_form():

@@ -1,10 +1,9 @@
 """RNN, LSTM, GRU and DynamicQuantizeLSTM."""
 
 import numpy as np
-import onnx
 import pytest
 
-from node_lists import assert_refused, assert_status, check, check_each, compare, integers, model_of, normal
+from node_lists import BOTH, assert_refused, assert_status, check, check_each, compare, integers, model_of, normal
 from onnx_strata.dialects.diagnostics import Status
 from support import load, run_onnx_runtime
 
@@ -114,10 +113,7 @@ def test_dynamic_quantize_lstm():
         nodes.append(node.replace("= LSTM", "= com.microsoft.DynamicQuantizeLSTM"))
     feeds = feeds_for(6, [5, 2, 4])
     feeds["x"][5] *= 3
-    model = model_of(nodes, feeds, 17, **weights)
-    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
-    for target in ("generic", "native"):
-        compare(load(model, target), feeds, run_onnx_runtime(model, feeds))
+    check(nodes, feeds, 17, BOTH, **weights)
 
 
 @pytest.mark.parametrize(

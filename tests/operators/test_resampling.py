@@ -6,10 +6,9 @@ import random
 import numpy as np
 import pytest
 
-from node_lists import assert_refused, assert_status, check, check_each, i64, integers, normal
+from node_lists import BOTH, assert_refused, assert_status, check, check_each, i64, integers, normal
 from onnx_strata.dialects.diagnostics import Status
 
-BOTH = ("generic", "native")
 TRANSFORMS = ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners", "tf_crop_and_resize"]
 ROUNDINGS = ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 IMAGE = {"x": normal(1, 3, 7, 10)}
@@ -164,7 +163,7 @@ def test_max_roi_pool():
 @pytest.mark.parametrize(
     ("node", "message"),
     [
-        ('Resize <mode = "area"> (x, , scales)', "mode 'area' is unknown"),
+        ('Resize <mode = "area"> (x, , scales)', "mode is 'area'"),
         ("Resize (x, , scales, sizes)", "either scales or sizes"),
         ("Resize <axes = [2]> (x, , scales)", "one element for each of 1 axes"),
         ('Resize <mode = "linear"> (flags, , scales)', "use mode 'nearest'"),

@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 
-from node_lists import assert_refused, assert_status, check, check_each, compare, model_of, normal
+from node_lists import BOTH, assert_refused, assert_status, check, check_each, compare, model_of, normal
 from onnx_strata.dialects.diagnostics import Status
 from support import load
-
-BOTH = ("generic", "native")
 
 
 def numbers(*values):

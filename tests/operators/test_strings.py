@@ -1,12 +1,11 @@
 """The operators on strings, and TfIdfVectorizer, against ONNX Runtime."""
 
 import itertools
-import json
 
 import numpy as np
 import pytest
 
-from node_lists import assert_refused, assert_status, check, check_each, integers, model_of
+from node_lists import assert_refused, assert_status, check, check_each, integers, model_of, spelt
 from onnx_strata.dialects.diagnostics import Status
 from support import load
 
@@ -18,11 +17,6 @@ def texts(*values):
 def drawn(alphabet, count, longest):
     rng = np.random.default_rng(count)
     return texts(*("".join(rng.choice(list(alphabet), rng.integers(longest + 1))) for _ in range(count)))
-
-
-def spelt(op, operand, **attributes):
-    values = (f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in attributes.items())
-    return f"{op} <{', '.join(values)}> ({operand})" if attributes else f"{op} ({operand})"
 
 
 def test_concat_broadcasts():

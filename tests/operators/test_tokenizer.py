@@ -1,19 +1,13 @@
 """com.microsoft's Tokenizer, against ONNX Runtime."""
 
-import json
-
 import numpy as np
 import pytest
 
-from node_lists import assert_refused, check_each
-
-DOMAINS = {"domains": {"com.microsoft": 1}}
+from node_lists import MS, assert_refused, check_each, spelt
 
 
 def tokenizer(mark=0, mincharnum=1, **pattern):
-    attributes = {"mark": mark, "mincharnum": mincharnum, "pad_value": "#", **pattern}
-    spelt = (f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in attributes.items())
-    return f"com.microsoft.Tokenizer <{', '.join(spelt)}> (x)"
+    return spelt(f"{MS}.Tokenizer", "x", mark=mark, mincharnum=mincharnum, pad_value="#", **pattern)
 
 
 def test_tokens_by_matches_by_separators_and_by_characters():
@@ -29,12 +23,16 @@ def test_tokens_by_matches_by_separators_and_by_characters():
     rng = np.random.default_rng(0)
     texts = np.array(["".join(rng.choice(list("aabb .é日"), rng.integers(14))) for _ in range(60)], object)
     cases = [texts.reshape(-1, 2), np.array([["", ""]], object), np.array([["a" * 63, "." * 63]], object)]
-    check_each(nodes, [{"x": x} for x in cases], 17, {"x": ["n", 2]}, DOMAINS, dims={"n": (1, 30)})
+    check_each(nodes, [{"x": x} for x in cases], 17, {"x": ["n", 2]}, dims={"n": (1, 30)})
 
 
 @pytest.mark.parametrize(
     ("node", "message"),
-    [(tokenizer(), "one of the attributes"), (tokenizer(mincharnum=0, tokenexp="a"), "must be positive")],
+    [
+        (tokenizer(), "one of the attributes"),
+        (tokenizer(mincharnum=0, tokenexp="a"), "must be positive"),
+        (spelt(f"{MS}.Tokenizer", "x", mark=0, mincharnum=1, tokenexp="a"), "'pad_value' is required"),
+    ],
 )
 def test_bad_attributes(node, message):
-    assert_refused(node, {"x": np.array(["a"], object)}, 17, message, **DOMAINS)
+    assert_refused(node, {"x": np.array(["a"], object)}, 17, message)

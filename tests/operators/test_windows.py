@@ -6,17 +6,24 @@ import random
 import numpy as np
 import pytest
 
-from node_lists import assert_refused, assert_status, check, check_each, compare, i64, integers, model_of, normal
+from node_lists import (
+    BOTH,
+    assert_refused,
+    assert_status,
+    check,
+    check_each,
+    compare,
+    i64,
+    integers,
+    model_of,
+    normal,
+    spelt,
+)
 from onnx_strata.dialects.diagnostics import Status
 from support import load, run_onnx_runtime
 
-BOTH = ("generic", "native")
 IMAGES = {"x1": normal(2, 4, 13), "x2": normal(1, 4, 9, 8), "x3": normal(1, 4, 7, 8, 7)}
 RANKS = (1, 2, 2, 3)
-
-
-def spell(attributes):
-    return "<" + ", ".join(f"{name} = {value!r}".replace("'", '"') for name, value in attributes.items()) + ">"
 
 
 def geometry(rng, rank, dilated=True, ceil=False):
@@ -40,7 +47,7 @@ def test_convolutions(op, opset):
             drawn["output_padding"] = [rng.randrange(stride) for stride in drawn["strides"]]
         channels = (group * width, 4 // group) if op == "Conv" else (4, width)
         weights |= {f"w{n}": (*channels, *drawn["kernel_shape"]), f"b{n}": (group * width,)}
-        nodes.append(f"{op} {spell(drawn | {'group': group})} (x{rank}, w{n}{f', b{n}' * rng.randint(0, 1)})")
+        nodes.append(spelt(op, f"x{rank}, w{n}" + f", b{n}" * rng.randint(0, 1), **drawn, group=group))
     check(nodes, IMAGES, opset, BOTH if opset == 22 else ["generic"], **weights)
 
 
@@ -57,12 +64,12 @@ def test_pools(opset):
     for n, rank in enumerate(RANKS * (2 if opset == 22 else 1)):
         drawn = geometry(rng, rank, opset >= 10, opset >= 10)
         if opset < 8:
-            nodes.append(f"MaxPool {spell(drawn)} (x{rank})")
+            nodes.append(spelt("MaxPool", f"x{rank}", **drawn))
         else:
-            nodes.append(f"y{n}, at{n} = MaxPool {spell(drawn | {'storage_order': n % 2})} (x{rank})")
+            nodes.append(f"y{n}, at{n} = " + spelt("MaxPool", f"x{rank}", **drawn, storage_order=n % 2))
         drawn = geometry(rng, rank, opset >= 19, opset >= 10) | {"count_include_pad": rng.randint(0, 1)}
-        nodes.append(f"AveragePool {spell(drawn)} (x{rank})")
-        nodes.append(f"LpPool {spell(geometry(rng, rank, opset >= 18, opset >= 18) | {'p': n % 3 + 1})} (x{rank})")
+        nodes.append(spelt("AveragePool", f"x{rank}", **drawn))
+        nodes.append(spelt("LpPool", f"x{rank}", **geometry(rng, rank, opset >= 18, opset >= 18), p=n % 3 + 1))
     check(nodes, IMAGES, opset, BOTH if opset == 22 else ["generic"])
 
 
@@ -132,7 +139,7 @@ def test_col2im():
             place = step * strides + tap * dilations - before
             if all(place >= 0) and all(place < image):
                 y[:, :, *place] += columns[:, :, *tap, *step]
-        expected[f"Col2Im {spell(drawn)} (x{n}, image{n}, block{n})"] = y
+        expected[spelt("Col2Im", f"x{n}, image{n}, block{n}", **drawn)] = y
     check(expected, feeds, 18, BOTH, **weights)
 
 
@@ -173,7 +180,7 @@ def test_a_length_too_short_for_the_kernel_is_a_run_time_error():
         ("Conv <group = 2> (x, w)", "do not fit together in 2 groups"),
         ("Conv <kernel_shape = [2]> (x, w)", "the weight is"),
         ("Conv <strides = [0]> (x, w)", "must be positive"),
-        ('Conv <auto_pad = "SAME"> (x, w)', "auto_pad 'SAME' is unknown"),
+        ('Conv <auto_pad = "SAME"> (x, w)', "auto_pad is 'SAME'"),
         ("ConvTranspose <group = 3> (x, w)", "do not fit together in 3 groups"),
         ("ConvTranspose <output_padding = [-1]> (x, w)", "none negative"),
         ("ConvTranspose <pads = [5, 5]> (x, w)", "the output's shape"),

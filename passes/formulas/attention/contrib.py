@@ -3,13 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 
-from onnx_strata.dialects.diagnostics import CompileError, Status
-from onnx_strata.dialects.dtypes import F64, INDEX
-from onnx_strata.dialects.expr import Dim, Expr, to_dim
-from onnx_strata.dialects.index import TRUE
-from onnx_strata.dialects.primitives import INDEX_LIMIT
 from onnx_strata.passes.formulas.attention.rotary import angles_at, rotated
 from onnx_strata.passes.formulas.attention.steps import (
     Stages,
@@ -20,41 +14,23 @@ from onnx_strata.passes.formulas.attention.steps import (
     split_heads,
     stored,
 )
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    clamp,
-    compute,
-    elementwise,
-    equal,
-    full,
-    maximum,
-    minimum,
-    primitive,
-    require,
-    require_all,
-    where,
-)
-from onnx_strata.passes.formulas.layers.contrib import contrib
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen
 from onnx_strata.passes.formulas.numeric.products import matmul
-from onnx_strata.passes.formulas.structure.movement import concat, cut
+from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.structure.movement import cut, pieces, stack, take
 
 _HIDDEN_SCORE = -3.4028234663852886e38
 """The lowest float32, which MultiHeadAttention reports for a key in the future."""
 
 
-def _pieces(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
-    """x cut along its last axis."""
+def _qkv(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
+    """The query, the key and the value that lie side by side along the last axis."""
     require(equal(sum(widths), x.shape[-1]), f"the last axis of {x} does not hold a query, key and value of {widths}")
-    return [cut(x, x.rank - 1, start, width) for start, width in zip(accumulate(widths, initial=0), widths)]
+    return pieces(x, x.rank - 1, widths)
 
 
 def _unstacked(x: Tensor, axis: int, count: int) -> list[Tensor]:
     require(x.rank == 5 and equal(x.shape[axis], count), f"{x} must have 5 axes, and {count} entries along axis {axis}")
-    rest = [*x.shape[:axis], *x.shape[axis + 1 :]]
-    return [cut(x, axis, n, 1).reshape(*rest) for n in range(count)]
+    return [take(x, axis, n) for n in range(count)]
 
 
 def _kept_keys(mask: Tensor, batch: Dim, queries: Dim, keys: Dim, past: Dim) -> Tensor:
@@ -106,27 +82,27 @@ def _attend_with_past(
         padding = elementwise(lambda keep: where(keep, cast(0, q.dtype), mask_filter_value), kept)
 
     def visible(_b: Expr, i: Expr, j: Expr) -> Expr:
-        return (j <= past + i) | equal(q.shape[2], 1) if unidirectional else TRUE
+        return (j <= past + i) | equal(q.shape[2], 1) if unidirectional else index.TRUE
 
     return attend(q, k, v, scale=scale or None, visible=visible, biases=[bias, padding]), present
 
 
 def _start(pasts: Sequence[Tensor | None], used: Tensor | None) -> Dim:
     """The position of the first new token."""
-    return past_length(*pasts) if used is None else to_dim(cast(used.item(), INDEX))
+    return past_length(*pasts) if used is None else to_dim(item_of(used, INDEX))
 
 
 def _standard_angles(start: Dim, x: Tensor, width: Dim) -> list[Tensor]:
     """The cosines and sines of position / 10000 ** (2 * pair / width)."""
 
     def angle(s: Expr, pair: Expr) -> Expr:
-        return cast(start + s, F64) / primitive("pow")(10000.0, cast(2 * pair, F64) / cast(width, F64))
+        return cast(start + s, F64) / power(10000.0, cast(2 * pair, F64) / cast(width, F64))
 
     angles = compute((x.shape[2], width // 2), angle)
-    return [elementwise(primitive(name), angles).astype(x.dtype) for name in ("cos", "sin")]
+    return [elementwise(function, angles).astype(x.dtype) for function in (cos, sin)]
 
 
-@contrib("Attention")
+@lowers_contrib("Attention")
 def projected_attention(
     x: Tensor,
     weights: Tensor,
@@ -148,25 +124,24 @@ def projected_attention(
 ) -> list[Tensor]:
     require(x.rank == 3 and weights.rank == 2, f"the input {x} must have 3 axes, and the weights {weights} 2")
     widths: list[Dim] = [*qkv_hidden_sizes] or [weights.shape[1] // 3] * 3
-    projected = [matmul(x, w) for w in _pieces(weights, widths)]
+    projected = [matmul(x, w) for w in _qkv(weights, widths)]
     if bias is not None:
-        projected = [y + b for y, b in zip(projected, _pieces(bias, widths))]
+        projected = [y + b for y, b in zip(projected, _qkv(bias, widths))]
     q, k, v = (split_heads(y, num_heads) for y in projected)
     pasts = [None, None] if past is None else _unstacked(past, 0, 2)
     shared = past is not None and past_present_share_buffer
-    require(not shared or used is not None, "past_present_share_buffer needs the input past_sequence_length")
-    used = used if shared else None
+    used = required(used, "past_present_share_buffer needs the input past_sequence_length") if shared else None
     if do_rotary:
-        cos, sin = _standard_angles(_start(pasts, used), q, rotary_embedding_dim or q.shape[3])
-        q, k = rotated(q, cos, sin, 0), rotated(k, cos, sin, 0)
+        cosines, sines = _standard_angles(_start(pasts, used), q, rotary_embedding_dim or q.shape[3])
+        q, k = (rotated(each, cosines, sines, interleaved=False) for each in (q, k))
     stages, present = _attend_with_past(
         (q, k, v), pasts, used, mask, attention_bias, mask_filter_value, scale, unidirectional
     )
     y = merge_heads(stages.output)
-    return [y] if outputs == 1 else [y, concat(*(each.reshape(1, *each.shape) for each in present), axis=0)]
+    return [y] if outputs == 1 else [y, stack(present)]
 
 
-@contrib("MultiHeadAttention")
+@lowers_contrib("MultiHeadAttention")
 def multi_head_attention(
     query: Tensor,
     key: Tensor | None,
@@ -193,7 +168,7 @@ def multi_head_attention(
     else:
         given = [query, key, value]
     if bias is not None:
-        biases = _pieces(bias, [x.shape[2] if x.rank == 3 else x.shape[1] * x.shape[3] for x in given])
+        biases = _qkv(bias, [x.shape[2] if x.rank == 3 else x.shape[1] * x.shape[3] for x in given])
         given = [x + b if x.rank == 3 else x for x, b in zip(given, biases)]
     heads, used = [split_heads(x, num_heads) for x in given], None if past_key is None else used
     stages, present = _attend_with_past(
@@ -216,7 +191,7 @@ def _cache_lengths(past_key: Tensor | None, new: Dim, total: Expr) -> tuple[Dim,
     return past if fixed else to_dim(maximum(past, used)), used
 
 
-@contrib("GroupQueryAttention")
+@lowers_contrib("GroupQueryAttention")
 def group_query_attention(
     query: Tensor,
     key: Tensor | None,
@@ -252,13 +227,12 @@ def group_query_attention(
         raise CompileError(message, help="export the model with a full floating-point cache, and separate norms")
     if key is None or value is None:
         width = query.shape[-1] // (num_heads + 2 * kv_num_heads)
-        query, key, value = _pieces(query, [num_heads * width, kv_num_heads * width, kv_num_heads * width])
+        query, key, value = _qkv(query, [num_heads * width, kv_num_heads * width, kv_num_heads * width])
     q, k, v = split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     batch, _, new, _ = q.shape
-    past, total = past_length(past_key, past_value), cast(total_sequence_length.item(), INDEX)
-    require(
-        equal(seqlens_k.size, batch) & equal(k.shape[2], new), f"{seqlens_k} and {key} must match the query {query}"
-    )
+    past, total = past_length(past_key, past_value), item_of(total_sequence_length, INDEX)
+    require(equal(seqlens_k.size, batch), f"seqlens_k is {seqlens_k}, and must have an element for each batch entry")
+    require(equal(k.shape[2], new), f"the key {key} must be as long as the query {query}")
     require(causal != 0 or local_window_size == -1, "a local window needs causal attention")
     length, used = _cache_lengths(past_key, new, total)
     ends = compute([batch], lambda b: cast(seqlens_k.flat(b), INDEX) + 1)
@@ -266,13 +240,13 @@ def group_query_attention(
     require_all(ends, lambda n: (n > 0) & (n <= total) & (n <= past + new) & (total >= new), fits, Status.INDEX)
 
     def start(b: Expr) -> Expr:
-        return maximum(cast(ends.at(b), INDEX) - new, 0)
+        return maximum(ends.index_at(b) - new, 0)
 
     def visible(b: Expr, i: Expr, j: Expr) -> Expr:
-        end = cast(ends.at(b), INDEX)
+        end = ends.index_at(b)
         behind = minimum(start(b) + i, end - 1) - j
-        near = behind < local_window_size if 0 <= local_window_size < INDEX_LIMIT else TRUE
-        return (j < end) & (behind >= 0 if causal else TRUE) & near
+        near = behind < local_window_size if 0 <= local_window_size < scalar.INDEX_LIMIT else index.TRUE
+        return (j < end) & (behind >= 0 if causal else index.TRUE) & near
 
     def position(b: Expr, s: Expr) -> Expr:
         """A first prompt counts on from the first of the given positions."""
@@ -281,8 +255,7 @@ def group_query_attention(
         return where(equal(total, new), positions.flat(0) + s, positions.broadcast_at((b, s), (batch, new)))
 
     if do_rotary:
-        require(cos is not None and sin is not None, "do_rotary needs the cosine and sine caches")
-        assert cos is not None and sin is not None
+        cos, sin = (required(cache, "do_rotary needs the cosine and sine caches") for cache in (cos, sin))
         if positions is not None:
             positions.require_broadcasts_to((batch, new))
         angles = angles_at(cos, sin, compute((batch, new), position))

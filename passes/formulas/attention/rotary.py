@@ -2,28 +2,14 @@
 
 from __future__ import annotations
 
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import INDEX
-from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.passes.formulas.attention.steps import merge_heads, split_heads
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    equal,
-    require,
-    require_all,
-    require_shape,
-    where,
-)
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.prelude import *
 
 
 def rows_at(table: Tensor, ids: Tensor, role: str) -> Tensor:
     """The rows of a matrix at ids that do not count from the end."""
     require(table.rank == 2, f"{role} is {table}, and must be a matrix")
-    message = f"an index is outside the rows of {role}"
-    require_all(ids, lambda i: (i >= 0) & (cast(i, INDEX) < table.shape[0]), message, Status.INDEX)
+    require_all_below(ids, table.shape[0], f"an index is outside the rows of {role}")
     return compute((*ids.shape, table.shape[1]), lambda *i: table[ids.at(*i[:-1]), i[-1]])
 
 
@@ -37,8 +23,8 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     A pair is two neighbours if `interleaved`, and otherwise one feature from each half.
     """
     batch, _, length, width = x.shape
-    pairs = int(cos.shape[-1])
-    require(pairs > 0 and 2 * pairs <= width, f"heads of {width} features do not hold {pairs} pairs to rotate")
+    pairs = cos.shape[-1]
+    require((pairs > 0) & (2 * pairs <= width), f"heads of {width} features do not hold {pairs} pairs to rotate")
     cos, sin = cos.expand((batch, length, pairs)), sin.expand((batch, length, pairs))
 
     def element(b: Expr, h: Expr, s: Expr, d: Expr) -> Expr:
@@ -69,7 +55,7 @@ def rotary_embedding(
     return merge_heads(y) if x.rank == 3 else y
 
 
-@lowers("RotaryEmbedding", domain="com.microsoft")
+@lowers_contrib("RotaryEmbedding")
 def contrib_rotary_embedding(
     x: Tensor,
     positions: Tensor,

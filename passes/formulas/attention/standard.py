@@ -4,11 +4,6 @@ from __future__ import annotations
 
 import math
 
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import BF16, BOOL, F16, F32, F64, INDEX, DType
-from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.dialects.index import TRUE
-from onnx_strata.dialects.primitives import INDEX_LIMIT
 from onnx_strata.passes.formulas.attention.steps import (
     appended,
     attend,
@@ -19,18 +14,7 @@ from onnx_strata.passes.formulas.attention.steps import (
     weighted_values,
     weights_of,
 )
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    elementwise,
-    require,
-    require_all,
-    require_shape,
-    where,
-)
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.tracer import Subgraph
 
 
@@ -76,16 +60,15 @@ def attention(
     if lengths is not None:
         require(past_key is None, "nonpad_kv_seqlen cannot be combined with a past")
         require_shape(lengths, q.shape[:1], "nonpad_kv_seqlen")
-        message = "nonpad_kv_seqlen is negative, or more than the number of keys"
-        require_all(lengths, lambda n: (n >= 0) & (n <= k.shape[2]), message, Status.INDEX)
+        require_all_below(lengths, k.shape[2] + 1, "nonpad_kv_seqlen is negative, or more than the number of keys")
 
     def visible(b: Expr, i: Expr, j: Expr) -> Expr:
-        ahead, seen = j - i - past, TRUE
+        ahead, seen = j - i - past, index.TRUE
         if lengths is not None:
-            length = cast(lengths.at(b), INDEX)
+            length = lengths.index_at(b)
             ahead, seen = j - i - (length - q.shape[2]), j < length
         for distance, limit in ((-ahead, left_window_size), (ahead, 0 if is_causal else right_window_size)):
-            seen &= distance <= limit if 0 <= limit < INDEX_LIMIT else TRUE
+            seen &= distance <= limit if 0 <= limit < scalar.INDEX_LIMIT else index.TRUE
         return seen
 
     bias = None if mask is None else _mask_bias(mask, k.shape[2], q.dtype, opset)

@@ -6,29 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from onnx_strata.dialects.dtypes import DType
-from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.dialects.index import ZERO
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    clamp,
-    compute,
-    elementwise,
-    equal,
-    exp,
-    maximum,
-    reduce_axes,
-    replaced,
-    require,
-    require_shape,
-    sqrt,
-    sum_over,
-    tanh,
-    update,
-    where,
-)
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.structure.movement import concat
 
 Visibility: TypeAlias = Callable[[Expr, Expr, Expr], Expr]
@@ -41,8 +19,8 @@ def split_heads(x: Tensor, heads: int | None) -> Tensor:
         require(not heads or equal(x.shape[1], heads), f"{x} must have {heads} heads")
         return x
     require(x.rank == 3, f"{x} must have 3 or 4 axes")
-    require(heads is not None and heads > 0, f"{x} needs an attribute that gives a positive number of heads")
-    assert heads is not None
+    if heads is None or heads <= 0:
+        raise CompileError(f"{x} needs an attribute that gives a positive number of heads")
     batch, length, width = x.shape
     require(equal(width % heads, 0), f"the last axis of {x} does not divide into {heads} heads")
     return x.reshape(batch, length, heads, width // heads).transpose([0, 2, 1, 3])
@@ -71,7 +49,7 @@ def stored(past: Tensor | None, new: Tensor, length: Dim, start: Callable[[Expr]
     if past is not None:
         require_shape(past, replaced(new.shape, 2, past.shape[2]), "the past")
         if new.shape[0] == 1:  # as an update of the past, which a state can take in place
-            tail = current().extent(length - clamp(start(ZERO), 0, length), limited=False)
+            tail = current().extent(length - clamp(start(index.ZERO), 0, length), limited=False)
             shape = replaced(new.shape, 2, length)
             kept = past if past.shape[2] == length else update(shape, past.shape, lambda *i: (i, past.at(*i)))
             extents = replaced(new.shape, 2, tail)
@@ -84,15 +62,14 @@ def stored(past: Tensor | None, new: Tensor, length: Dim, start: Callable[[Expr]
     return compute(replaced(new.shape, 2, length), element)
 
 
-def _group_size(heads: Dim, shared: Tensor) -> int:
-    """How many adjacent query heads read each head of `shared`."""
-    count = int(shared.shape[1])
-    require(count > 0 and int(heads) % count == 0, f"{heads} query heads are no multiple of the heads of {shared}")
-    return max(int(heads) // count, 1)
-
-
 def _shared_head(h: Expr, heads: Dim, shared: Tensor) -> Expr:
-    return h if heads == shared.shape[1] else h // _group_size(heads, shared)
+    """The head of `shared` that query head h reads. Equal groups of adjacent query heads read the same one."""
+    count = shared.shape[1]
+    if heads == count:
+        return h
+    group = heads // maximum(count, 1)
+    require(equal(group * count, heads), f"{heads} query heads are no multiple of the heads of {shared}")
+    return h // maximum(group, 1)
 
 
 def scores_of(q: Tensor, k: Tensor, scale: float | None) -> Tensor:

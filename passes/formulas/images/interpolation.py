@@ -6,21 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from onnx_strata.dialects.dtypes import F64, I32, INDEX, DType
-from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    clamp,
-    compute,
-    elementwise,
-    floor,
-    maximum,
-    primitive,
-    require,
-    sum_over,
-    where,
-)
+from onnx_strata.passes.formulas.prelude import *
 
 
 class Filter(NamedTuple):
@@ -92,6 +78,6 @@ def in_floats(operation: Callable[[Tensor], Tensor], x: Tensor, rounded: bool = 
         return by_parts(operation, x)
 
     def narrowed(value: Expr) -> Expr:
-        return cast(clamp(primitive("round")(value) if rounded else value, *x.dtype.limits), x.dtype)
+        return cast(clamp(round_even(value) if rounded else value, *x.dtype.limits), x.dtype)
 
     return elementwise(narrowed, operation(x.astype(F64)))

@@ -10,36 +10,8 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
-from onnx_strata.dialects import index, scalar
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import F32, F64, I32, INDEX
-from onnx_strata.dialects.expr import Dim, Expr, Operand, to_dim
-from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.images.interpolation import LINEAR, Filter, cubic, in_floats, neighbour
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axes_of,
-    cast,
-    ceildiv,
-    clamp,
-    compute,
-    constant,
-    dims,
-    equal,
-    floor,
-    maximum,
-    minimum,
-    primitive,
-    replaced,
-    require,
-    sum_over,
-    where,
-    within,
-)
-from onnx_strata.passes.formulas.layers.window import require_choice
-from onnx_strata.passes.formulas.registry import lowers
-
-ceil = primitive("ceil")
+from onnx_strata.passes.formulas.prelude import *
 
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROP = "tf_crop_and_resize"
@@ -131,7 +103,7 @@ def _filtered(x: Tensor, axis: _Axis, kind: Filter, antialias: int, exclude_outs
 
     def source(o: Expr, t: Expr) -> Expr:
         # A tap without weight stays at the coordinate, so that it brings in no NaN from elsewhere.
-        place = where(equal(weight(o, t), 0), cast(coordinates.at(o), INDEX), neighbour(coordinates.at(o), t, reach)[0])
+        place = where(equal(weight(o, t), 0), coordinates.index_at(o), neighbour(coordinates.at(o), t, reach)[0])
         return cast(clamp(place, 0, axis.old - 1), I32)
 
     def share(o: Expr, t: Expr) -> Expr:
@@ -150,10 +122,12 @@ def _filtered(x: Tensor, axis: _Axis, kind: Filter, antialias: int, exclude_outs
     return compute(replaced(x.shape, d, axis.new), element)
 
 
-def _interpolated(x: Tensor, axes: Sequence[_Axis], kind: Filter, antialias: int = 0, exclude: int = 0) -> Tensor:
+def _interpolated(
+    x: Tensor, axes: Sequence[_Axis], kind: Filter, antialias: int = 0, exclude_outside: int = 0
+) -> Tensor:
     # Shrinking first leaves less for the other passes. So does the innermost axis, which cannot be read in vectors.
     order = sorted(axes, key=lambda axis: (axis.scale.hi > 1, -axis.number))
-    step = partial(_filtered, kind=kind, antialias=antialias, exclude_outside=exclude)
+    step = partial(_filtered, kind=kind, antialias=antialias, exclude_outside=exclude_outside)
     # The specification is silent on integers; ONNX Runtime truncates in the plain linear mode only.
     return in_floats(lambda y: reduce(step, order, y), x, rounded=bool(antialias) or kind is not LINEAR) if axes else x
 
@@ -174,7 +148,7 @@ def _by_sizes(extents: Sequence[Dim], sizes: Tensor, policy: str) -> list[tuple[
         return cast(whole, F32) if isinstance(whole, int) else cast(new, F32) / cast(maximum(old, 1), F32)
 
     require_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
-    require(scalar.all_of(index.lift(new) >= 0 for new in dims(sizes)), "the sizes must not be negative")
+    require(all_of(new >= 0 for new in dims(sizes)), "the sizes must not be negative")
     scales = [ratio(new, old) for new, old in zip(dims(sizes), extents)]
     if policy == "stretch":
         return list(zip(dims(sizes), scales))
@@ -231,8 +205,8 @@ def resize(
 def _extrapolated(y: Tensor, axes: Sequence[_Axis], value: float) -> Tensor:
     """`y` with a value at the positions that lie outside the input."""
     inside = {axis.number: compute([axis.new], axis.is_inside) for axis in axes}
-    outside = scalar.const("" if y.dtype.kind == "string" else y.dtype.numpy.type(value), y.dtype)
-    return compute(y.shape, lambda *i: where(scalar.all_of(inside[d].at(i[d]) for d in inside), y.at(*i), outside))
+    outside = const("" if y.dtype.kind == "string" else y.dtype.numpy.type(value), y.dtype)
+    return compute(y.shape, lambda *i: where(all_of(inside[d].at(i[d]) for d in inside), y.at(*i), outside))
 
 
 @lowers("Resize", since=10)

@@ -2,72 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
-from onnx_strata.dialects import dtypes
-from onnx_strata.dialects.dtypes import F32, I32
 from onnx_strata.passes.formulas.attention.rotary import rows_at
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axis_of,
-    cast,
-    clamp,
-    compute,
-    elementwise,
-    equal,
-    full,
-    maximum,
-    require,
-    require_shape,
-    size,
-    sum_over,
-    tanh,
-)
 from onnx_strata.passes.formulas.layers.convolution import conv
 from onnx_strata.passes.formulas.layers.normalization import (
+    axes_from,
     layer_normalization,
     rms_normalize,
     softmax,
     standardize,
     stashed,
 )
-from onnx_strata.passes.formulas.numeric import activations
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen
+from onnx_strata.passes.formulas.numeric.activations import ACTIVATIONS, Activation, gelu, swish
 from onnx_strata.passes.formulas.numeric.products import gemm, matmul
-from onnx_strata.passes.formulas.registry import lowers
-
-contrib = partial(lowers, domain="com.microsoft")
-
-NAMED_ACTIVATIONS: dict[str, tuple[int, Callable[..., Tensor]]] = {
-    "": (0, lambda x: x),
-    "Relu": (0, lambda x: elementwise(maximum, x, 0)),
-    "Tanh": (0, partial(elementwise, tanh)),
-    "Sigmoid": (0, partial(elementwise, activations.sigmoid)),
-    "Softplus": (0, partial(elementwise, activations.softplus)),
-    "Softsign": (0, lambda x: x / (1 + elementwise(abs, x))),
-    "HardSwish": (0, lambda x: x * activations.hard_sigmoid(x, alpha=1 / 6, beta=0.5)),
-    "Elu": (1, lambda x, a: activations.elu(x, alpha=a)),
-    "LeakyRelu": (1, lambda x, a: activations.leaky_relu(x, alpha=a)),
-    "ThresholdedRelu": (1, lambda x, a: activations.thresholded_relu(x, alpha=a)),
-    "Clip": (2, partial(elementwise, clamp)),
-    "HardSigmoid": (2, lambda x, a, b: activations.hard_sigmoid(x, alpha=a, beta=b)),
-    "Selu": (2, lambda x, a, g: activations.selu(x, alpha=a, gamma=g)),
-    "Affine": (2, lambda x, a, b: a * x + b),
-    "ScaledTanh": (2, lambda x, a, b: a * elementwise(tanh, b * x)),
-    "ParametricSoftplus": (2, lambda x, a, b: a * elementwise(activations.softplus, b * x)),
-}
-"""Each activation that an attribute may name: how many parameters it takes, and its formula."""
+from onnx_strata.passes.formulas.prelude import *
 
 
 def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
-    count, formula = chosen("activation", name, NAMED_ACTIVATIONS)
+    activation = chosen("activation", name, {"": Activation(lambda x: x), **ACTIVATIONS})
+    count = len(activation.defaults)
     require(len(parameters) == count, f"the activation {name!r} takes {count} parameters, not {len(parameters)}")
-    return formula(x, *parameters)
+    return activation.apply(parameters, x)
 
 
-@contrib("FusedConv")
+@lowers_contrib("FusedConv")
 def fused_conv(
     x: Tensor,
     w: Tensor,
@@ -82,7 +42,7 @@ def fused_conv(
     return _activated(y if z is None else y + z.expand(y.shape), activation, activation_params)
 
 
-@contrib("FusedGemm")
+@lowers_contrib("FusedGemm")
 def fused_gemm(
     a: Tensor,
     b: Tensor,
@@ -93,17 +53,16 @@ def fused_gemm(
     transA: int = 0,
     transB: int = 0,
     activation: str = "",
-    activation_alpha: float | None,
-    activation_beta: float | None,
-    activation_gamma: float | None,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
 ) -> Tensor:
     y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return _activated(
-        y, activation, [p for p in (activation_alpha, activation_beta, activation_gamma) if p is not None]
-    )
+    parameters = [p for p in (activation_alpha, activation_beta, activation_gamma) if p is not None]
+    return _activated(y, activation, parameters)
 
 
-@contrib("FusedMatMul")
+@lowers_contrib("FusedMatMul")
 def fused_matmul(
     a: Tensor,
     b: Tensor,
@@ -128,25 +87,24 @@ def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return x + bias.astype(x.dtype)
 
 
-@contrib("Gelu", "BiasGelu")
+@lowers_contrib("Gelu", "BiasGelu")
 def bias_gelu(x: Tensor, bias: Tensor | None) -> Tensor:
-    return activations.gelu_operator(_biased(x, bias), approximate="none")
+    return gelu(_biased(x, bias), approximate="none")
 
 
-@contrib("FastGelu")
+@lowers_contrib("FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None) -> Tensor:
-    return activations.gelu_operator(_biased(x, bias), approximate="tanh")
+    return gelu(_biased(x, bias), approximate="tanh")
 
 
-@contrib("QuickGelu")
+@lowers_contrib("QuickGelu")
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return activations.swish(x, alpha=alpha)
+    return swish(x, alpha=alpha)
 
 
-@contrib("BiasSoftmax")
+@lowers_contrib("BiasSoftmax")
 def bias_softmax(x: Tensor, bias: Tensor, *, axis: int = 1, is_inner_broadcast: int) -> Tensor:
     """Both operands are rows of the axes from `axis` on. Each row of the bias repeats, or else the whole bias does."""
-    require(is_inner_broadcast is not None, "its attribute 'is_inner_broadcast' is required")
     first = axis_of(axis, x.rank)
     if x.size == 0:
         return x
@@ -161,7 +119,7 @@ def bias_softmax(x: Tensor, bias: Tensor, *, axis: int = 1, is_inner_broadcast: 
     return softmax(x.reshape(*groups, width) + bias.reshape(*bias_groups, width), [2]).reshape(*x.shape)
 
 
-@contrib("EmbedLayerNormalization")
+@lowers_contrib("EmbedLayerNormalization")
 def embed_layer_normalization(
     ids: Tensor,
     segment_ids: Tensor | None,
@@ -200,7 +158,7 @@ def _scaled(x: Tensor, scale: Tensor) -> Tensor:
 
 
 # The statistics of these three keep their own type when the operands are narrower, so they widen for themselves.
-@contrib("SkipLayerNormalization", widen=False)
+@lowers_contrib("SkipLayerNormalization", widen=False)
 def skip_layer_normalization(
     x: Tensor, skip: Tensor, gamma: Tensor, beta: Tensor | None, bias: Tensor | None, *, epsilon: float = 1e-12
 ) -> list[Tensor]:
@@ -210,7 +168,7 @@ def skip_layer_normalization(
     return [y.astype(x.dtype), centre.astype(F32), inverse.astype(F32), total.astype(x.dtype)]
 
 
-@contrib("SkipSimplifiedLayerNormalization", widen=False)
+@lowers_contrib("SkipSimplifiedLayerNormalization", widen=False)
 def skip_simplified_layer_normalization(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None, *, epsilon: float = 1e-12
 ) -> list[Tensor]:
@@ -224,11 +182,5 @@ def simplified_layer_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
     wide = stashed(x.astype(x.dtype.widened), stash_type)
-    y, inverse = rms_normalize(wide, range(axis_of(axis, x.rank), x.rank), epsilon)
-    return [_scaled(y, scale).astype(scale.dtype), inverse.astype(dtypes.from_onnx(stash_type))]
-
-
-@lowers("MemcpyFromHost", "MemcpyToHost", widen=False, containers=True)
-def memcpy(x: Tensor) -> Tensor:
-    """There is only one memory."""
-    return x
+    y, inverse = rms_normalize(wide, axes_from(x, axis), epsilon)
+    return [_scaled(y, scale).astype(scale.dtype), inverse.astype(stash_dtype(stash_type))]

@@ -6,43 +6,24 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from onnx_strata.dialects import scalar
-from onnx_strata.dialects.expr import Expr
 from onnx_strata.passes.formulas.images.interpolation import LINEAR, Taps, near_the_input, sample
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    equal,
-    flatten,
-    require,
-    require_shape,
-    size,
-    sum_over,
-    unflatten,
-    update,
-    where,
-    within,
-)
 from onnx_strata.passes.formulas.layers.window import TransposedWindow, Window
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.prelude import *
+
+
+def _require_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int]) -> None:
+    require(x.rank == w.rank >= 3, f"input {x} and weight {w} must have the same rank, at least 3")
+    require_shape(w, (*w.shape[:2], *(kernel_shape or w.shape[2:])), "the weight")
 
 
 @lowers("Conv")
 def conv(
-    x: Tensor,
-    w: Tensor,
-    b: Tensor | None,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    **geometry: Any,
+    x: Tensor, w: Tensor, b: Tensor | None, *, group: int = 1, kernel_shape: Sequence[int] = (), **geometry: Any
 ) -> Tensor:
-    require(x.rank == w.rank >= 3, f"input {x} and weight {w} must have the same rank, at least 3")
+    _require_kernel(x, w, kernel_shape)
     filters, depth, *kernel = w.shape
     fits = equal(x.shape[1], depth * group) & equal(filters % max(group, 1), 0)
     require(fits, f"input {x} and weight {w} do not fit together in {group} group{'s' * (group != 1)}")
-    require_shape(w, (filters, depth, *(kernel_shape or kernel)), "the weight")
     window = Window(x.shape[2:], kernel, **geometry)
 
     def element(n: Expr, m: Expr, *position: Expr) -> Expr:
@@ -61,20 +42,13 @@ def conv(
 
 @lowers("ConvTranspose")
 def conv_transpose(
-    x: Tensor,
-    w: Tensor,
-    b: Tensor | None,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    **geometry: Any,
+    x: Tensor, w: Tensor, b: Tensor | None, *, group: int = 1, kernel_shape: Sequence[int] = (), **geometry: Any
 ) -> Tensor:
     """An ordinary convolution with a filter for each phase of the output, so that no inserted zero is multiplied."""
-    require(x.rank == w.rank >= 3, f"input {x} and weight {w} must have the same rank, at least 3")
+    _require_kernel(x, w, kernel_shape)
     channels, width, *kernel = w.shape
     fits = equal(x.shape[1], channels) & equal(channels % max(group, 1), 0) & (group > 0)
     require(fits, f"input {x} and weight {w} do not fit together in {group} group{'s' * (group != 1)}")
-    require_shape(w, (channels, width, *(kernel_shape or kernel)), "the weight")
     spread = TransposedWindow(x.shape[2:], kernel, **geometry)
     axes, depth = spread.phases, channels // group
     filters = (group, *(axis.count for axis in axes), width)
@@ -92,7 +66,7 @@ def conv_transpose(
 
     def element(n: Expr, m: Expr, *position: Expr) -> Expr:
         phase, step, met = zip(*(axis.locate(o + cut) for axis, o, cut in zip(axes, position, spread.before)))
-        value = where(scalar.all_of(met), phased[n, *step, flatten((m // width, *phase, m % width), filters)], 0)
+        value = where(all_of(met), phased[n, *step, flatten((m // width, *phase, m % width), filters)], 0)
         return value if b is None else value + b.at(m)
 
     if b is not None:
@@ -110,12 +84,12 @@ def deform_conv(
     *,
     group: int,
     offset_group: int,
-    kernel_shape: Sequence[int] | None = None,
+    kernel_shape: Sequence[int] = (),
     **geometry: Any,
 ) -> Tensor:
     """Samples the input for every tap, which leaves a convolution over an axis of taps."""
+    _require_kernel(x, w, kernel_shape)
     (batch, channels, *extents), (filters, depth, *kernel) = x.shape, w.shape
-    require_shape(w, (filters, depth, *(kernel_shape or kernel)), "the weight")
     divides = equal(channels % max(offset_group, 1), 0) & (offset_group > 0)
     require(divides, f"the channels of {x} do not divide into {offset_group} offset groups")
     window, taps, rank = Window(extents, kernel, **geometry), size(kernel), len(extents)

@@ -8,35 +8,17 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
-from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import label_of
-from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.expr import Dim, Expr, Operand, find, substitute
+from onnx_strata.dialects.expr import find, substitute
 from onnx_strata.dialects.tensor import ComputeOp
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    equal,
-    exp,
-    full,
-    log,
-    primitive,
-    sqrt,
-    sum_over,
-    update,
-    where,
-)
-from onnx_strata.passes.formulas.routine import Routine
-
-_power = primitive("pow")
+from onnx_strata.passes.formulas.prelude import *
 
 _PARTIALS: dict[str, Callable[..., Sequence[Operand]]] = {
     "add": lambda y, a, b: (1, 1),
     "sub": lambda y, a, b: (1, -1),
     "mul": lambda y, a, b: (b, a),
     "div": lambda y, a, b: (1 / b, -y / b),
-    "pow": lambda y, a, b: (where(equal(b, 0), 0, b * _power(a, b - 1)), where(equal(a, 0), 0, y * log(a))),
+    "pow": lambda y, a, b: (where(equal(b, 0), 0, b * power(a, b - 1)), where(equal(a, 0), 0, y * log(a))),
     "neg": lambda y, x: (-1,),
     "abs": lambda y, x: (cast(x > 0, x.dtype) - cast(x < 0, x.dtype),),
     "exp": lambda y, x: (y,),
@@ -45,8 +27,8 @@ _PARTIALS: dict[str, Callable[..., Sequence[Operand]]] = {
     "log1p": lambda y, x: (1 / (1 + x),),
     "sqrt": lambda y, x: (0.5 / y,),
     "erf": lambda y, x: (2 / math.sqrt(math.pi) * exp(-x * x),),
-    "sin": lambda y, x: (primitive("cos")(x),),
-    "cos": lambda y, x: (-primitive("sin")(x),),
+    "sin": lambda y, x: (cos(x),),
+    "cos": lambda y, x: (-sin(x),),
     "tan": lambda y, x: (1 + y * y,),
     "sinh": lambda y, x: (primitive("cosh")(x),),
     "cosh": lambda y, x: (primitive("sinh")(x),),
@@ -77,21 +59,20 @@ class _Term:
         """One step of the chain rule."""
         y, args = self.expr, self.expr.args
 
-        def term(operand: Expr, seed: Expr = self.seed, where: Expr = index.TRUE) -> _Term:
-            return _Term(self.axes, operand, seed, self.guard & where)
+        def term(operand: Expr, seed: Expr = self.seed, guard: Expr = index.TRUE) -> _Term:
+            return _Term(self.axes, operand, seed, self.guard & guard)
 
         if y.op in ("floor", "ceil", "round"):
             return []
         if y.op == "cast":
             return [term(args[0], cast(self.seed, args[0].dtype))] if args[0].dtype.is_float else []
         if y.op == "select":
-            return [term(args[1], where=args[0]), term(args[2], where=~args[0])]
+            return [term(args[1], guard=args[0]), term(args[2], guard=~args[0])]
         if y.op in ("min", "max"):
-            return [term(args[0], where=equal(y, args[0])), term(args[1], where=~equal(y, args[0]))]
+            return [term(args[0], guard=equal(y, args[0])), term(args[1], guard=~equal(y, args[0]))]
         if y.op == "div" and args[0].op == "const" and (decay := _logistic_decay(args[1])) is not None:
-            return [
-                term(decay, self.seed * y * (1 / args[1] - 1))
-            ]  # the general rule gives 0 * inf where exp overflows
+            # A sigmoid. The general rule gives 0 * inf where exp overflows.
+            return [term(decay, self.seed * y * (1 / args[1] - 1))]
         if y.op == "reduce" and y.attr in ("add", "min", "max"):
             return [self._inside_reduction()]
         if y.op not in _PARTIALS:
@@ -113,7 +94,7 @@ class _Term:
         x, place = Tensor(self.expr.attr), scalar.subscripts(self.expr)
         value = where(self.stored(self.guard) & self.expr.args[-1], self.stored(self.seed), 0)
         direct = [i for i, n in zip(place, x.shape) if i.op == "var" and index.extent(i) == n]
-        if len(set(direct)) == sum(n != 1 for n in x.shape) == len(direct):
+        if len(set(direct)) == sum(n != 1 for n in x.shape) == len(direct):  # each axis of x has a counter of its own
             rest = [axis for axis in self.axes if axis not in direct]
 
             def element(*i: Expr) -> Expr:

@@ -2,27 +2,9 @@
 
 from __future__ import annotations
 
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import I64, INDEX
-from onnx_strata.dialects.expr import Expr
-from onnx_strata.dialects.index import FALSE
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    elementwise,
-    equal,
-    full,
-    replaced,
-    require_all,
-    require_shape,
-    where,
-    within,
-)
 from onnx_strata.passes.formulas.layers.normalization import channels_of, log_softmax
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen
 from onnx_strata.passes.formulas.numeric.reductions import total
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.prelude import *
 
 
 @lowers("NegativeLogLikelihoodLoss")
@@ -35,7 +17,7 @@ def negative_log_likelihood(
     require_shape(weight, [classes], "the weight")
 
     def ignored(label: Expr) -> Expr:
-        return FALSE if ignore_index is None else equal(cast(label, I64), ignore_index)
+        return index.FALSE if ignore_index is None else equal(cast(label, I64), ignore_index)
 
     def loss(*i: Expr) -> Expr:
         label = labels.at(*i)

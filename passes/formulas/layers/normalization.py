@@ -4,33 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnx_strata.dialects import dtypes
-from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.dtypes import F64, INDEX
-from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axes_of,
-    axis_of,
-    cast,
-    compute,
-    elementwise,
-    equal,
-    exp,
-    mean,
-    primitive,
-    reduce_axes,
-    replaced,
-    require,
-    require_shape,
-    size,
-    sqrt,
-    sum_over,
-    where,
-)
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen, is_infinite
 from onnx_strata.passes.formulas.numeric.reductions import l1_norm, l2_norm, log_sum_exp_shifted, position_of
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.prelude import *
 
 
 def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -57,13 +32,19 @@ def hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     return marks.astype(x.dtype).reshape(*x.shape)
 
 
-def softmax_family(op_type: str, formula: Callable[[Tensor, Sequence[int]], Tensor], widen: bool = True) -> None:
-    def apply(x: Tensor, *, axis: int, opset: int) -> Tensor:
-        """Before opset 13, all axes from `axis` on count as one."""
-        first = axis_of(axis, x.rank)
-        return formula(x, [first] if opset >= 13 else range(first, x.rank)).astype(x.dtype)
+def axes_from(x: Tensor, axis: int) -> range:
+    return range(axis_of(axis, x.rank), x.rank)
 
-    lowers(op_type, widen=widen)(apply)
+
+def softmax_axes(x: Tensor, axis: int, opset: int) -> range:
+    """Before opset 13, all axes from `axis` on count as one."""
+    return axes_from(x, axis)[:1] if opset >= 13 else axes_from(x, axis)
+
+
+def softmax_family(op_type: str, formula: Callable[[Tensor, Sequence[int]], Tensor], widen: bool = True) -> None:
+    @lowers(op_type, widen=widen)
+    def apply(x: Tensor, *, axis: int, opset: int) -> Tensor:
+        return formula(x, softmax_axes(x, axis, opset)).astype(x.dtype)
 
 
 softmax_family("Softmax", softmax, widen=False)
@@ -71,39 +52,36 @@ softmax_family("LogSoftmax", log_softmax)
 softmax_family("Hardmax", hardmax)
 
 
-def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """x less its mean along the axes, that mean, and the variance."""
     centre = mean(x, axes)
     offset = x - centre
     return offset, centre, mean(offset * offset, axes)
 
 
-def inverse_root(x: Tensor, epsilon: float) -> Tensor:
+def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
     return elementwise(lambda v: 1 / sqrt(v + epsilon), x)
 
 
 def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """x with mean 0 and variance 1 along the axes, its mean, and the inverse of its standard deviation."""
-    offset, centre, variance = moments(x, axes)
-    inverse = inverse_root(variance, epsilon)
+    offset, centre, variance = _moments(x, axes)
+    inverse = _inverse_root(variance, epsilon)
     return offset * inverse, centre, inverse
 
 
 def rms_normalize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
     """x with a mean square of 1 along the axes, and the factor that made it so."""
-    inverse = inverse_root(mean(x * x, axes), epsilon)
+    inverse = _inverse_root(mean(x * x, axes), epsilon)
     return x * inverse, inverse
 
 
 def stashed(x: Tensor, stash_type: int) -> Tensor:
     """x at the precision that `stash_type` asks for, unless its own is higher."""
-    stash = dtypes.from_onnx(stash_type)
-    if not stash.is_float:
-        raise CompileError(f"its attribute stash_type is {stash}, and must be a floating-point type")
-    return x.astype(F64) if stash is F64 else x
+    return x.astype(F64) if stash_dtype(stash_type) is F64 else x
 
 
-def require_shapes(shape: Sequence[Dim], **operands: Tensor) -> None:
+def _require_shapes(shape: Sequence[Dim], **operands: Tensor) -> None:
     for role, operand in operands.items():
         require_shape(operand, shape, f"the {role}")
 
@@ -117,21 +95,21 @@ def channels_of(x: Tensor) -> Dim:
 def layer_normalization(
     x: Tensor, scale: Tensor, bias: Tensor | None, *, axis: int, epsilon: float, stash_type: int
 ) -> list[Tensor]:
-    y, centre, inverse = standardize(stashed(x, stash_type), range(axis_of(axis, x.rank), x.rank), epsilon)
+    y, centre, inverse = standardize(stashed(x, stash_type), axes_from(x, axis), epsilon)
     y = y.astype(x.dtype) * scale.expand(x.shape)
-    stash = dtypes.from_onnx(stash_type)
+    stash = stash_dtype(stash_type)
     return [y if bias is None else y + bias.expand(x.shape), centre.astype(stash), inverse.astype(stash)]
 
 
 @lowers("RMSNormalization")
 def rms_normalization(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int) -> Tensor:
-    y, _ = rms_normalize(stashed(x, stash_type), range(axis_of(axis, x.rank), x.rank), epsilon)
+    y, _ = rms_normalize(stashed(x, stash_type), axes_from(x, axis), epsilon)
     return y.astype(scale.dtype) * scale.expand(x.shape)
 
 
 @lowers("InstanceNormalization")
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
-    require_shapes([channels_of(x)], scale=scale, bias=bias)
+    _require_shapes([channels_of(x)], scale=scale, bias=bias)
     return standardize(x, range(2, x.rank), epsilon)[0] * scale.along(1, x.rank) + bias.along(1, x.rank)
 
 
@@ -141,10 +119,9 @@ def group_normalization(
 ) -> Tensor:
     """The scale and the bias are per group before opset 21, and per channel from there on."""
     channels = channels_of(x)
-    require(
-        num_groups > 0 and equal(channels % num_groups, 0), f"{channels} channels make no {num_groups} equal groups"
-    )
-    require_shapes([channels if opset >= 21 else num_groups], scale=scale, bias=bias)
+    require_positive("num_groups", num_groups)
+    require(equal(channels % num_groups, 0), f"{channels} channels make no {num_groups} equal groups")
+    _require_shapes([channels if opset >= 21 else num_groups], scale=scale, bias=bias)
     groups = stashed(x, stash_type).reshape(*replaced(x.shape, 1, num_groups, channels // num_groups))
     y = standardize(groups, range(2, groups.rank), epsilon)[0].astype(x.dtype)
     y = y.reshape(*x.shape) if opset >= 21 else y
@@ -170,10 +147,10 @@ def batch_normalization(
     """Training is chosen by `is_test` before opset 7, by the number of outputs before 14, then by `training_mode`."""
     training = not is_test if opset < 7 else outputs > 1 if opset < 14 else training_mode
     features = x.shape[1:2] if spatial or (scale.rank == 1 and not training) else x.shape[1:]
-    require_shapes(features or [1], scale=scale, bias=bias, mean=centre, variance=variance)
+    _require_shapes(features or [1], scale=scale, bias=bias, mean=centre, variance=variance)
     statistics = []
     if training:
-        _, *batch = moments(x, [0, *range(1 + len(features), x.rank)])
+        _, *batch = _moments(x, [0, *range(1 + len(features), x.rank)])
         batch = [each.reshape(*scale.shape) for each in batch]
         running = [
             old * momentum + new.astype(old.dtype) * (1 - momentum) for old, new in zip((centre, variance), batch)
@@ -186,7 +163,7 @@ def batch_normalization(
 
 @lowers("MeanVarianceNormalization")
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int], epsilon: float = 1e-9) -> Tensor:
-    offset, _, variance = moments(x, axes_of(axes, x.rank) or range(x.rank))
+    offset, _, variance = _moments(x, axes_of(axes, x.rank) or range(x.rank))
     return offset / (elementwise(sqrt, variance) + epsilon)
 
 
@@ -198,10 +175,10 @@ def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
 
 @lowers("LRN")
 def local_response_normalization(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
-    require(size > 0, f"its attribute size is {size}, and must be positive")
+    require_positive("size", size)
 
     def energy(n: Expr, c: Expr, *place: Expr) -> Expr:
         return sum_over(size, lambda k: (v := x[(n, c + k - (size - 1) // 2, *place)]) * v)
 
     sums = compute(replaced(x.shape, 1, channels_of(x)), energy)
-    return x / elementwise(primitive("pow"), bias + alpha / size * sums, beta)
+    return x / elementwise(power, bias + alpha / size * sums, beta)

@@ -5,43 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnx_strata.dialects import index, scalar
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import I64, INDEX
-from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.images.interpolation import by_parts
-from onnx_strata.passes.formulas.language import (
-    Formula,
-    Tensor,
-    cast,
-    clamp,
-    compute,
-    dims,
-    elementwise,
-    equal,
-    flatten,
-    full,
-    maximum,
-    mean,
-    min_over,
-    primitive,
-    reduce_axes,
-    reduce_over,
-    require,
-    require_all,
-    require_shape,
-    size,
-    sqrt,
-    unflatten,
-    where,
-    within,
-)
-from onnx_strata.passes.formulas.layers.window import Phases, TransposedWindow, Window
-from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.routine import Routine
-
-power = primitive("pow")
+from onnx_strata.passes.formulas.layers.window import TransposedWindow, Window
+from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.structure.indexing import scatter
 
 
 def pool(op: str, x: Tensor, window: Window, finish: Callable[[Expr, Sequence[Expr]], Expr] | None = None) -> Tensor:
@@ -66,14 +33,13 @@ def max_pool(x: Tensor, *, storage_order: int = 0, **geometry: Any) -> Tensor:
 @lowers("MaxPool", since=8)
 def max_pool_with_indices(x: Tensor, *, outputs: int, storage_order: int, **geometry: Any) -> list[Tensor]:
     """An index is the first maximum's position in all of x, or -1 for a window that lies wholly in the padding."""
-    require(storage_order in (0, 1), f"storage_order is {storage_order}, and must be 0 or 1")
-    window = Window(x.shape[2:], **geometry)
-    y, taps, order = pool("max", x, window), size(window.kernel), -1 if storage_order else 1
+    order, window = chosen("storage_order", storage_order, {0: 1, 1: -1}), Window(x.shape[2:], **geometry)
+    y, taps = pool("max", x, window), size(window.kernel)
 
     def position_of(n: Expr, c: Expr, *position: Expr) -> Expr:
         def candidate(*tap: Expr) -> Expr:
             value = x[n, c, *(source := window.source(position, tap))]
-            wins = within(source, x.shape[2:]) & (equal(value, y.at(n, c, *position)) | ~equal(value, value))
+            wins = within(source, x.shape[2:]) & (equal(value, y.at(n, c, *position)) | is_nan(value))
             return cast(where(wins, flatten(tap, window.kernel), taps), I64)
 
         first = cast(min_over(window.kernel, candidate), INDEX)
@@ -100,7 +66,7 @@ def global_max_pool(x: Tensor) -> Tensor:
 
 
 def _norms(x: Tensor, p: float, add: Callable[[Tensor], Tensor]) -> Tensor:
-    require(p > 0, f"p is {p}, and must be positive")
+    require_positive("p", p)
     totals = add(elementwise(lambda v: abs(v) if p == 1 else v * v if p == 2 else power(abs(v), p), x))
     return totals if p == 1 else elementwise(lambda v: sqrt(v) if p == 2 else power(v, 1 / p), totals)
 
@@ -121,19 +87,13 @@ def max_unpool(x: Tensor, indices: Tensor, output_shape: Tensor | None, **geomet
     inferred = (*x.shape[:2], *TransposedWindow(x.shape[2:], **geometry).output)
     zeros = full(inferred if output_shape is None else dims(output_shape), 0, x.dtype)
     require(zeros.rank == x.rank, f"output_shape must have {x.rank} elements")
-    require_all(
-        indices, lambda i: within([cast(i, INDEX)], [zeros.size]), "an index is outside the output", Status.INDEX
-    )
-    r = Routine()
-    y = r.copy(zeros.reshape(zeros.size))
-    for i in r.range(x.size):
-        y[indices.flat(i)] = x.flat(i)
-    return r.finish(y)[0].reshape(*zeros.shape)
+    require_all_below(indices, zeros.size, "an index is outside the output")
+    return scatter(zeros.reshape(zeros.size), x, lambda *i: [indices.at(*i)]).reshape(*zeros.shape)
 
 
 def _overlap_add(shape: Sequence[Dim], window: Window, steps: Sequence[Dim], value: Formula, op: str = "add") -> Tensor:
     """A pool's transpose: each element combines `value(n, c, tap, step)` of all the taps that lie on it."""
-    axes = list(map(Phases, window.kernel, window.strides, window.dilations))
+    axes = window.phases
 
     def element(n: Expr, c: Expr, *position: Expr) -> Expr:
         phase, first, met = zip(*(axis.locate(o + pad) for axis, o, pad in zip(axes, position, window.before)))
@@ -142,7 +102,7 @@ def _overlap_add(shape: Sequence[Dim], window: Window, steps: Sequence[Dim], val
             tap = [p + t * axis.period for axis, p, t in zip(axes, phase, turn)]
             step = [s - t * axis.spacing for axis, s, t in zip(axes, first, turn)]
             found = value(n, c, tap, step)
-            exists = scalar.all_of(met) & within(tap, window.kernel) & within(step, steps)
+            exists = all_of(met) & within(tap, window.kernel) & within(step, steps)
             return scalar.masked(found, exists, scalar.zero(found.dtype))
 
         return reduce_over(op, [axis.taps for axis in axes], term)
@@ -154,7 +114,7 @@ def _overlap_add(shape: Sequence[Dim], window: Window, steps: Sequence[Dim], val
 def col2im(x: Tensor, image_shape: Tensor, block_shape: Tensor, **geometry: Any) -> Tensor:
     batch, rows, _ = x.shape
     extents, block = [current().extent(n) for n in dims(image_shape)], dims(block_shape)
-    require(scalar.all_of((index.lift(n) > 0) & (index.lift(n) <= rows) for n in block), f"the block does not fit {x}")
+    require(all_of((n > 0) & (n <= rows) for n in block), f"the block does not fit {x}")
     block = [current().extent(clamp(n, 1, maximum(rows, 1))) if index.lift(n).reads else n for n in block]
     window, taps = Window(extents, block, **geometry), size(block)
     require_shape(x, (batch, rows // taps * taps, size(window.output)), "the input")
@@ -174,8 +134,8 @@ def average_pool_grad(
     x: Tensor,
     *,
     kernel_shape: Sequence[int],
-    strides: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
+    strides: Sequence[int] = (),
+    pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 1,

@@ -6,68 +6,36 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import INDEX
-from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.passes.formulas.control import repeat
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    clamp,
-    compute,
-    elementwise,
-    full,
-    reduce_axes,
-    require,
-    require_all,
-    require_shape,
-    where,
-)
-from onnx_strata.passes.formulas.layers.contrib import NAMED_ACTIVATIONS, contrib
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen
+from onnx_strata.passes.formulas.numeric.activations import ACTIVATIONS
 from onnx_strata.passes.formulas.numeric.products import matmul
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.quantized.products import dynamic_quantize_matmul
-from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.structure.movement import concat, cut
+from onnx_strata.passes.formulas.structure.movement import cut, pieces, stack, take
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
 Cell: TypeAlias = Callable[..., Sequence[Tensor]]
 """Takes the input's part of the gates at one step, and the states. Gives the next states, the hidden one first."""
 
 _BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-_PARAMETERS: dict[str, Sequence[float | None]] = {
-    **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"), ()),
-    "Affine": (1.0, 0.0),
-    "LeakyRelu": (0.01,),
-    "ThresholdedRelu": (1.0,),
-    "ScaledTanh": (None, None),
-    "HardSigmoid": (0.2, 0.5),
-    "Elu": (1.0,),
-}
-"""The default alpha and beta of each activation, as far as it takes them."""
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Function]:
     """Only an activation that takes an alpha or a beta consumes one. Names match in any case."""
-    spellings, supplies = {name.lower(): name for name in _PARAMETERS}, (iter(alphas), iter(betas))
+    spellings, supplies = {name.lower(): name for name in ACTIVATIONS}, (iter(alphas), iter(betas))
 
-    def activation(written: str) -> Function:
-        name = spellings.get(written.lower(), written)
-        parameters = list(map(next, supplies, chosen("activations", name, _PARAMETERS)))
+    def function(name: str) -> Function:
+        activation = chosen("activations", spellings.get(name.lower(), name), ACTIVATIONS)
+        parameters = [next(supply, default) for supply, default in zip(supplies, activation.defaults.values())]
         require(None not in parameters, f"{name} needs an activation_alpha and an activation_beta")
-        return lambda x: NAMED_ACTIVATIONS[name][1](x, *parameters)
+        return partial(activation.apply, parameters)
 
-    return [activation(name) for name in names]
-
-
-def _entry(x: Tensor, position: Dim) -> Tensor:
-    return compute(x.shape[1:], lambda *i: x.at(position, *i))
+    return [function(name) for name in names]
 
 
 def _split(x: Tensor, count: int) -> list[Tensor]:
     """Equal parts of the last axis."""
-    width = x.shape[-1] // count
-    return [cut(x, x.rank - 1, n * width, width) for n in range(count)]
+    return pieces(x, x.rank - 1, [x.shape[-1] // count] * count)
 
 
 class _Layer:
@@ -107,8 +75,9 @@ class _Layer:
         require_shape(self.bias, [count, 2 * rows], "B")
         if lengths is not None:
             require_shape(lengths, [self.batch], "sequence_lens")
-            message = "a sequence length is negative, or more than the input has steps"
-            require_all(lengths, lambda n: (n >= 0) & (cast(n, INDEX) <= self.steps), message, Status.INDEX)
+            require_all_below(
+                lengths, self.steps + 1, "a sequence length is negative, or more than the input has steps"
+            )
         each = len(default_activations)
         names = activations or [*default_activations] * count
         require(len(names) == each * count, f"it needs {each * count} activations, and has {len(names)}")
@@ -119,7 +88,7 @@ class _Layer:
         return x.transpose([1, 0, 2]) if self.batch_first else x
 
     def _length(self, b: Expr) -> Dim:
-        return self.steps if self.lengths is None else cast(self.lengths.at(b), INDEX)
+        return self.steps if self.lengths is None else self.lengths.index_at(b)
 
     def _start(self, state: Tensor | None) -> Tensor:
         shape = [len(self.backward), self.batch, self.hidden]
@@ -132,16 +101,16 @@ class _Layer:
 
     def biases(self, d: int) -> list[Tensor]:
         """That of the input, and that of the recurrence."""
-        return _split(_entry(self.bias, d), 2)
+        return _split(take(self.bias, 0, d), 2)
 
     def run(self, direction: Callable[[int], tuple[Tensor, Cell]], *initial: Tensor | None) -> list[Tensor]:
         """Y and the last states. `direction(d)` gives the input's part of the gates at all steps, and the cell."""
         starts = [self._start(state) for state in initial]
         runs = [
-            self._scan(*direction(d), [_entry(start, d) for start in starts], backward)
+            self._scan(*direction(d), [take(start, 0, d) for start in starts], backward)
             for d, backward in enumerate(self.backward)
         ]
-        y, *states = (concat(*(x.reshape(1, *x.shape) for x in parts), axis=0) for parts in zip(*runs))
+        y, *states = map(stack, zip(*runs))
         return [y.transpose([2, 1, 0, 3] if self.batch_first else [1, 0, 2, 3]), *map(self._swapped, states)]
 
     def _scan(self, inputs: Tensor, cell: Cell, starts: Sequence[Tensor], backward: bool) -> list[Tensor]:
@@ -175,8 +144,8 @@ def rnn(
     layer = _Layer(x, w, r, b, lengths, 1, ["Tanh"], **options)
 
     def direction(d: int) -> tuple[Tensor, Cell]:
-        (f,), (wb, rb), recurrence = layer.activations[d], layer.biases(d), _entry(r, d).T
-        inputs = matmul(layer.x, _entry(w, d).T) + (wb + rb)
+        (f,), (wb, rb), recurrence = layer.activations[d], layer.biases(d), take(r, 0, d).T
+        inputs = matmul(layer.x, take(w, 0, d).T) + (wb + rb)
         return inputs, lambda given, h: [f(layer.clipped(given + matmul(h, recurrence)))]
 
     return layer.run(direction, h0)
@@ -197,9 +166,9 @@ def gru(
     layer = _Layer(x, w, r, b, lengths, 3, ["Sigmoid", "Tanh"], **options)
 
     def direction(d: int) -> tuple[Tensor, Cell]:
-        (f, g), (wb, rb), recurrence, n = layer.activations[d], layer.biases(d), _entry(r, d).T, layer.hidden
-        r_gates, r_hidden = cut(recurrence, 1, 0, 2 * n), cut(recurrence, 1, 2 * n, n)
-        b_gates, b_hidden = cut(rb, 0, 0, 2 * n), cut(rb, 0, 2 * n, n)
+        (f, g), (wb, rb), recurrence, n = layer.activations[d], layer.biases(d), take(r, 0, d).T, layer.hidden
+        r_gates, r_hidden = pieces(recurrence, 1, [2 * n, n])
+        b_gates, b_hidden = pieces(rb, 0, [2 * n, n])
 
         def cell(given: Tensor, h: Tensor) -> list[Tensor]:
             keep, reset = _split(f(layer.clipped(cut(given, 1, 0, 2 * n) + matmul(h, r_gates) + b_gates)), 2)
@@ -209,7 +178,7 @@ def gru(
                 recalled = matmul(reset * h, r_hidden) + b_hidden
             return [(1 - keep) * g(layer.clipped(cut(given, 1, 2 * n, n) + recalled)) + keep * h]
 
-        return matmul(layer.x, _entry(w, d).T) + wb, cell
+        return matmul(layer.x, take(w, 0, d).T) + wb, cell
 
     return layer.run(direction, h0)
 
@@ -221,13 +190,13 @@ def _lstm_direction(
     (f, g, squash), (wb, rb) = layer.activations[d], layer.biases(d)
     if peepholes is not None:
         require_shape(peepholes, [len(layer.backward), 3 * layer.hidden], "P")
-    looks = [] if peepholes is None else _split(_entry(peepholes, d), 3)
+    peeps = [] if peepholes is None else _split(take(peepholes, 0, d), 3)
 
     def cell(given: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
         sums = _split(given + recur(h), 4)
 
         def gate(n: int, seen: Tensor) -> Tensor:
-            return f(layer.clipped(sums[n] + looks[n] * seen if looks else sums[n]))
+            return f(layer.clipped(sums[n] + peeps[n] * seen if peeps else sums[n]))
 
         admit = gate(0, c)
         c = (1 - admit if input_forget else gate(2, c)) * c + admit * g(layer.clipped(sums[3]))
@@ -253,13 +222,13 @@ def lstm(
     layer = _Layer(x, w, r, b, lengths, 4, ["Sigmoid", "Tanh", "Tanh"], **options)
 
     def direction(d: int) -> tuple[Tensor, Cell]:
-        product, recur = matmul(layer.x, _entry(w, d).T), partial(matmul, b=_entry(r, d).T)
+        product, recur = matmul(layer.x, take(w, 0, d).T), partial(matmul, b=take(r, 0, d).T)
         return _lstm_direction(layer, d, product, recur, peepholes, input_forget)
 
     return layer.run(direction, h0, c0)
 
 
-@contrib("DynamicQuantizeLSTM")
+@lowers_contrib("DynamicQuantizeLSTM")
 def dynamic_quantize_lstm(
     x: Tensor,
     w: Tensor,
@@ -281,14 +250,14 @@ def dynamic_quantize_lstm(
     layer = _Layer(x, w.T, r.T, b, lengths, 4, ["Sigmoid", "Tanh", "Tanh"], **options)
     used = layer.x
     if lengths is not None:
-        longest = cast(reduce_axes("max", lengths, [0]).item(), INDEX)
+        longest = item_of(reduce_axes("max", lengths, [0]), INDEX)
         used = compute(used.shape, lambda t, *i: where(t < longest, layer.x.at(t, *i), 0))
 
     def times(d: int, weights: Tensor, scale: Tensor, zero: Tensor) -> Function:
-        for parameter in (scale, zero):
+        for parameter in (scale, zero):  # one for each direction, or for each of its columns
             require_shape(parameter, weights.shape[::2][: max(parameter.rank, 1)], "a scale or zero point")
-        own = [_entry(each, d) for each in (weights, scale, zero)]
-        return lambda a: dynamic_quantize_matmul(a, own[0], own[1], own[2], None)
+        weights, scale, zero = (take(each, 0, d) for each in (weights, scale, zero))
+        return lambda a: dynamic_quantize_matmul(a, weights, scale, zero, None)
 
     def direction(d: int) -> tuple[Tensor, Cell]:
         product, recur = times(d, w, w_scale, w_zero)(used), times(d, r, r_scale, r_zero)

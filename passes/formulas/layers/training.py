@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnx_strata.dialects.dtypes import F64
 from onnx_strata.dialects.onnx_gradient import TRAINING_DOMAIN
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import Tensor, cast, compute, elementwise, primitive, require, sqrt, where
 from onnx_strata.passes.formulas.layers.derivatives import gradients
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.tracer import Subgraph
 
 
@@ -25,7 +21,7 @@ def _each_parameter(tensors: Sequence[Tensor], kinds: int, step: Callable[..., S
 def adagrad(
     rate: Tensor, time: Tensor, *tensors: Tensor, decay_factor: float, epsilon: float, norm_coefficient: float
 ) -> list[Tensor]:
-    decayed = compute((), lambda: cast(rate.item(), F64) / (1 + cast(time.item(), F64) * decay_factor))
+    decayed = compute((), lambda: item_of(rate, F64) / (1 + item_of(time, F64) * decay_factor))
 
     def step(x: Tensor, g: Tensor, h: Tensor) -> Sequence[Tensor]:
         g = norm_coefficient * x + g
@@ -44,7 +40,7 @@ def momentum(
     def step(x: Tensor, g: Tensor, v: Tensor) -> Sequence[Tensor]:
         g = norm_coefficient * x + g
         v = alpha * v + g * where(time.item() > 0, cast(beta, x.dtype), 1)
-        return x - (g + alpha * v if looks_ahead else v) * cast(rate.item(), x.dtype), v
+        return x - (g + alpha * v if looks_ahead else v) * item_of(rate, x.dtype), v
 
     return _each_parameter(tensors, 3, step)
 
@@ -60,9 +56,9 @@ def adam(
     norm_coefficient: float,
     norm_coefficient_post: float,
 ) -> list[Tensor]:
-    t, power = cast(time.item(), F64), primitive("pow")
+    t = item_of(time, F64)
     correction = where(t > 0, sqrt(1 - power(beta, t)) / (1 - power(alpha, t)), 1)
-    corrected = compute((), lambda: cast(rate.item(), F64) * correction)
+    corrected = compute((), lambda: item_of(rate, F64) * correction)
 
     def step(x: Tensor, g: Tensor, v: Tensor, h: Tensor) -> Sequence[Tensor]:
         g = norm_coefficient * x + g
@@ -82,7 +78,7 @@ def gradient(*inputs: Tensor, xs: Sequence[str], zs: Sequence[str] = (), y: Subg
     builder = current()
     variables = [compute(x.shape, x.at) for x in inputs[: len(xs)]]
     for variable in variables:
-        builder.conceal(variable.value)
+        builder.known.conceal(variable.value)
     before = len(builder.block.ops)
     (result,) = y(*variables, *inputs[len(xs) :])
     require(isinstance(result, Tensor) and result.dtype.is_float, f"y is {result.type}, and must be a tensor of floats")

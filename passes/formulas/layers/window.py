@@ -3,64 +3,62 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-from onnx_strata.dialects import index
-from onnx_strata.dialects.expr import Dim, Expr, to_dim
 from onnx_strata.dialects.types import spell_shape
-from onnx_strata.passes.formulas.language import ceildiv, equal, maximum, minimum, require, size
+from onnx_strata.passes.formulas.prelude import *
 
 
-def _require_geometry(
-    rank: int,
-    kernel: Sequence[Dim],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    pads: Sequence[int],
-    auto_pad: str,
-) -> None:
-    lengths = {len(kernel), len(strides), len(dilations), len(pads) / 2}
-    require(lengths == {rank}, f"the kernel, strides, dilations and pads must fit {rank} spatial axes")
-    positive = all(index.largest(n) > 0 for n in (*kernel, *strides, *dilations))
-    require(positive, "the kernel, strides and dilations must be positive")
-    require_choice("auto_pad", auto_pad or "NOTSET", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
-
-
-class Window:
-    """A kernel sliding over the spatial axes `extents`. The keywords are ONNX's attributes."""
+class _Geometry:
+    """A kernel over the spatial axes `extents`. The keywords are ONNX's attributes."""
 
     def __init__(
         self,
         extents: Sequence[Dim],
         kernel_shape: Sequence[Dim],
         *,
-        strides: Sequence[int] | None = None,
-        dilations: Sequence[int] | None = None,
-        pads: Sequence[int] | None = None,
+        strides: Sequence[int] = (),
+        dilations: Sequence[int] = (),
+        pads: Sequence[int] = (),
         auto_pad: str = "NOTSET",
-        ceil_mode: int = 0,
     ) -> None:
         rank = len(extents)
-        self.extents, self.kernel = extents, kernel_shape
+        self.extents, self.kernel, self.auto_pad = extents, kernel_shape, auto_pad or "NOTSET"
+        require_choice("auto_pad", self.auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
         self.strides, self.dilations = strides or [1] * rank, dilations or [1] * rank
-        pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
-        _require_geometry(rank, self.kernel, self.strides, self.dilations, pads, auto_pad)
+        pads = pads if pads and self.auto_pad == "NOTSET" else [0] * 2 * rank
+        lengths = {len(self.kernel), len(self.strides), len(self.dilations), len(pads) / 2}
+        require(lengths == {rank}, f"the kernel, strides, dilations and pads must fit {rank} spatial axes")
+        positive = all(index.largest(n) > 0 for n in (*self.kernel, *self.strides, *self.dilations))
+        require(positive, "the kernel, strides and dilations must be positive")
+        self.spans = [(k - 1) * dilation + 1 for k, dilation in zip(self.kernel, self.dilations)]
         self.before: list[Dim] = list(pads[:rank])
         self.after: list[Dim] = list(pads[rank:])
         self.output: list[Dim] = []
-        for d, (n, k, stride, dilation) in enumerate(zip(extents, self.kernel, self.strides, self.dilations)):
-            span = (k - 1) * dilation + 1
-            if auto_pad.startswith("SAME"):
+
+    @property
+    def phases(self) -> list[Phases]:
+        return list(map(Phases, self.kernel, self.strides, self.dilations))
+
+
+class Window(_Geometry):
+    """A kernel that slides over the input, and gives one element of the output at each step."""
+
+    def __init__(self, extents: Sequence[Dim], kernel_shape: Sequence[Dim], *, ceil_mode: int = 0, **geometry: Any):
+        super().__init__(extents, kernel_shape, **geometry)
+        for d, (n, span, stride) in enumerate(zip(extents, self.spans, self.strides)):
+            if self.auto_pad.startswith("SAME"):
                 steps = ceildiv(n, stride)
                 total = maximum((steps - 1) * stride + span - n, 0)
-                self.before[d] = to_dim((total + (auto_pad == "SAME_LOWER")) // 2)
+                self.before[d] = to_dim((total + (self.auto_pad == "SAME_LOWER")) // 2)
                 self.after[d] = to_dim(total - self.before[d])
             else:
                 room = n + self.before[d] + self.after[d] - span
-                fits = index.lift(room) > (-stride if ceil_mode else -1)
+                fits = room > (-stride if ceil_mode else -1)
                 require(fits, f"a kernel of {spell_shape(self.kernel)} does not fit into {spell_shape(extents)}")
                 steps = room // stride + 1
-                if ceil_mode and auto_pad != "VALID":  # a window that would start in the trailing padding is left out
+                if ceil_mode and self.auto_pad != "VALID":  # a window may not start in the trailing padding
                     steps = maximum(steps, minimum(ceildiv(room, stride) + 1, ceildiv(n + self.before[d], stride)))
             self.output.append(to_dim(steps))
 
@@ -97,7 +95,7 @@ class Phases:
         return phase, step, equal(position % self.gap, 0) & (phase < self.count)
 
 
-class TransposedWindow:
+class TransposedWindow(_Geometry):
     """A kernel that each element of `extents` lays on the output, whose first `before` positions are cut off."""
 
     def __init__(
@@ -105,30 +103,19 @@ class TransposedWindow:
         extents: Sequence[Dim],
         kernel_shape: Sequence[Dim],
         *,
-        strides: Sequence[int] | None = None,
-        dilations: Sequence[int] | None = None,
-        pads: Sequence[int] | None = None,
-        auto_pad: str = "NOTSET",
-        output_padding: Sequence[int] | None = None,
-        output_shape: Sequence[int] | None = None,
+        output_padding: Sequence[int] = (),
+        output_shape: Sequence[int] = (),
+        **geometry: Any,
     ) -> None:
+        super().__init__(extents, kernel_shape, **geometry)
         rank = len(extents)
-        strides, dilations, extra = strides or [1] * rank, dilations or [1] * rank, output_padding or [0] * rank
-        pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
-        _require_geometry(rank, kernel_shape, strides, dilations, pads, auto_pad)
+        extra = output_padding or [0] * rank
         require(len(extra) == rank and min(extra) >= 0, f"output_padding must be {rank} numbers, none negative")
-        require(not output_shape or len(output_shape) in (rank, rank + 2), f"output_shape must fit {rank} spatial axes")
-        self.phases = list(map(Phases, kernel_shape, strides, dilations))
-        self.before: list[Dim] = list(pads[:rank])
-        self.output: list[Dim] = []
-        for d, (n, k, stride, dilation) in enumerate(zip(extents, kernel_shape, strides, dilations)):
-            whole = (n - 1) * stride + (k - 1) * dilation + 1 + extra[d]
-            if output_shape or auto_pad.startswith("SAME"):
+        require(len(output_shape) in (0, rank, rank + 2), f"output_shape must fit {rank} spatial axes")
+        for d, (n, span, stride) in enumerate(zip(extents, self.spans, self.strides)):
+            whole = (n - 1) * stride + span + extra[d]
+            if output_shape or self.auto_pad.startswith("SAME"):
                 self.output.append(output_shape[d - rank] if output_shape else to_dim(n * stride))
-                self.before[d] = to_dim((maximum(whole - self.output[d], 0) + (auto_pad != "SAME_UPPER")) // 2)
+                self.before[d] = to_dim((maximum(whole - self.output[d], 0) + (self.auto_pad != "SAME_UPPER")) // 2)
             else:
-                self.output.append(to_dim(whole - pads[d] - pads[rank + d]))
-
-
-def require_choice(name: str, value: str, choices: Collection[str]) -> None:
-    require(value in choices, f"{name} '{value}' is unknown; it must be one of {', '.join(choices)}")
+                self.output.append(to_dim(whole - self.before[d] - self.after[d]))

@@ -3,31 +3,18 @@
 from __future__ import annotations
 
 import math
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from onnx_strata.dialects.diagnostics import CompileError, Status
-from onnx_strata.dialects.dtypes import F32, F64, I64, STRING, from_numpy
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    constant,
-    elementwise,
-    equal,
-    reduce_axes,
-    require,
-    require_all,
-    size,
-    sqrt,
-    update,
-    where,
-)
-from onnx_strata.passes.formulas.lookup import positions
-from onnx_strata.passes.formulas.ml.scores import as_rows, lowers_ml
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen, is_nan
+from onnx_strata.passes.formulas.ml.scores import as_rows
+from onnx_strata.passes.formulas.numeric.reductions import Reducer, l1_norm, l2_norm
+from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.structure.lookup import positions
+from onnx_strata.passes.formulas.structure.movement import concat
+
+_NORMS: dict[str, Reducer] = {"MAX": partial(reduce_axes, "max"), "L1": l1_norm, "L2": l2_norm}
 
 
 def _per_feature(x: Tensor, name: str, values: list[Any] | None) -> Tensor:
@@ -46,11 +33,9 @@ def scaler(x: Tensor, *, offset: list[float], scale: list[float]) -> Tensor:
 
 @lowers_ml("Normalizer")
 def normalizer(x: Tensor, *, norm: str) -> Tensor:
-    op, term = chosen("norm", norm, {"MAX": ("max", lambda v: v), "L1": ("add", abs), "L2": ("add", lambda v: v * v)})
     rows = as_rows(x).astype(F32)
-    total = reduce_axes(op, elementwise(term, rows), [1])
-    divisor = elementwise(lambda t: where(equal(t, 0), 1, sqrt(t) if norm == "L2" else t), total)
-    return (rows / divisor).reshape(*x.shape)
+    norms = chosen("norm", norm, _NORMS)(rows, [1], True)
+    return (rows / elementwise(lambda n: where(equal(n, 0), 1, n), norms)).reshape(*x.shape)
 
 
 @lowers_ml("Binarizer")
@@ -77,9 +62,9 @@ def imputer(
 def _mapped(x: Tensor, keys: Any, values: Any, default: Any) -> Tensor:
     """The value of the last key that equals each element, or the default. `keys` and `values` are arrays."""
     require(keys.size == values.size, f"it has {keys.size} keys and {values.size} values")
-    if x.dtype is not from_numpy(keys.dtype):
-        raise CompileError(f"its keys are {from_numpy(keys.dtype)}, and its input is {x}")
-    table = constant([default, *values.ravel().tolist()], from_numpy(values.dtype))
+    if x.dtype is not dtypes.from_numpy(keys.dtype):
+        raise CompileError(f"its keys are {dtypes.from_numpy(keys.dtype)}, and its input is {x}")
+    table = constant([default, *values.ravel().tolist()], dtypes.from_numpy(values.dtype))
     return elementwise(lambda position: table.at(position + 1), positions(x, keys.ravel().tolist()))
 
 
@@ -134,24 +119,15 @@ def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
     """A vector gives one row, as in ONNX Runtime."""
     require(x.rank > 0, f"{x} has no axis to select from")
     x = x if x.rank > 1 else as_rows(x)
-    message = f"an index is outside [0, {x.shape[-1]})"
-    require_all(indices, lambda i: (i >= 0) & (i < x.shape[-1]), message, Status.INDEX)
+    require_all_below(indices, x.shape[-1], f"an index is outside [0, {x.shape[-1]})")
     return compute([*x.shape[:-1], indices.size], lambda *i: x[(*i[:-1], indices.flat(i[-1]))])
 
 
 @lowers_ml("FeatureVectorizer")
-def feature_vectorizer(*inputs: Tensor, inputdimensions: list[int] | None) -> Tensor:
+def feature_vectorizer(*inputs: Tensor, inputdimensions: list[Dim] | None) -> Tensor:
     """Each input's rows are cut, or padded with zeros, to its entry in `inputdimensions`."""
     parts = [x.reshape(x.shape[0], size(x.shape[1:])) if x.rank > 1 else as_rows(x) for x in inputs]
-    widths: list[Any] = [*(inputdimensions or (part.shape[1] for part in parts))]
-    rows = parts[0].shape[0]
+    widths = inputdimensions or [part.shape[1] for part in parts]
     require(len(widths) == len(parts), f"it has {len(parts)} inputs and {len(widths)} inputdimensions")
-
-    def placed(base: Any, part: Tensor, start: Any, width: Any) -> Tensor:
-        require(equal(part.shape[0], rows), f"{part} and {parts[0]} differ in their number of rows")
-        return update(base, [rows, width], lambda n, c: ((n, start + c), cast(part[n, c], F32)))
-
-    y: Any = [rows, sum(widths)]
-    for part, start, width in zip(parts, accumulate(widths, initial=0), widths):
-        y = placed(y, part, start, width)
-    return y
+    fitted = (compute([part.shape[0], n], lambda *i: cast(part[i], F32)) for part, n in zip(parts, widths))
+    return concat(*fitted, axis=1)

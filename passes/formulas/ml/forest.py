@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen
+from onnx_strata.passes.formulas.operands import chosen, require_choice
 
 LEQ, LT, GTE, GT, EQ, NEQ, MEMBER, LEAF = range(8)
 """As TreeEnsemble numbers them, which has no mode for a leaf."""
@@ -111,7 +111,7 @@ def read_by_positions(attributes: Mapping[str, Any]) -> Forest:
     """TreeEnsemble's encoding, where branches and leaves are numbered apart."""
     modes, *tests = _columns(attributes, "nodes_", "modes", "featureids", "splits", "missing_value_tracks_true")
     for mode in dict.fromkeys(modes):
-        chosen("nodes_modes", mode, dict.fromkeys(range(LEAF)))
+        require_choice("nodes_modes", mode, range(LEAF))
     targets, weights = _columns(attributes, "leaf_", "targetids", "weights")
 
     def place(node: Any, is_leaf: Any) -> Any:

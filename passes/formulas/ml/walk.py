@@ -19,17 +19,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.dtypes import F32, I32, I64, INDEX, DType
-from onnx_strata.dialects.expr import Expr
-from onnx_strata.dialects.scalar import bitcast
-from onnx_strata.passes.formulas.language import Tensor, cast, compute, constant, equal, full, require, where
-from onnx_strata.passes.formulas.lookup import index_at
 from onnx_strata.passes.formulas.ml.forest import EQ, GT, LEQ, LT, NEQ, Forest
-from onnx_strata.passes.formulas.numeric.arithmetic import is_nan
-from onnx_strata.passes.formulas.routine import Routine
+from onnx_strata.passes.formulas.prelude import *
 
-LANES = 8
+_LANES = 8
 """Trees that step together."""
 
 _COMBINE = {
@@ -99,7 +92,7 @@ def _lay_out(forest: Forest, row_of: Any, dtype: DType) -> _Tables:
     """A node is stored once for each parent. The roots are in groups of equal size, filled up with the empty leaf."""
     column, split, children = _as_greater(forest.branches, dtype)
     columns, column = np.unique(column, return_inverse=True)
-    bits, groups = len(columns).bit_length(), math.ceil(len(forest.roots) / LANES)
+    bits, groups = len(columns).bit_length(), math.ceil(len(forest.roots) / _LANES)
     roots = np.append(forest.roots, np.full(-len(forest.roots) % groups, ~forest.leaves))
     # A root stands near its children, so that distances are short.
     order = np.argsort(np.concatenate([np.arange(children.size) // 2, roots]), kind="stable")
@@ -114,13 +107,13 @@ def _lay_out(forest: Forest, row_of: Any, dtype: DType) -> _Tables:
 def _descend(r: Routine, tables: _Tables, keys: Tensor, n: Expr, group: Expr) -> list[Expr]:
     """The row of votes that each tree of a group gives to row n."""
     nodes, bits = tables.nodes, tables.column_bits
-    lanes = [r.variable(index_at(tables.roots, group, lane)) for lane in range(int(tables.roots.shape[1]))]
+    lanes = [r.variable(tables.roots.index_at(group, lane)) for lane in range(int(tables.roots.shape[1]))]
     with r.repeat(~equal(reduce(operator.or_, (nodes.at(node.get, 0) for node in lanes)), 0)):
         for node in lanes:
             link, split = nodes.at(node.get, 0), nodes.at(node.get, 1)
             greater = cast(keys.at(n, link & (1 << bits) - 1), nodes.dtype) > split
             node.set(node.get + cast(link >> bits, INDEX) + cast(greater, INDEX))
-    return [r.let(index_at(nodes, node.get, 1)) for node in lanes]
+    return [r.let(nodes.index_at(node.get, 1)) for node in lanes]
 
 
 def walk(forest: Forest, x: Tensor, targets: int, op: str, dtype: DType) -> Tensor:
@@ -138,7 +131,7 @@ def walk(forest: Forest, x: Tensor, targets: int, op: str, dtype: DType) -> Tens
         rows = _descend(r, tables, keys, n, group)
         for k in r.range(width):
             for row in rows:
-                target = k if ids is None else r.let(index_at(ids, row, k))
+                target = k if ids is None else r.let(ids.index_at(row, k))
                 scores[n, target] = _COMBINE[op](scores[n, target], weights.at(row, k))
     return r.finish(scores)[0]
 

@@ -1,25 +1,14 @@
-"""Activation functions."""
+"""Activation functions, as operators and by the names that other operators' attributes give them."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from onnx_strata.dialects.expr import Expr
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    clamp,
-    elementwise,
-    erf,
-    exp,
-    maximum,
-    minimum,
-    primitive,
-    require_shape,
-    tanh,
-    where,
-)
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen, on_reals, unary
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.numeric.arithmetic import on_reals, unary
+from onnx_strata.passes.formulas.prelude import *
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -27,32 +16,28 @@ def sigmoid(x: Expr) -> Expr:
 
 
 def softplus(x: Expr) -> Expr:
-    return maximum(x, 0) + primitive("log1p")(exp(-abs(x)))
+    return maximum(x, 0) + log1p(exp(-abs(x)))
 
 
-def gelu(x: Expr, approximate: str = "none") -> Expr:
-    if chosen("approximate", approximate, {"none": False, "tanh": True}):
-        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
-
-
-unary("Relu", lambda x: maximum(x, 0))
+relu = unary("Relu", lambda x: maximum(x, 0))
 unary("Sigmoid", sigmoid)
 unary("Softplus", softplus)
-unary("Softsign", lambda x: x / (1 + abs(x)))
+softsign = unary("Softsign", lambda x: x / (1 + abs(x)))
 unary("Mish", lambda x: x * tanh(softplus(x)))
-unary("HardSwish", lambda x: x * clamp(x * (1 / 6) + 0.5, 0, 1))
+hard_swish = unary("HardSwish", lambda x: x * clamp(x * (1 / 6) + 0.5, 0, 1))
 
 
 @lowers("Gelu")
-def gelu_operator(x: Tensor, *, approximate: str) -> Tensor:
-    return elementwise(lambda v: gelu(v, approximate), x)
+def gelu(x: Tensor, *, approximate: str) -> Tensor:
+    if chosen("approximate", approximate, {"none": False, "tanh": True}):
+        return elementwise(lambda v: 0.5 * v * (1 + tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v))), x)
+    return elementwise(lambda v: 0.5 * v * (1 + erf(v * math.sqrt(0.5))), x)
 
 
 @lowers("GeGLU")
 def geglu(gate: Tensor, value: Tensor, *, approximate: str) -> Tensor:
     require_shape(value, gate.shape, "the second operand")
-    return gelu_operator(gate, approximate=approximate) * value
+    return gelu(gate, approximate=approximate) * value
 
 
 @lowers("Swish")
@@ -108,3 +93,32 @@ def prelu(x: Tensor, slope: Tensor, *, opset: int) -> Tensor:
     slope = slope.along(1, x.rank) if per_channel else slope
     slope.require_broadcasts_to(x.shape)
     return elementwise(lambda v, s: where(v < 0, s * v, v), x, slope)
+
+
+class Activation(NamedTuple):
+    formula: Callable[..., Tensor]
+    defaults: Mapping[str, float | None] = {}
+    """The formula's keywords, in the order that attributes list their values."""
+
+    def apply(self, parameters: Sequence[float | None], x: Tensor) -> Tensor:
+        return self.formula(x, **dict(zip(self.defaults, parameters)))
+
+
+_NO_DEFAULTS = {"alpha": None, "beta": None}
+ACTIVATIONS = {
+    "Relu": Activation(relu),
+    "Tanh": Activation(partial(elementwise, tanh)),
+    "Sigmoid": Activation(partial(elementwise, sigmoid)),
+    "Softplus": Activation(partial(elementwise, softplus)),
+    "Softsign": Activation(softsign),
+    "HardSwish": Activation(hard_swish),
+    "Elu": Activation(elu, {"alpha": 1.0}),
+    "LeakyRelu": Activation(leaky_relu, {"alpha": 0.01}),
+    "ThresholdedRelu": Activation(thresholded_relu, {"alpha": 1.0}),
+    "HardSigmoid": Activation(hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "Selu": Activation(selu, {"alpha": None, "gamma": None}),
+    "Affine": Activation(lambda x, alpha, beta: alpha * x + beta, {"alpha": 1.0, "beta": 0.0}),
+    "Clip": Activation(lambda x, alpha, beta: elementwise(clamp, x, alpha, beta), _NO_DEFAULTS),
+    "ScaledTanh": Activation(lambda x, alpha, beta: alpha * elementwise(tanh, beta * x), _NO_DEFAULTS),
+    "ParametricSoftplus": Activation(lambda x, alpha, beta: alpha * elementwise(softplus, beta * x), _NO_DEFAULTS),
+}

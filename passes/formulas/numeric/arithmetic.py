@@ -3,49 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import ml_dtypes
 
-from onnx_strata.dialects.diagnostics import CompileError, Status
-from onnx_strata.dialects.dtypes import F64, I64
-from onnx_strata.dialects.expr import Expr, Operand
 from onnx_strata.dialects.primitives import MATH
-from onnx_strata.dialects.scalar import const
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axis_of,
-    cast,
-    clamp,
-    elementwise,
-    equal,
-    maximum,
-    minimum,
-    primitive,
-    require_all,
-    where,
-)
-from onnx_strata.passes.formulas.registry import lowers
-
-T = TypeVar("T")
-
-
-def chosen(attribute: str, value: Any, options: Mapping[Any, T]) -> T:
-    """What `options` holds for the value of an attribute that is an enumeration."""
-    if value not in options:
-        allowed = ", ".join(map(repr, options))
-        raise CompileError(f"its attribute {attribute} is {value!r}, and must be one of {allowed}")
-    return options[value]
-
-
-def is_nan(x: Expr) -> Expr:
-    return ~equal(x, x)
-
-
-def is_infinite(x: Expr) -> Expr:
-    return equal(abs(x), math.inf)
+from onnx_strata.passes.formulas.prelude import *
 
 
 def on_reals(formula: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
@@ -53,18 +18,14 @@ def on_reals(formula: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     return lambda x: cast(formula(cast(x, F64)), x.dtype) if x.dtype.is_integer else formula(x)
 
 
-def unary(op_type: str, formula: Callable[[Expr], Expr]) -> None:
-    def apply(x: Tensor) -> Tensor:
-        return elementwise(formula, x)
-
-    lowers(op_type)(apply)
+def unary(op_type: str, formula: Callable[[Expr], Expr]) -> Callable[[Tensor], Tensor]:
+    return lowers(op_type)(lambda x: elementwise(formula, x))
 
 
 def binary(op_type: str, formula: Callable[[Expr, Expr], Expr]) -> None:
+    @lowers(op_type)
     def apply(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
         return elementwise(formula, a, aligned(b, a, broadcast, axis))
-
-    lowers(op_type)(apply)
 
 
 def aligned(b: Tensor, a: Tensor, broadcast: int, axis: int | None) -> Tensor:
@@ -73,10 +34,9 @@ def aligned(b: Tensor, a: Tensor, broadcast: int, axis: int | None) -> Tensor:
 
 
 def variadic(op_type: str, formula: Callable[[Expr, Expr], Expr]) -> None:
+    @lowers(op_type)
     def apply(*operands: Tensor) -> Tensor:
         return reduce(lambda a, b: elementwise(formula, a, b), operands)
-
-    lowers(op_type)(apply)
 
 
 for _name in MATH:
@@ -104,7 +64,7 @@ variadic("Max", maximum)
 
 
 @lowers("Mean")
-def mean(*operands: Tensor) -> Tensor:
+def mean_operator(*operands: Tensor) -> Tensor:
     return reduce(lambda a, b: a + b, operands) / len(operands)
 
 
@@ -141,11 +101,11 @@ def raised(x: Expr, n: Expr) -> Expr:
         wide = x.dtype
     else:
         wide = I64 if x.dtype.is_integer and n.dtype.is_integer else F64
-    return cast(primitive("pow")(cast(x, wide), cast(n, wide)), x.dtype)
+    return cast(power(cast(x, wide), cast(n, wide)), x.dtype)
 
 
 @lowers("Pow")
-def power(base: Tensor, exponent: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
+def pow_operator(base: Tensor, exponent: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
     exponent = aligned(exponent, base, broadcast, axis)
     if base.dtype.is_integer and ((known := exponent.known()) is None or (known < 0).any()):
         require_divisor(elementwise(lambda x, n: where(n < 0, x, 1), base, exponent))
@@ -172,9 +132,6 @@ def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 @lowers("Clip", widen=False)
 def clip(x: Tensor, min: Tensor | float | None, max: Tensor | float | None) -> Tensor:
     """A bound that is left out is the type's last finite value."""
-    limits = (ml_dtypes.finfo if x.dtype.is_float else ml_dtypes.iinfo)(x.dtype.numpy)
-
-    def bound(given: Tensor | float | None, default: Any) -> Operand:
-        return given.item() if isinstance(given, Tensor) else const(default if given is None else given, x.dtype)
-
-    return elementwise(clamp, x, bound(min, limits.min), bound(max, limits.max))
+    limits: Any = (ml_dtypes.finfo if x.dtype.is_float else ml_dtypes.iinfo)(x.dtype.numpy)
+    lowest, highest = limits.min if min is None else min, limits.max if max is None else max
+    return elementwise(clamp, x, item_of(lowest, x.dtype), item_of(highest, x.dtype))

@@ -5,14 +5,8 @@ from __future__ import annotations
 import ml_dtypes
 from onnx import TensorProto
 
-from onnx_strata.dialects import dtypes
-from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.dtypes import BOOL, C64, F32, F64, I64, STRING, U8, U32, U64, DType
-from onnx_strata.dialects.expr import Expr
-from onnx_strata.dialects.scalar import bitcast
-from onnx_strata.passes.formulas.language import Tensor, cast, clamp, elementwise, primitive, where
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen, is_infinite, is_nan
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.dialects.dtypes import C64
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.text.conversion import from_text, to_text
 
 _E8M0 = dtypes.from_onnx(TensorProto.FLOAT8E8M0)
@@ -38,7 +32,7 @@ def convert_element(x: Expr, dtype: DType, saturate: int = 1, round_mode: str = 
 def _power_of_two(x: Expr, saturate: int, round_mode: str) -> Expr:
     """The magnitude of x as float8e8m0. It goes through a double, in which the smallest one is a normal number."""
     magnitude = abs(cast(x, F64))
-    bits = bitcast(clamp(magnitude, 2.0**-127, 2.0**127), I64) + chosen("round_mode", round_mode, _ROUNDING)
+    bits = bitcast(clamp(magnitude, 2.0**-127, 2.0**127), I64) + _ROUNDING[round_mode]
     is_number = ~is_nan(magnitude) if saturate else (magnitude >= 2.0**-127) & (magnitude <= 2.0**127)
     return bitcast(cast(where(is_number, (bits >> 52) - (1023 - 127), 255), U8), _E8M0)
 
@@ -63,7 +57,7 @@ def _named_type(to: int | str) -> DType:
 def cast_to(x: Tensor, *, to: int | str, saturate: int = 1, round_mode: str = "up", opset: int) -> Tensor:
     """A float that an integer type cannot hold gives some value of that type, as the specification allows."""
     dtype = _named_type(to)
-    chosen("round_mode", round_mode, _ROUNDING)
+    require_choice("round_mode", round_mode, _ROUNDING)
     if opset < 24 and dtype.name.endswith("fnuz") and x.dtype.is_float:  # these had no saturation of infinities
         x = elementwise(lambda v: where(is_infinite(v), float("nan"), v), x.astype(x.dtype.widened))
     return convert(x, dtype, saturate, round_mode)

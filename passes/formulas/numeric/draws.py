@@ -10,31 +10,7 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 
-import onnx
-
-from onnx_strata.dialects import dtypes, scalar
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import BOOL, F32, F64, I64, DType
-from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    elementwise,
-    exp,
-    flatten,
-    full,
-    log,
-    minimum,
-    primitive,
-    reduce_axes,
-    require,
-    sqrt,
-    where,
-)
-from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.routine import Routine
+from onnx_strata.passes.formulas.prelude import *
 
 RANDOM_OPERATORS = (
     "RandomNormal",
@@ -54,7 +30,7 @@ def _mix(key: Expr, counter: Expr | int) -> Expr:
     return z ^ (z >> 31)
 
 
-def draw(shape: Sequence[Dim], seed: float | None, element: Callable[[Expr], Expr]) -> Tensor:
+def _draw(shape: Sequence[Dim], seed: float | None, element: Callable[[Expr], Expr]) -> Tensor:
     """`element(bits)` for 64 random bits at each position."""
     builder = current()
     state = Tensor(builder.random_state())
@@ -82,7 +58,7 @@ def _unit(bits: Expr, dtype: DType) -> Expr:
 @lowers("RandomUniform")
 def random_uniform(*, shape: Sequence[Dim], dtype: int, low: float, high: float, seed: float | None) -> Tensor:
     own = dtypes.from_onnx(dtype)
-    return draw(shape, seed, lambda bits: cast(low + (high - low) * _unit(bits, own), own))
+    return _draw(shape, seed, lambda bits: cast(low + (high - low) * _unit(bits, own), own))
 
 
 @lowers("RandomNormal")
@@ -92,9 +68,9 @@ def random_normal(*, shape: Sequence[Dim], dtype: int, mean: float, scale: float
 
     def element(bits: Expr) -> Expr:
         radius, angle = sqrt(-2 * log(1 - _unit(bits, own))), 2 * math.pi * _unit(_mix(bits, 0), own)
-        return cast(mean + scale * radius * primitive("cos")(angle), own)
+        return cast(mean + scale * radius * cos(angle), own)
 
-    return draw(shape, seed, element)
+    return _draw(shape, seed, element)
 
 
 @lowers("RandomUniformLike", widen=False)
@@ -111,41 +87,43 @@ def random_normal_like(x: Tensor, *, dtype: int | None, mean: float, scale: floa
 def bernoulli(p: Tensor, *, dtype: int | None, seed: float | None) -> Tensor:
     """1 with probability p, as the specification's text says. Its function body gives the opposite."""
     chances, own = p.astype(p.dtype.widened), dtypes.from_onnx(dtype or p.dtype.onnx)
-    draws = draw(p.shape, seed, lambda bits: _unit(bits, p.dtype))
+    draws = _draw(p.shape, seed, lambda bits: _unit(bits, p.dtype))
     return elementwise(lambda u, chance: cast(u < chance, own), draws, chances)
 
 
 @lowers("Multinomial")
-def multinomial(logits: Tensor, *, sample_size: int, dtype: int = onnx.TensorProto.INT32, seed: float | None) -> Tensor:
+def multinomial(logits: Tensor, *, sample_size: int, dtype: int = I32.onnx, seed: float | None) -> Tensor:
     """A binary search of each draw in the running sum of its row's weights."""
     (batch, classes), own = logits.shape, dtypes.from_onnx(dtype)
-    require(scalar.unify(classes)[0] > 0, "there are no classes")
+    require(classes > 0, "there are no classes")
     weights = elementwise(lambda x: cast(exp(x), F64), logits - reduce_axes("max", logits, [1]))
-    draws, r = draw([batch, sample_size], seed, lambda bits: _unit(bits, F64)), Routine()
+    draws, r = _draw([batch, sample_size], seed, lambda bits: _unit(bits, F64)), Routine()
     y, sums = r.array(own, draws.shape), r.array(F64, [classes])
     for b in r.range(batch):
         for c in r.range(classes):
             sums[c] = sums[c - 1] + weights.at(b, c)
         for s in r.range(sample_size):
-            goal, low, high = r.let(draws.at(b, s) * sums[classes - 1]), r.variable(0), r.variable(classes)
-            with r.repeat(low.get < high.get):
-                middle = r.let((low.get + high.get) // 2)
-                above = r.let(sums[middle] <= goal)
-                low.set(where(above, middle + 1, low.get))
-                high.set(where(above, high.get, middle))
-            y[b, s] = cast(minimum(low.get, classes - 1), own)
+            goal = r.let(draws.at(b, s) * sums[classes - 1])
+            y[b, s] = cast(minimum(r.bisect(classes, lambda c: sums[c] <= goal), classes - 1), own)
     return r.finish(y)[0]
 
 
 @lowers("Dropout")
 def dropout(
-    x: Tensor, ratio: Tensor | float = 0.5, training: Tensor | None = None, *, seed: int, is_test: int, opset: int
+    x: Tensor,
+    ratio: Tensor | float = 0.5,
+    training: Tensor | None = None,
+    *,
+    seed: int | None,
+    is_test: int = 1,
+    opset: int,
 ) -> list[Tensor]:
-    active = scalar.unify(is_test == 0 if training is None else training.item())[0]
+    """Training is chosen by `is_test` before opset 7, and by an operand from opset 12."""
+    active = const(not is_test, BOOL) if training is None else training.item()
     mask_type = BOOL if opset >= 10 else x.dtype
-    if active.op == "const" and not active:
+    if active is index.FALSE:
         return [x, full(x.shape, 1, mask_type)]
-    share = where(active, cast(ratio.item() if isinstance(ratio, Tensor) else ratio, x.dtype), 0)
+    share = where(active, item_of(ratio, x.dtype), 0)
     require((share >= 0) & (share < 1), "the ratio is outside [0, 1)", Status.VALUE)
-    kept = draw(x.shape, seed, lambda bits: _unit(bits, x.dtype) >= share)
+    kept = _draw(x.shape, seed, lambda bits: _unit(bits, x.dtype) >= share)
     return [elementwise(lambda v, keep: v * cast(keep, x.dtype) * (1 / (1 - share)), x, kept), kept.astype(mask_type)]

@@ -5,28 +5,8 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import F16, F32, F64
-from onnx_strata.dialects.expr import Expr
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    dims,
-    elementwise,
-    equal,
-    full,
-    maximum,
-    minimum,
-    primitive,
-    require,
-    require_shape,
-    sqrt,
-    where,
-)
 from onnx_strata.passes.formulas.numeric.activations import swish
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen, is_infinite
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.structure.indexing import scatter_nd
 
 FUSED_DOMAIN = "onnx_extended.ortops.optim.cuda"
@@ -90,10 +70,9 @@ def one_minus(x: Tensor) -> Tensor:
 
 
 @fused("ReplaceZero")
-def replace_zero(x: Tensor, *, by: float | None, equal: int = 0) -> Tensor:
+def replace_zero(x: Tensor, *, by: float, equal: int = 0) -> Tensor:
     """`by` takes the place of the zeros with `equal`, and of all other elements without."""
-    require(by is not None, "its attribute 'by' is required")
-    new = cast(by or 0.0, x.dtype)
+    new = cast(by, x.dtype)
     return elementwise(lambda v: where(primitive("eq")(v, 0), *((new, v) if equal else (v, new))), x)
 
 
@@ -119,18 +98,18 @@ def tri_matrix(shape: Tensor, values: Tensor) -> Tensor:
     return compute(dims(shape), lambda i, j: where(i > j, values.at(0), where(i < j, values.at(2), values.at(1))))
 
 
-@lowers("GatherGrad", domain="com.microsoft")
+@lowers_contrib("GatherGrad")
 @fused("ScatterNDOfShape")
 def scatter_into_zeros(
     shape: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none", strategy: str = "none"
 ) -> Tensor:
-    chosen("strategy", strategy, dict.fromkeys(("none", "optimize")))  # two GPU kernels with one result
+    require_choice("strategy", strategy, ("none", "optimize"))  # two GPU kernels with one result
     return scatter_nd(full(dims(shape), 0, updates.dtype), indices, updates, reduction=reduction)
 
 
 @fused("MaskedScatterNDOfShape")
 def masked_scatter_into_zeros(
-    shape: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none", maskedValue: int | None
+    shape: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none", maskedValue: int | None = None
 ) -> Tensor:
     """The update for an index of `maskedValue` counts as zero."""
     if maskedValue is not None:
@@ -140,12 +119,12 @@ def masked_scatter_into_zeros(
 
 @fused("Transpose2DCastFP16")
 def transpose_to_half(x: Tensor) -> Tensor:
-    return x.transpose(range(x.rank)[::-1]).astype(F16)
+    return x.transpose().astype(F16)
 
 
 @fused("Transpose2DCastFP32")
 def transpose_to_float(x: Tensor) -> Tensor:
-    return x.transpose(range(x.rank)[::-1]).astype(F32)
+    return x.transpose().astype(F32)
 
 
 @lowers("ToComplex", domain="ai.onnx.complex")

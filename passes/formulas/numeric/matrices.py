@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from onnx_strata.dialects import scalar
-from onnx_strata.dialects.dtypes import INDEX, from_onnx
-from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.passes.formulas.language import Tensor, cast, compute, dims, equal, require, where
-from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.routine import Array, Routine
+from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.routine import Array
 
 
 @lowers("Trilu", widen=False)
 def trilu(x: Tensor, k: Tensor | None, *, upper: int) -> Tensor:
     require(x.rank >= 2, f"{x} must have at least two axes")
-    diagonal = 0 if k is None else cast(k.item(), INDEX)
+    diagonal = 0 if k is None else item_of(k, INDEX)
 
     def element(*i: Expr) -> Expr:
         offset = i[-1] - i[-2]
@@ -25,8 +21,8 @@ def trilu(x: Tensor, k: Tensor | None, *, upper: int) -> Tensor:
 @lowers("EyeLike", widen=False)
 def eye_like(x: Tensor, *, dtype: int | None, k: int) -> Tensor:
     require(x.rank == 2, f"{x} must be a matrix")
-    own, (diagonal,) = x.dtype if dtype is None else from_onnx(dtype), dims([k])
-    return compute(x.shape, lambda i, j: where(equal(j - i, diagonal), scalar.const(1, own), scalar.zero(own)))
+    own, (diagonal,) = x.dtype if dtype is None else dtypes.from_onnx(dtype), dims([k])
+    return compute(x.shape, lambda i, j: where(equal(j - i, diagonal), const(1, own), scalar.zero(own)))
 
 
 def _pivot(r: Routine, a: Array, k: Expr, n: Dim) -> Expr:
@@ -51,7 +47,7 @@ def det(x: Tensor) -> Tensor:
     for batch in r.ranges(y.shape):
         for place in r.ranges([n, n]):
             a[place] = x[[*batch, *place]]
-        product = r.variable(scalar.const(1, x.dtype))
+        product = r.variable(const(1, x.dtype))
         for k in r.range(n):
             swapped = _pivot(r, a, k, n)
             product.set(where(swapped, -product.get, product.get) * a[k, k])

@@ -2,22 +2,7 @@
 
 from __future__ import annotations
 
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import F64, INDEX
-from onnx_strata.dialects.expr import Expr
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    broadcast_shapes,
-    cast,
-    compute,
-    equal,
-    require,
-    require_all,
-    require_shape,
-    sum_over,
-    within,
-)
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.prelude import *
 
 
 @lowers("MatMul")
@@ -30,13 +15,12 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
     def element(*i: Expr) -> Expr:
         outer, row, column = i[: len(batch)], i[len(batch) : len(batch) + len(rows)], i[len(batch) + len(rows) :]
-        return sum_over(
-            depth,
-            lambda k: (
-                a.broadcast_at((*outer, *row, k), (*batch, *a.shape[-2:]))
-                * b.broadcast_at((*outer, k, *column), (*batch, *b.shape[-2:]))
-            ),
-        )
+
+        def term(k: Expr) -> Expr:
+            left = a.broadcast_at((*outer, *row, k), (*batch, *a.shape[-2:]))
+            return left * b.broadcast_at((*outer, k, *column), (*batch, *b.shape[-2:]))
+
+        return sum_over(depth, term)
 
     return compute((*batch, *rows, *columns), element)
 
@@ -63,7 +47,7 @@ def grouped_matmul(x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | No
     weights = weights.T if transB else weights
     count, depth, columns = weights.shape
     require_shape(x, [groups.shape[0], depth], "the input")
-    require_all(groups, lambda g: within([cast(g, INDEX)], [count]), f"a group is outside [0, {count})", Status.INDEX)
+    require_all_below(groups, count, f"a group is outside [0, {count})")
     shape = [*groups.shape, columns]
     y = compute(shape, lambda m, s, n: sum_over(depth, lambda k: x.at(m, k) * weights[groups.at(m, s), k, n]))
     if bias is None:

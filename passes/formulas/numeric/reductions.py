@@ -5,42 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from onnx_strata.dialects.dtypes import BOOL, F64, I64, U64
-from onnx_strata.dialects.expr import Expr
-from onnx_strata.dialects.scalar import const
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axes_of,
-    axis_of,
-    cast,
-    compute,
-    elementwise,
-    equal,
-    exp,
-    log,
-    maximum,
-    primitive,
-    reduce_axes,
-    reduce_over,
-    require,
-    size,
-    sqrt,
-    where,
-)
-from onnx_strata.passes.formulas.numeric.arithmetic import is_infinite, is_nan
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.prelude import *
 
 Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
 
 
 def reduction(op_type: str, reducer: Reducer) -> None:
-    def apply(
-        x: Tensor, axes: Tensor | Sequence[int] | None, *, keepdims: int, noop_with_empty_axes: int = 0
-    ) -> Tensor:
-        chosen = [] if axes is None else axes_of(axes, x.rank)
-        return reducer(x, chosen if chosen or noop_with_empty_axes else range(x.rank), bool(keepdims))
-
-    lowers(op_type)(apply)
+    @lowers(op_type)
+    def apply(x: Tensor, axes: Integers | None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
+        listed = axes_of(axes or (), x.rank)
+        return reducer(x, listed if listed or noop_with_empty_axes else range(x.rank), bool(keepdims))
 
 
 def in_floats(reducer: Reducer) -> Reducer:
@@ -79,7 +53,7 @@ def log_sum_exp_shifted(shifted: Tensor, axes: Sequence[int], keepdims: bool = T
     """For elements whose peak is 0. Its power, 1, stays out of the sum, where it would round the small ones away."""
     peaks = total(elementwise(lambda v: where(equal(v, 0), const(1, v.dtype), 0), shifted), axes, keepdims)
     rest = total(elementwise(lambda v: where(equal(v, 0), 0, exp(v)), shifted), axes, keepdims)
-    return elementwise(primitive("log1p"), rest + (peaks - 1))
+    return elementwise(log1p, rest + (peaks - 1))
 
 
 def log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
@@ -104,7 +78,7 @@ reduction("ReduceLogSumExp", in_floats(log_sum_exp))
 def position_of(
     op: str, x: Tensor, axis: int, keepdims: bool = True, last: bool = False, checked: bool = True
 ) -> Tensor:
-    """Where the "min" or the "max" along an axis is, the first or the last time. A NaN beats every number."""
+    """Where the "min" or the "max" along an axis is, the first or the last time. NaN wins, as in NumPy."""
     best, extent = extreme(op, x, [axis], keepdims), x.shape[axis]
     if checked:  # a caller whose result keeps the axis reads no position along an empty one
         require(~equal(extent, 0) | equal(best.size, 0), f"axis {axis} of {x} is empty")
@@ -120,11 +94,9 @@ def position_of(
 
 
 def search(op_type: str, op: str) -> None:
+    @lowers(op_type)
     def apply(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-        """A NaN beats every number, as in NumPy."""
         return position_of(op, x, axis_of(axis, x.rank), bool(keepdims), bool(select_last_index))
-
-    lowers(op_type)(apply)
 
 
 search("ArgMax", "max")

@@ -2,27 +2,11 @@
 
 from __future__ import annotations
 
-from onnx_strata.dialects import scalar
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axis_of,
-    equal,
-    exp,
-    ints,
-    log,
-    maximum,
-    primitive,
-    replaced,
-    require,
-    where,
-)
-from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.routine import Routine
+from onnx_strata.passes.formulas.prelude import *
 
 
-def cumulative(op: str, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+def _cumulative(op: str, x: Tensor, d: int, exclusive: int, reverse: int) -> Tensor:
     """Each element combined by the primitive `op` with those before it. Memory is walked in order on any axis."""
-    d = axis_of(axis, x.rank)
     n = x.shape[d]
     r = Routine()
     y = r.array(x.dtype, x.shape)
@@ -37,19 +21,14 @@ def cumulative(op: str, x: Tensor, axis: int, exclusive: bool = False, reverse: 
     return r.finish(y)[0]
 
 
-def _only(axis: Tensor) -> int:
-    require(equal(axis.size, 1), f"the axis must be one number, and is {axis}")
-    return ints(axis)[0]
-
-
 @lowers("CumSum")
 def cum_sum(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
-    return cumulative("add", x, _only(axis), bool(exclusive), bool(reverse))
+    return _cumulative("add", x, one_axis(axis, x.rank), exclusive, reverse)
 
 
 @lowers("CumProd")
 def cum_prod(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
-    return cumulative("mul", x, _only(axis), bool(exclusive), bool(reverse))
+    return _cumulative("mul", x, one_axis(axis, x.rank), exclusive, reverse)
 
 
 @lowers("LogCumSumExp")
@@ -61,7 +40,7 @@ def log_cum_sum_exp(x: Tensor, *, axis: int) -> Tensor:
     for line in r.ranges(replaced(x.shape, d)):
         peak, total = r.variable(scalar.identity("max", x.dtype)), r.variable(scalar.zero(x.dtype))
         for k in r.range(x.shape[d]):
-            here = [*line[:d], k, *line[d:]]
+            here = inserted(line, d, k)
             value = x.at(*here)
             ratio = r.let(where(equal(value, peak.get), 1.0, exp(-abs(value - peak.get))))  # inf - inf is NaN
             total.set(where(value > peak.get, total.get * ratio + 1, total.get + ratio))

@@ -7,33 +7,7 @@ from __future__ import annotations
 
 import math
 
-from onnx_strata.dialects import index
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import F64, DType, from_onnx
-from onnx_strata.dialects.expr import Dim, Expr, to_dim
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axis_of,
-    cast,
-    clamp,
-    compute,
-    constant,
-    dims,
-    equal,
-    floor,
-    ints,
-    maximum,
-    primitive,
-    require,
-    require_shape,
-    sum_over,
-    update,
-    where,
-)
-from onnx_strata.passes.formulas.registry import lowers
-
-cos, expm1, log1p = map(primitive, ("cos", "expm1", "log1p"))
+from onnx_strata.passes.formulas.prelude import *
 
 _SHORT = 64
 """A factor up to this length is not split again: the further kernels would cost more than they save."""
@@ -61,10 +35,10 @@ def _direct(x: Tensor, sign: int, bins: Dim, window: Tensor | None = None) -> Te
         value = rotations.at(j * (column // 2) % length, p, column % 2)
         return value if window is None else value * window.at(j)
 
-    factors = factor
+    factors: Formula = factor
     if isinstance(length, int) and length <= _LARGEST_TABLE:
         table = compute((length, parts, 2 * bins), factor)
-        factors = (table if table.known() is None else constant(table.known())).at  # type: ignore[assignment]
+        factors = (table if table.known() is None else constant(table.known())).at
 
     def element(*i: Expr) -> Expr:
         return sum_over((length, parts), lambda j, p: x.at(*i[:-1], j, p) * factors(j, p, i[-1]))
@@ -104,13 +78,13 @@ def _is_complex(x: Tensor) -> bool:
 
 def _positive(operand: Tensor | Dim, name: str) -> Dim:
     (value,) = dims(operand) if isinstance(operand, Tensor) else [operand]
-    require(index.lift(value) > 0, f"{name} must be positive")
+    require(value > 0, f"{name} must be positive")
     return value
 
 
 @lowers("DFT", since=17)
 def dft(x: Tensor, dft_length: Tensor | None, axis: Tensor | int = -2, *, inverse: int, onesided: int) -> Tensor:
-    d, to_real = axis_of(ints(axis)[0] if isinstance(axis, Tensor) else axis, x.rank), bool(inverse and onesided)
+    d, to_real = one_axis(axis, x.rank), bool(inverse and onesided)
     require(d != x.rank - 1, "the last axis holds the parts of a number, and cannot be transformed")
     require(_is_complex(x) == to_real or not onesided, "onesided needs a real input, or with inverse a complex one")
     order = [*(each for each in range(x.rank - 1) if each != d), d, x.rank - 1]
@@ -139,7 +113,7 @@ def stft(x: Tensor, frame_step: Tensor, window: Tensor | None, frame_length: Ten
     if window is not None:
         require_shape(window, [length if frame_length else _positive(window.size, "the window's length")], "the window")
         length = window.size
-    require(index.lift(length) <= samples, f"a frame of {length} samples does not fit into {x}")
+    require(length <= samples, f"a frame of {length} samples does not fit into {x}")
     step = to_dim(maximum(step, 1))  # tells the bounds what has just been checked
     length = current().extent(clamp(length, 1, samples)) if index.lift(length).reads else length
     shape = (batch, (samples - length) // step + 1, length, parts)
@@ -155,8 +129,8 @@ def mel_weight_matrix(
     num_mel_bins: Tensor, dft_length: Tensor, sample_rate: Tensor, lower: Tensor, upper: Tensor, *, output_datatype: int
 ) -> Tensor:
     """Triangles whose corners are whole bins, spaced as in ONNX's reference and in ONNX Runtime."""
-    (bands,), length, rate = dims(num_mel_bins), _positive(dft_length, "dft_length"), cast(sample_rate.item(), F64)
-    hertz = [cast(edge.item(), F64) for edge in (lower, upper)]
+    (bands,), length, rate = dims(num_mel_bins), _positive(dft_length, "dft_length"), item_of(sample_rate, F64)
+    hertz = [item_of(edge, F64) for edge in (lower, upper)]
     low, high = (log1p(edge / 700) for edge in hertz)  # the mel scale, but for a factor that cancels
 
     def bin_of(frequency: Expr) -> Expr:
@@ -169,8 +143,8 @@ def mel_weight_matrix(
         left, peak, right = (corners.at(band, side) for side in range(3))
         at = cast(j, F64)
         slope = where(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))
-        return cast(where(equal(at, peak), 1, where((at > left) & (at < right), slope, 0)), from_onnx(output_datatype))
+        return where(equal(at, peak), 1, where((at > left) & (at < right), slope, 0))
 
     step = (high - low) / cast(bands + 2, F64)
     corners = compute((bands, 3), lambda band, side: bin_of(700 * expm1(low + cast(band + side, F64) * step)))
-    return compute((length // 2 + 1, bands), element)
+    return compute((length // 2 + 1, bands), element).astype(dtypes.from_onnx(output_datatype))

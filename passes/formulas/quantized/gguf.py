@@ -8,26 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_strata.dialects import scalar
-from onnx_strata.dialects.dtypes import BF16, F16, F32, F64, I8, I32, U16
-from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.dialects.scalar import bitcast
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    constant,
-    equal,
-    maximum,
-    minimum,
-    require,
-    require_shape,
-    size,
-    where,
-)
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.quantized.packing import bit_field
-from onnx_strata.passes.formulas.registry import lowers
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -189,7 +171,7 @@ def _nvfp4(b: Block, j: Expr) -> Expr:
     e = b.word(j // 16)
     exponent = bit_field(e, 3, 4)
     units = where(equal(e, 127), 0, (minimum(exponent, 1) << 3 | e & 7) << maximum(exponent - 1, 0))
-    return _times(scalar.const(2.0**-10, F32), units, _listed(_TWICE_E2M1, b.code(4, j, 4, 8)))
+    return _times(const(2.0**-10, F32), units, _listed(_TWICE_E2M1, b.code(4, j, 4, 8)))
 
 
 _FORMATS: dict[str, tuple[int, int, Callable[[Block, Expr], Expr]]] = {

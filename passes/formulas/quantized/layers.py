@@ -6,14 +6,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from onnx_strata.dialects.dtypes import DType
-from onnx_strata.passes.formulas.language import Tensor, axis_of, elementwise, equal, floor, require, size, where
-from onnx_strata.passes.formulas.layers.normalization import softmax
+from onnx_strata.passes.formulas.layers.normalization import softmax, softmax_axes
 from onnx_strata.passes.formulas.layers.pooling import average_pool, global_average_pool, max_pool, pool
 from onnx_strata.passes.formulas.layers.window import Window
 from onnx_strata.passes.formulas.numeric.activations import leaky_relu, sigmoid
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.quantized.linear import dequantize, quantize
-from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.structure.movement import concat
 
 
@@ -43,7 +41,7 @@ def channels_restored(y: Tensor, channels_last: int) -> Tensor:
 
 
 def _binary(op_type: str, formula: Callable[[Tensor, Tensor], Tensor]) -> None:
-    @lowers(op_type, domain="com.microsoft")
+    @lowers_contrib(op_type)
     def apply(
         a: Tensor,
         a_scale: Tensor,
@@ -61,7 +59,7 @@ _binary("QLinearAdd", operator.add)
 _binary("QLinearMul", operator.mul)
 
 
-@lowers("QLinearWhere", domain="com.microsoft")
+@lowers_contrib("QLinearWhere")
 def qlinear_where(
     condition: Tensor,
     a: Tensor,
@@ -77,29 +75,28 @@ def qlinear_where(
     return requantize(y, y_scale, y_zero, a.dtype)
 
 
-@lowers("QLinearSigmoid", domain="com.microsoft")
+@lowers_contrib("QLinearSigmoid")
 def qlinear_sigmoid(x: Tensor, scale: Tensor, zero: Tensor | None, y_scale: Tensor, y_zero: Tensor | None) -> Tensor:
     return requantize(elementwise(sigmoid, _real(x, scale, zero)), y_scale, y_zero, x.dtype)
 
 
-@lowers("QLinearLeakyRelu", domain="com.microsoft")
+@lowers_contrib("QLinearLeakyRelu")
 def qlinear_leaky_relu(
     x: Tensor, scale: Tensor, zero: Tensor | None, y_scale: Tensor, y_zero: Tensor | None, *, alpha: float = 0.01
 ) -> Tensor:
     return requantize(leaky_relu(_real(x, scale, zero), alpha=alpha), y_scale, y_zero, x.dtype)
 
 
-@lowers("QLinearSoftmax", domain="com.microsoft")
+@lowers_contrib("QLinearSoftmax")
 def qlinear_softmax(
     x: Tensor, scale: Tensor, zero: Tensor | None, y_scale: Tensor, y_zero: Tensor, *, opset: int, axis: int = -1
 ) -> Tensor:
     """`opset` is an attribute: that of the Softmax it replaces. ONNX Runtime fits a whole number of steps into 1."""
-    first = axis_of(axis, x.rank)
-    y = softmax(_real(x, scale, zero), [first] if opset >= 13 else range(first, x.rank))
+    y = softmax(_real(x, scale, zero), softmax_axes(x, axis, opset))
     return requantize(y, elementwise(lambda step: 1 / floor(1 / step), y_scale), y_zero, x.dtype)
 
 
-@lowers("QLinearAveragePool", domain="com.microsoft")
+@lowers_contrib("QLinearAveragePool")
 def qlinear_average_pool(
     x: Tensor,
     scale: Tensor,
@@ -121,7 +118,7 @@ def qlinear_average_pool(
     return channels_restored(requantize(y, y_scale, y_zero, x.dtype), channels_last)
 
 
-@lowers("QLinearGlobalAveragePool", domain="com.microsoft")
+@lowers_contrib("QLinearGlobalAveragePool")
 def qlinear_global_average_pool(
     x: Tensor, scale: Tensor, zero: Tensor, y_scale: Tensor, y_zero: Tensor, *, channels_last: int = 0
 ) -> Tensor:
@@ -129,15 +126,14 @@ def qlinear_global_average_pool(
     return channels_restored(requantize(y, y_scale, y_zero, x.dtype), channels_last)
 
 
-@lowers("NhwcMaxPool", domain="com.microsoft")
+@lowers_contrib("NhwcMaxPool")
 def nhwc_max_pool(x: Tensor, **geometry: Any) -> Tensor:
     """A maximum needs no scale. ONNX Runtime puts this one between its channels-last convolutions."""
     return channels_restored(max_pool(channels_first(x, 1), **geometry), 1)
 
 
-@lowers("QLinearConcat", domain="com.microsoft")
+@lowers_contrib("QLinearConcat")
 def qlinear_concat(y_scale: Tensor, y_zero: Tensor, *operands: Tensor, axis: int) -> Tensor:
-    require(len(operands) % 3 == 0 < len(operands), "each part must come with a scale and a zero point")
-    require(axis is not None, "its attribute axis is missing")
+    require(len(operands) > 0 and len(operands) % 3 == 0, "each part must come with a scale and a zero point")
     parts = (_real(*operands[n : n + 3]) for n in range(0, len(operands), 3))
     return concat(*(requantize(part, y_scale, y_zero, y_zero.dtype) for part in parts), axis=axis)

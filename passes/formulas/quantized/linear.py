@@ -8,31 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnx_strata.dialects import dtypes, index
-from onnx_strata.dialects.dtypes import F32, F64, I32, U8, DType
-from onnx_strata.dialects.expr import Expr
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axis_of,
-    cast,
-    ceildiv,
-    clamp,
-    compute,
-    elementwise,
-    equal,
-    maximum,
-    minimum,
-    primitive,
-    reduce_axes,
-    replaced,
-    require,
-    require_shape,
-    where,
-)
 from onnx_strata.passes.formulas.numeric.casts import convert_element
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.prelude import *
 
-_round_even = primitive("round")
 _LONG_ROW = 128
 
 
@@ -51,7 +29,7 @@ def quantize_element(x: Expr, scale: Expr, zero_point: Expr | None, dtype: DType
     """x / scale + zero_point as the nearest value of `dtype`. The division is done in the type of its operands."""
     steps = cast(x / scale, x.dtype.widened)
     if dtype.is_integer:
-        steps = _round_even(steps)
+        steps = round_even(steps)
     if zero_point is not None:
         steps += cast(zero_point, steps.dtype)
     return cast(clamp(steps, *dtype.limits), dtype) if dtype.is_integer else convert_element(steps, dtype, saturate)
@@ -125,7 +103,7 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @lowers("QuantizeLinear", widen=False)
-@lowers("QuantizeLinear", domain="com.microsoft", widen=False)
+@lowers_contrib("QuantizeLinear", widen=False)
 def quantize_linear(
     x: Tensor,
     scale: Tensor,
@@ -147,7 +125,7 @@ def quantize_linear(
 
 
 @lowers("DequantizeLinear", widen=False)
-@lowers("DequantizeLinear", domain="com.microsoft", widen=False)
+@lowers_contrib("DequantizeLinear", widen=False)
 def dequantize_linear(
     x: Tensor, scale: Tensor, zero_point: Tensor | None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:

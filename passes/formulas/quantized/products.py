@@ -6,15 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from onnx_strata.dialects import index
-from onnx_strata.dialects.dtypes import F32, I32, I64, DType
-from onnx_strata.dialects.expr import Dim
-from onnx_strata.passes.formulas.language import Tensor, cast, elementwise, require, require_shape, size
 from onnx_strata.passes.formulas.layers.convolution import conv
 from onnx_strata.passes.formulas.numeric.products import matmul
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.quantized.layers import channels_first, channels_restored, per_tensor, requantize
 from onnx_strata.passes.formulas.quantized.linear import centre, dynamic_quantize
-from onnx_strata.passes.formulas.registry import lowers
 
 
 def _centred(q: Tensor, zero_point: Tensor | None) -> Tensor:
@@ -78,7 +74,7 @@ def _matmul_sum(
     return matmul(left.astype(wide), right.astype(wide))
 
 
-@lowers("MatMulIntegerToFloat", domain="com.microsoft", widen=False)
+@lowers_contrib("MatMulIntegerToFloat", widen=False)
 def matmul_integer_to_float(
     a: Tensor,
     b: Tensor,
@@ -95,7 +91,7 @@ def matmul_integer_to_float(
     return (product if bias is None else product + bias.astype(F32).expand(product.shape)).astype(a_scale.dtype)
 
 
-@lowers("DynamicQuantizeMatMul", domain="com.microsoft")
+@lowers_contrib("DynamicQuantizeMatMul")
 def dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None, bias: Tensor | None
 ) -> Tensor:
@@ -120,7 +116,7 @@ def qlinear_matmul(
     return requantize(y, y_scale, y_zero, y_zero.dtype)
 
 
-@lowers("QGemm", domain="com.microsoft")
+@lowers_contrib("QGemm")
 def qgemm(
     a: Tensor,
     a_scale: Tensor,
@@ -166,7 +162,7 @@ def conv_integer(x: Tensor, w: Tensor, x_zero: Tensor | None, w_zero: Tensor | N
 
 
 @lowers("QLinearConv")
-@lowers("QLinearConv", domain="com.microsoft")
+@lowers_contrib("QLinearConv")
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,

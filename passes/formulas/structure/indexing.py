@@ -4,45 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx_strata.dialects import scalar
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import BOOL, F64, I64, INDEX, U64
-from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Formula,
-    Tensor,
-    axis_of,
-    cast,
-    clamp,
-    compute,
-    elementwise,
-    equal,
-    full,
-    maximum,
-    primitive,
-    replaced,
-    require,
-    require_all,
-    require_indices,
-    require_shape,
-    update,
-    where,
-    within,
-    wrapped,
-)
 from onnx_strata.passes.formulas.numeric.arithmetic import floor_mod
-from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.routine import Routine
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.structure.movement import cut
-
-_REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
 
 
 def _checked_axis(x: Tensor, indices: Tensor, axis: int) -> int:
     """The axis along which `indices` addresses the elements of `x`, after checking that it can."""
     d = axis_of(axis, x.rank)
-    fits = scalar.all_of(m <= n for m, n in zip(replaced(indices.shape, d), replaced(x.shape, d)))
+    fits = all_of(m <= n for m, n in zip(replaced(indices.shape, d), replaced(x.shape, d)))
     require(fits & (indices.rank == x.rank), f"the indices, {indices}, do not fit the other axes of {x}")
     require_indices(indices, x.shape[d])
     return d
@@ -81,16 +51,16 @@ def _combined(op: str, old: Expr, new: Expr) -> Expr:
     if old.dtype.kind == "complex" and op in ("add", "mul"):
         a, b, c, d = (primitive(part)(z) for z in (old, new) for part in ("real", "imag"))
         return primitive("complex")(*((a + c, b + d) if op == "add" else (a * c - b * d, a * d + b * c)))
-    if old.dtype is BOOL:
-        return old | new if op in ("add", "max") else old & new
+    if old.dtype is BOOL and op in ("add", "mul"):
+        return old | new if op == "add" else old & new
     return primitive(op)(old, new)
 
 
 def scatter(x: Tensor, updates: Tensor, place: Formula, reduction: str = "none") -> Tensor:
     """x with updates[i] combined into x[place(i)]. They apply in row-major order, so of several the last stays."""
+    require_choice("reduction", reduction, ("none", "add", "mul", "max", "min", "mean"))
     if reduction == "mean":
         return _scatter_mean(x, updates, place)
-    require(reduction in _REDUCTIONS, f"reduction '{reduction}' is not one of {', '.join(_REDUCTIONS)}")
     r = Routine()
     y = r.copy(x)
     for i in r.ranges(updates.shape):
@@ -142,20 +112,19 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 def tensor_scatter(cache: Tensor, new: Tensor, starts: Tensor | None, *, axis: int, mode: str) -> Tensor:
     d = axis_of(axis, cache.rank)
     require(d > 0, "the axis cannot be the batch axis")
-    require(mode in ("linear", "circular"), f"mode '{mode}' is not linear or circular")
+    require_choice("mode", mode, ("linear", "circular"))
     require_shape(new, replaced(cache.shape, d, new.shape[d]), "the update")
     room = cache.shape[d] - new.shape[d]
     require(room >= 0, f"the update, {new}, is longer than the cache, {cache}")
     if starts is not None:
         require_shape(starts, cache.shape[:1], "write_indices")
         if mode == "linear":
-            message = "an update does not lie inside the cache"
-            require_all(starts, lambda start: within([cast(start, INDEX)], [room + 1]), message, Status.INDEX)
+            require_all_below(starts, room + 1, "an update does not lie inside the cache")
         else:  # wrapped in 64 bits, since an index saturates
             starts = elementwise(floor_mod, starts, cast(maximum(cache.shape[d], 1), I64))
 
     def element(*i: Expr) -> tuple[list[Dim], Expr]:
-        start = 0 if starts is None else cast(starts.at(i[0]), INDEX)
+        start = 0 if starts is None else starts.index_at(i[0])
         position = clamp(start, 0, room) + i[d] if mode == "linear" else (start + i[d]) % maximum(cache.shape[d], 1)
         return replaced(i, d, position), new.at(*i)
 
@@ -163,17 +132,17 @@ def tensor_scatter(cache: Tensor, new: Tensor, starts: Tensor | None, *, axis: i
 
 
 @lowers("OneHot", widen=False)
-def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int, opset: int = 11) -> Tensor:
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int, opset: int) -> Tensor:
     """A negative index counts from the end since opset 11, and selects nothing before."""
     d = axis_of(axis, indices.rank + 1)
     require_shape(values, [2], "the values operand")
-    classes = current().extent(cast(depth.item(), INDEX))
+    classes = current().extent(item_of(depth, INDEX))
 
     def element(*i: Expr) -> Expr:
-        chosen = cast(indices.at(*replaced(i, d)), INDEX)
-        return where(equal(wrapped(chosen, classes) if opset >= 11 else chosen, i[d]), values.at(1), values.at(0))
+        hot = indices.index_at(*replaced(i, d))
+        return where(equal(wrapped(hot, classes) if opset >= 11 else hot, i[d]), values.at(1), values.at(0))
 
-    return compute([*indices.shape[:d], classes, *indices.shape[d:]], element)
+    return compute(inserted(indices.shape, d, classes), element)
 
 
 @lowers("ReverseSequence", widen=False)
@@ -181,11 +150,10 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
     require({batch_axis, time_axis} == {0, 1}, "of batch_axis and time_axis, one must be 0 and the other 1")
     require(x.rank >= 2, f"{x} must have at least two axes")
     require_shape(lengths, [x.shape[batch_axis]], "sequence_lens")
-    steps = x.shape[time_axis]
-    require_all(lengths, lambda n: within([cast(n, INDEX)], [steps + 1]), "a length is out of range", Status.INDEX)
+    require_all_below(lengths, x.shape[time_axis] + 1, "a length is out of range")
 
     def element(*i: Expr) -> Expr:
-        time, length = i[time_axis], cast(lengths.at(i[batch_axis]), INDEX)
+        time, length = i[time_axis], lengths.index_at(i[batch_axis])
         return x[replaced(i, time_axis, where(time < length, length - 1 - time, time))]
 
     return compute(x.shape, element)

@@ -2,36 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from onnx_strata.dialects import index, scalar
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axes_of,
-    axis_of,
-    ceildiv,
-    clamp,
-    compute,
-    dims,
-    equal,
-    maximum,
-    minimum,
-    replaced,
-    require,
-    require_indices,
-    require_shape,
-    update,
-    where,
-    within,
-    wrapped,
-)
-from onnx_strata.passes.formulas.registry import lowers
-
-Integers = Tensor | Sequence[int]
+from onnx_strata.passes.formulas.prelude import *
 
 
 @lowers("Concat", widen=False)
@@ -58,6 +32,21 @@ def cut(x: Tensor, axis: int, start: Dim, count: Dim) -> Tensor:
     return compute(replaced(x.shape, axis, count), lambda *i: x.at(*replaced(i, axis, i[axis] + start)))
 
 
+def take(x: Tensor, axis: int, position: Dim) -> Tensor:
+    """One slice, without its axis."""
+    return compute(replaced(x.shape, axis), lambda *i: x.at(*inserted(i, axis, position)))
+
+
+def pieces(x: Tensor, axis: int, counts: Sequence[Dim]) -> list[Tensor]:
+    """Consecutive cuts along an axis, which the caller has made sure are there."""
+    return [cut(x, axis, start, count) for start, count in zip(accumulate(counts, initial=0), counts)]
+
+
+def stack(parts: Iterable[Tensor], axis: int = 0) -> Tensor:
+    """The parts along a new axis."""
+    return concat(*(x.reshape(*inserted(x.shape, axis, 1)) for x in parts), axis=axis)
+
+
 @lowers("Split", widen=False)
 def split(
     x: Tensor, split: Integers | None, *, axis: int | None, num_outputs: int | None, outputs: int
@@ -68,18 +57,17 @@ def split(
         require(num_outputs in (None, outputs), f"num_outputs is {num_outputs}, and the node has {outputs} outputs")
         each = ceildiv(total, outputs)
         sizes = [each if num_outputs is None else clamp(total - n * each, 0, each) for n in range(outputs)]
-    fits = scalar.all_of(index.lift(n) >= 0 for n in sizes) & equal(sum(sizes), total) & (len(sizes) == outputs)
+    fits = all_of(n >= 0 for n in sizes) & equal(sum(sizes), total) & (len(sizes) == outputs)
     require(fits, f"axis {d} of {x} does not split into {outputs} parts of these sizes")
-    sizes = [current().extent(clamp(n, 0, total)) for n in sizes]
-    return [cut(x, d, start, count) for start, count in zip(accumulate(sizes, initial=0), sizes)]
+    return pieces(x, d, [current().extent(clamp(n, 0, total)) for n in sizes])
 
 
 @lowers("Slice", widen=False)
 def slice_operator(x: Tensor, starts: Integers, ends: Integers, axes: Integers | None, steps: Tensor | None) -> Tensor:
     firsts, lasts = dims(starts), dims(ends)
-    chosen = range(len(firsts)) if axes is None else axes_of(axes, x.rank)
+    sliced = axes_of(axes or range(len(firsts)), x.rank)
     shape, origin, strides = list(x.shape), [index.ZERO] * x.rank, [index.ONE] * x.rank
-    for d, first, last, step in zip(chosen, firsts, lasts, dims(steps) if steps else [1] * len(firsts), strict=True):
+    for d, first, last, step in zip(sliced, firsts, lasts, dims(steps) if steps else [1] * len(firsts), strict=True):
         n, strides[d] = x.shape[d], index.lift(step)
         require(~equal(step, 0), "a step is zero", Status.VALUE)
         back = where(strides[d] < 0, 1, 0)
@@ -90,13 +78,16 @@ def slice_operator(x: Tensor, starts: Integers, ends: Integers, axes: Integers |
     return compute(shape, lambda *i: x.at(*(o + k * s for o, k, s in zip(origin, i, strides))))
 
 
-def _padded_source(position: Expr, extent: Dim, mode: str) -> Expr:
+def _repeated(position: Expr, extent: Dim, mode: str) -> Expr:
+    """The element that Pad repeats at a position, which may lie outside [0, extent)."""
+    last = extent - 1
+    if within([position], [extent]) is index.TRUE:
+        return position
     if mode == "edge":
-        return clamp(position, 0, extent - 1)
+        return clamp(position, 0, last)
     if mode == "wrap":
         return position % maximum(extent, 1)
-    last = extent - 1
-    if index.proves(position + last) and index.proves(2 * last - position):
+    if index.proves(position + last) and index.proves(2 * last - position):  # one reflection needs no division
         return minimum(abs(position), 2 * last - position)
     return last - abs(position % maximum(2 * last, 1) - last)
 
@@ -112,57 +103,55 @@ def pad(
     paddings: Sequence[int] | None,
 ) -> Tensor:
     """Negative pads cut, and what is left is then padded."""
-    require(mode in ("constant", "edge", "reflect", "wrap"), f"mode '{mode}' is not constant, edge, reflect or wrap")
-    chosen, amounts = range(x.rank) if axes is None else axes_of(axes, x.rank), dims(pads or paddings or ())
-    require(len(amounts) == 2 * len(chosen), f"{len(amounts)} pads are given for {len(chosen)} axes")
-    ends: dict[int, tuple[Dim, Dim]] = dict(zip(chosen, zip(amounts, amounts[len(chosen) :])))
-    before, after = zip(*(ends.get(d, (0, 0)) for d in range(x.rank))) if x.rank else ((), ())
-    if isinstance(value, Tensor):
-        fill = value.item() if value.size != 0 else scalar.zero(x.dtype)
-    else:
-        fill = scalar.const(value, x.dtype) if value is not None else scalar.zero(x.dtype)
+    require_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
+    padded, amounts = axes_of(axes, x.rank), dims(pads or paddings or ())
+    require(len(amounts) == 2 * len(padded), f"{len(amounts)} pads are given for {len(padded)} axes")
+    before, after = (
+        [half[padded.index(d)] if d in padded else 0 for d in range(x.rank)]
+        for half in (amounts, amounts[len(padded) :])
+    )
     shape = [n + b + a for n, b, a in zip(x.shape, before, after)]
-    kept = [(maximum(-b, 0), n + minimum(b, 0) + minimum(a, 0)) for n, b, a in zip(x.shape, before, after)]
-    if mode != "constant":
-        has_source = scalar.all_of(n > 0 for _, n in kept) | ~scalar.all_of(index.lift(n) > 0 for n in shape)
-        require(has_source, f"mode '{mode}' needs elements to repeat, and none of {x} are left")
+    if mode == "constant":
+        fill = scalar.zero(x.dtype)
+        if value is not None and not (isinstance(value, Tensor) and value.size == 0):
+            fill = item_of(value, x.dtype)
 
-    def element(*i: Expr) -> Expr:
-        source = [k - b for k, b in zip(i, before)]
-        if mode == "constant":
+        def element(*i: Expr) -> Expr:
+            source = [k - b for k, b in zip(i, before)]
             return where(within(source, x.shape), x[source], fill)
-        return x[
-            [
-                k if within([k - o], [n]) is index.TRUE else o + _padded_source(k - o, n, mode)
-                for k, (o, n) in zip(source, kept)
-            ]
-        ]
 
-    return compute(shape, element)
+        return compute(shape, element)
+    firsts = [maximum(-b, 0) for b in before]
+    kept = [n + minimum(b, 0) + minimum(a, 0) for n, b, a in zip(x.shape, before, after)]
+    has_source = all_of(n > 0 for n in kept) | ~all_of(n > 0 for n in shape)
+    require(has_source, f"mode '{mode}' needs elements to repeat, and none of {x} are left")
+    return compute(
+        shape,
+        lambda *i: x[[first + _repeated(k - b - first, n, mode) for k, b, first, n in zip(i, before, firsts, kept)]],
+    )
 
 
 @lowers("CenterCropPad", widen=False)
 def center_crop_pad(x: Tensor, window: Tensor, *, axes: Sequence[int] | None) -> Tensor:
     """Of an odd number of elements to cut or to add, the greater half is at the end."""
-    chosen = range(x.rank) if axes is None else axes_of(axes, x.rank)
-    require_shape(window, [len(chosen)], "the shape operand")
-    wanted = dict(zip(chosen, dims(window)))
+    changed = axes_of(axes, x.rank)
+    require_shape(window, [len(changed)], "the shape operand")
+    wanted = dict(zip(changed, dims(window)))
     shape = [current().extent(wanted.get(d, n)) for d, n in enumerate(x.shape)]
     shifts = [maximum(old - new, 0) // 2 - maximum(new - old, 0) // 2 for old, new in zip(x.shape, shape)]
     return compute(shape, lambda *i: x[[k + shift for k, shift in zip(i, shifts)]])
 
 
-def _block_order(x: Tensor, blocksize: int, mode: str) -> bool:
-    """Whether a channel's block is adjacent along the depth, after checking the operands."""
+def _has_adjacent_cells(x: Tensor, blocksize: int, mode: str) -> bool:
+    """Whether the cells of a channel's block stand side by side along the depth. It checks the operands too."""
     require(x.rank == 4, f"{x} must have four axes")
-    require(blocksize > 0, f"its attribute blocksize is {blocksize}, and must be positive")
-    require(mode in ("DCR", "CRD"), f"mode '{mode}' is not DCR or CRD")
-    return mode == "CRD"
+    require_positive("blocksize", blocksize)
+    return chosen("mode", mode, {"DCR": False, "CRD": True})
 
 
 @lowers("DepthToSpace", widen=False)
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    adjacent, b = _block_order(x, blocksize, mode), blocksize
+    adjacent, b = _has_adjacent_cells(x, blocksize, mode), blocksize
     batch, depth, height, width = x.shape
     require(equal(depth % (b * b), 0), f"the channels of {x} are no multiple of {b * b}")
     channels = depth // (b * b)
@@ -176,7 +165,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @lowers("SpaceToDepth", widen=False)
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    adjacent, b = _block_order(x, blocksize, mode), blocksize
+    adjacent, b = _has_adjacent_cells(x, blocksize, mode), blocksize
     batch, channels, height, width = x.shape
     require(equal(height % b, 0) & equal(width % b, 0), f"the height and the width of {x} must be multiples of {b}")
 
@@ -194,8 +183,7 @@ def _tiled(x: Tensor, repeats: Sequence[Dim]) -> Tensor:
 
 @lowers("Tile", widen=False)
 def tile_along(x: Tensor, tiles: Tensor, axis: Tensor) -> Tensor:
-    (times,), (d,) = dims(tiles), axes_of(axis, x.rank)
-    return _tiled(x, replaced([1] * x.rank, d, times))
+    return _tiled(x, replaced([1] * x.rank, one_axis(axis, x.rank), *dims(tiles)))
 
 
 @lowers("Tile", since=6, widen=False)

@@ -4,30 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnx_strata.dialects import index, scalar
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import BOOL, F32, I32, I64, INDEX, U8
-from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axis_of,
-    cast,
-    clamp,
-    compute,
-    equal,
-    full,
-    maximum,
-    minimum,
-    replaced,
-    require,
-    require_shape,
-    unflatten,
-    where,
-)
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen, is_nan
-from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.routine import Routine
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.structure.indexing import scatter
 from onnx_strata.passes.formulas.structure.selection import components, counted, true_positions
 
@@ -105,15 +82,15 @@ def _ranking(value: Callable[[Expr], Expr], descending: bool) -> Callable[[Expr,
 def top_k(x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1, sorted: int = 1) -> list[Tensor]:
     """The results are always in order, which `sorted` = 0 allows. NaN is above every number."""
     d = axis_of(axis, x.rank)
-    n, asked = x.shape[d], cast(k.item() if isinstance(k, Tensor) else k, INDEX)
+    n, asked = x.shape[d], item_of(k, INDEX)
     require((asked >= 0) & (asked <= n), f"k must be from 0 to {n}, the extent of axis {d}")
     count, r = current().extent(clamp(asked, 0, n)), Routine()
     y = r.array(I64, replaced(x.shape, d, count))
     for line in r.ranges(replaced(x.shape, d)):
-        heap = Heap(r, count, _ranking(lambda i: x[[*line[:d], i, *line[d:]]], bool(largest)))
+        heap = Heap(r, count, _ranking(lambda i: x[inserted(line, d, i)], bool(largest)))
         heap.sort(count, n)
         for j in r.range(count):
-            y[[*line[:d], j, *line[d:]]] = heap[j]
+            y[inserted(line, d, j)] = heap[j]
     (places,) = r.finish(y)
     return [compute(places.shape, lambda *i: x[replaced(i, d, places.at(*i))]), places]
 
@@ -125,9 +102,9 @@ def _sort_slices(x: Tensor, d: int) -> list[Tensor]:
 
     def compare(a: Expr, b: Expr) -> Expr:
         sign, k = r.variable(0), r.variable(0)
-        with r.repeat(equal(sign.get, 0) & (k.get < index.size(others))):
+        with r.repeat(equal(sign.get, 0) & (k.get < size(others))):
             i = unflatten(k.get, others)
-            for u, v in zip(*(components(x[[*i[:d], which, *i[d:]]]) for which in (a, b))):
+            for u, v in zip(*(components(x[inserted(i, d, which)]) for which in (a, b))):
                 sign.set(where(equal(sign.get, 0), where(_less(u, v), -1, where(_less(v, u), 1, 0)), sign.get))
             k.set(k.get + 1)
         return sign.get
@@ -197,7 +174,7 @@ def non_max_suppression(
     require(scores.rank == 3, f"the scores are {scores}, and must have three axes")
     batches, classes, n = scores.shape
     require_shape(boxes, [batches, n, 4], "the boxes operand")
-    quota = clamp(0 if most is None else cast(most.item(), INDEX), 0, n)
+    quota = clamp(0 if most is None else item_of(most, INDEX), 0, n)
     allowed = scalar.zero(F32) if iou is None else iou.item()
     require((allowed >= 0) & (allowed <= 1), "iou_threshold must be from 0 to 1", Status.VALUE)
     (low, high), capacity = _corners(boxes, center_point_box), batches * classes * (n if quota.reads else quota)

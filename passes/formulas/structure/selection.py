@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-from onnx_strata.dialects import scalar
-from onnx_strata.dialects.dtypes import I32, I64, INDEX
-from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axis_of,
-    cast,
-    clamp,
-    elementwise,
-    equal,
-    primitive,
-    reduce_axes,
-    require,
-)
-from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.routine import Routine
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.structure.movement import gather
 
 
 def counted(count: Tensor, most: Dim) -> Dim:
     """The extent that a scalar holds, which the caller knows to be at most `most`."""
     known = count.known()
-    return current().extent(clamp(cast(count.at(), INDEX), 0, most)) if known is None else int(known)
+    return current().extent(clamp(count.index_at(), 0, most)) if known is None else int(known)
+
+
+def largest_count(counts: Tensor, most: Dim) -> Dim:
+    """The largest of some counts as an extent, which the caller knows to be at most `most`."""
+    return clamp(reduce_axes("max", counts, range(counts.rank), keepdims=False).index_at(), 0, most)
 
 
 def true_places(marks: Tensor) -> Tensor:
@@ -55,7 +44,7 @@ def components(x: Expr) -> list[Expr]:
 @lowers("NonZero")
 def non_zero(x: Tensor) -> Tensor:
     """A string counts as zero if it is empty."""
-    return true_places(elementwise(lambda v: ~scalar.all_of(equal(c, scalar.zero(c.dtype)) for c in components(v)), x))
+    return true_places(elementwise(lambda v: ~all_of(equal(c, scalar.zero(c.dtype)) for c in components(v)), x))
 
 
 @lowers("Compress", widen=False)

@@ -2,48 +2,21 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable
 
 import onnx
 
-from onnx_strata.dialects import dtypes, index, scalar
-from onnx_strata.dialects.diagnostics import CompileError, Status
-from onnx_strata.dialects.dtypes import BOOL, I64, INDEX
-from onnx_strata.dialects.expr import Dim, Expr, to_dim
-from onnx_strata.dialects.types import TensorType, is_varying
-from onnx_strata.passes.formulas.builder import SMALL, current
+from onnx_strata.dialects.types import SequenceType, TensorType, is_varying
 from onnx_strata.passes.formulas.containers import Listed, Optional, Packed, Sequence
 from onnx_strata.passes.formulas.control import repeat
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axis_of,
-    cast,
-    ceildiv,
-    clamp,
-    compute,
-    dims,
-    equal,
-    full,
-    maximum,
-    minimum,
-    reduce_axes,
-    replaced,
-    require,
-    require_all,
-    require_shape,
-    undefined,
-    update,
-    wrapped,
-)
-from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.structure.movement import concat, cut
-from onnx_strata.passes.formulas.structure.subgraphs import take
-from onnx_strata.passes.formulas.tracer import Subgraph, Value
+from onnx_strata.passes.formulas.known_values import SMALL
+from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.structure.movement import concat, cut, pieces, take
+from onnx_strata.passes.formulas.tracer import Subgraph
 
 
 @lowers("SequenceEmpty")
-def sequence_empty(*, dtype: int = onnx.TensorProto.FLOAT) -> Sequence:
+def sequence_empty(*, dtype: int = F32.onnx) -> Sequence:
     return Listed([], dtypes.from_onnx(dtype))
 
 
@@ -59,7 +32,7 @@ def sequence_length(sequence: Sequence) -> Tensor:
 
 def _position(position: Tensor | int, count: Dim, extra: int = 0) -> Dim:
     """A position from the front. `extra` is 1 where it may be one past the last tensor."""
-    place = wrapped(position.item() if isinstance(position, Tensor) else position, count)
+    place = wrapped(item_of(position, INDEX), count)
     require((place >= 0) & (place < count + extra), "a position is outside the sequence", Status.INDEX)
     return to_dim(clamp(place, 0, max(index.largest(count) + extra - 1, 0)))
 
@@ -91,7 +64,7 @@ def sequence_erase(sequence: Sequence, position: Tensor | None) -> Sequence:
     return sequence.packed().erased(place)
 
 
-def _collected(count: Dim, make: Any, *state: Tensor) -> list[Sequence]:
+def _collected(count: Dim, make: Callable[..., list[Tensor]], *state: Tensor) -> list[Sequence]:
     """Sequences of the tensors that `make(position, *state)` gives, after its next state, for each position."""
 
     def run(step: Expr, *values: Value) -> tuple[list[Value], list[Tensor]]:
@@ -106,7 +79,7 @@ def _collected(count: Dim, make: Any, *state: Tensor) -> list[Sequence]:
 @lowers("SequenceMap", widen=False, containers=True)
 def sequence_map(*operands: Value, body: Subgraph) -> list[Sequence]:
     sequences, count = [x for x in operands if isinstance(x, Sequence)], operands[0].count
-    require(scalar.all_of(equal(x.count, count) for x in sequences), "the sequences differ in length")
+    require(all_of(equal(x.count, count) for x in sequences), "the sequences differ in length")
 
     def one(position: Dim) -> list[Tensor]:
         return body(*(x.at(position) if isinstance(x, Sequence) else x for x in operands))
@@ -116,34 +89,44 @@ def sequence_map(*operands: Value, body: Subgraph) -> list[Sequence]:
     return _collected(count, one)
 
 
-@lowers("SplitToSequence", widen=False)
-def split_to_sequence(x: Tensor, split: Tensor | None, *, axis: int, keepdims: int) -> Sequence:
-    d = axis_of(axis, x.rank)
+def _equal_parts(x: Tensor, d: int, length: Dim, keepdims: int) -> Sequence:
+    """The last part may be shorter."""
+    require(length > 0, "the length of the parts is not positive", Status.VALUE)
     total = x.shape[d]
-    if split is None or split.rank == 0:
-        each = 1 if split is None else dims(split)[0]
-        require(index.lift(each) > 0, "the length of the parts is not positive", Status.VALUE)
-        each = current().extent(clamp(each, 1, maximum(total, 1)))
-        count = ceildiv(total, each)
+    each = current().extent(clamp(length, 1, maximum(total, 1)))
+    count = ceildiv(total, each)
 
-        def part(n: Dim) -> list[Tensor]:
-            length = 1 if each == 1 else clamp(total - n * each, 0, each)
-            return [take(x, d, n) if split is None and not keepdims else cut(x, d, n * each, length)]
+    def part(n: Dim) -> list[Tensor]:
+        own = 1 if each == 1 else clamp(total - n * each, 0, each)
+        return [cut(x, d, n * each, own) if keepdims else take(x, d, n)]
 
-        listed = isinstance(count, int) and count <= SMALL
-        return Listed([part(n)[0] for n in range(count)], x.dtype) if listed else _collected(count, part)[0]
-    require_all(split, lambda n: (n >= 0) & (cast(n, INDEX) <= total), "a part's length is out of range", Status.SHAPE)
-    require(equal(cast(reduce_axes("add", split, [0]).item(), INDEX), total), f"the parts do not add up to {total}")
-    if split.type.is_static and split.type.capacity <= SMALL:
-        sizes = [current().extent(clamp(n, 0, total)) for n in dims(split)]
-        return Listed([cut(x, d, start, n) for start, n in zip(accumulate(sizes, initial=0), sizes)], x.dtype)
+    if isinstance(count, int) and count <= SMALL:
+        return Listed([part(n)[0] for n in range(count)], x.dtype)
+    return _collected(count, part)[0]
+
+
+def _given_parts(x: Tensor, d: int, lengths: Tensor) -> Sequence:
+    total = x.shape[d]
+    require_all_below(lengths, total + 1, "a part's length is out of range", Status.SHAPE)
+    require(equal(item_of(reduce_axes("add", lengths, [0]), INDEX), total), f"the parts do not add up to {total}")
+    if lengths.type.is_static and lengths.type.capacity <= SMALL:
+        return Listed(pieces(x, d, [current().extent(clamp(n, 0, total)) for n in dims(lengths)]), x.dtype)
 
     def following(n: Expr, start: Tensor) -> list[Tensor]:
-        first = current().extent(clamp(cast(start.at(), INDEX), 0, total))
-        length = clamp(cast(split[n], INDEX), 0, total - first)
+        first = current().extent(clamp(start.index_at(), 0, total))
+        length = clamp(cast(lengths[n], INDEX), 0, total - first)
         return [full((), first + length, I64), cut(x, d, first, length)]
 
-    return _collected(split.shape[0], following, full((), 0, I64))[0]
+    return _collected(lengths.shape[0], following, full((), 0, I64))[0]
+
+
+@lowers("SplitToSequence", widen=False)
+def split_to_sequence(x: Tensor, split: Tensor | None, *, axis: int, keepdims: int) -> Sequence:
+    """`keepdims` applies only without `split`."""
+    d = axis_of(axis, x.rank)
+    if split is None:
+        return _equal_parts(x, d, 1, keepdims)
+    return _given_parts(x, d, split) if split.rank else _equal_parts(x, d, dims(split)[0], keepdims=True)
 
 
 @lowers("ConcatFromSequence", containers=True)
@@ -152,30 +135,30 @@ def concat_from_sequence(sequence: Sequence, *, axis: int, new_axis: int) -> Ten
     element = sequence.type.element
     d = axis_of(axis, len(element.shape) + new_axis)
 
-    def widened(x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[:d], 1, *x.shape[d:]) if new_axis else x
+    def with_axis(x: Tensor) -> Tensor:
+        return x.reshape(*inserted(x.shape, d, 1)) if new_axis else x
 
     if isinstance(sequence, Listed):
-        return concat(*map(widened, sequence.items), axis=d)
+        return concat(*map(with_axis, sequence.items), axis=d)
     assert isinstance(sequence, Packed)
-    count, first = current().extent(sequence.count), widened(sequence.at(0))
+    count, first = current().extent(sequence.count), with_axis(sequence.at(0))
     if not any(map(is_varying, element.shape)):
         shape = [count, *first.shape]
-        stacked = compute(shape, lambda *i: sequence.data.at(index.flatten(i, shape)))
+        stacked = compute(shape, lambda *i: sequence.data.at(flatten(i, shape)))
         moved = stacked.transpose([*range(1, d + 1), 0, *range(d + 1, first.rank + 1)])
         return moved.reshape(*replaced(first.shape, d, count * first.shape[d]))
     room = sequence.type.capacity * index.largest(first.shape[d])
 
     def append(step: Expr, result: Tensor, filled: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        x, start = widened(sequence.at(step)), cast(filled.at(), INDEX)
-        require_shape(x, replaced(first.shape, d, x.shape[d]), "a tensor of the sequence")
+        x, start = with_axis(sequence.at(step)), filled.index_at()
         extents = replaced(first.shape, d, x.shape[d])
+        require_shape(x, extents, "a tensor of the sequence")
         result = update(result, extents, lambda *i: (replaced(i, d, i[d] + start), x.at(*i)))
         return [result, full((), start + x.shape[d], I64)], []
 
     start = [undefined(TensorType.of(element.dtype, replaced(first.shape, d, room))), full((), 0, I64)]
     (result, filled), _ = repeat(count, start, append)
-    return compute(replaced(first.shape, d, minimum(maximum(cast(filled.at(), INDEX), 0), room)), result.at)
+    return compute(replaced(first.shape, d, clamp(filled.index_at(), 0, room)), result.at)
 
 
 @lowers("Optional", widen=False, containers=True)
@@ -188,7 +171,7 @@ def optional(x: Value, *, type: str | None) -> Optional:
         return Optional(Listed([], dtype), full((), 0, I64))
     empty = Listed([], dtypes.from_onnx(declared.tensor_type.elem_type))
     shape = [max(dim.dim_value, 0) for dim in declared.tensor_type.shape.dim]
-    return Optional(empty.packed(empty.type.of(TensorType.of(empty.type.element.dtype, shape), 1)))
+    return Optional(empty.packed(SequenceType.of(TensorType.of(empty.type.element.dtype, shape), 1)))
 
 
 @lowers("OptionalHasElement", widen=False, containers=True)

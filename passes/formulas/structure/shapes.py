@@ -5,53 +5,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_strata.dialects import dtypes, index, scalar
-from onnx_strata.dialects.diagnostics import CompileError, Status
-from onnx_strata.dialects.dtypes import F32, F64, I64, INDEX, STRING
-from onnx_strata.dialects.expr import Dim, Expr, to_dim
+import numpy as np
+
 from onnx_strata.dialects.types import spell_shape
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    axes_of,
-    axis_of,
-    broadcast_shapes,
-    cast,
-    clamp,
-    compute,
-    constant,
-    dims,
-    equal,
-    full,
-    ints,
-    maximum,
-    minimum,
-    primitive,
-    require,
-    shape_tensor,
-    size,
-    where,
-)
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.prelude import *
 
 
 @lowers("Constant")
 def constant_operator(**attributes: Any) -> Tensor:
+    require(len(attributes) == 1, f"it must have exactly one attribute, and has {len(attributes)}")
     ((name, value),) = attributes.items()
     return constant(value, {"float": F32, "int": I64, "string": STRING}.get(name.removeprefix("value_").rstrip("s")))
 
 
 @lowers("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Any) -> Tensor:
-    return (
-        full(dims(shape), 0, F32) if value is None else full(dims(shape), value.item(), dtypes.from_numpy(value.dtype))
-    )
+    fill = np.float32(0) if value is None else value
+    return full(dims(shape), fill.item(), dtypes.from_numpy(fill.dtype))
 
 
 @lowers("Range", widen=False)
 def range_operator(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = F32.onnx) -> Tensor:
-    stash = dtypes.from_onnx(stash_type)
-    require(stash.is_float, f"its attribute stash_type is {stash}, and must be a floating-point type")
+    stash = stash_dtype(stash_type)
     wide = stash.widened if start.dtype.is_storage_only else start.dtype
     first, last, step = (x.astype(wide).item() for x in (start, limit, delta))
     require(~equal(step, 0), "delta is zero", Status.VALUE)
@@ -60,12 +35,13 @@ def range_operator(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: i
         # Divided in 64 bits, since the span may be far past what an index holds.
         count = cast((maximum(high - low, 0) + (abs(step.attr) - 1)) / abs(step.attr), INDEX)
     else:
-        count = cast(primitive("ceil")((cast(last, F64) - cast(first, F64)) / cast(step, F64)), INDEX)
+        count = cast(ceil((cast(last, F64) - cast(first, F64)) / cast(step, F64)), INDEX)
     return compute([maximum(count, 0)], lambda i: cast(first + cast(i, wide) * step, start.dtype))
 
 
-@lowers("Identity", widen=False, containers=True)
+@lowers("Identity", "MemcpyFromHost", "MemcpyToHost", widen=False, containers=True)
 def identity(x: Tensor) -> Tensor:
+    """ONNX Runtime's copies between devices are this too: there is only one memory."""
     return x
 
 
@@ -80,18 +56,18 @@ def size_operator(x: Tensor) -> Tensor:
 
 
 @lowers("Reshape", widen=False)
-def reshape(x: Tensor, shape: Tensor | Sequence[int], *, allowzero: int = 0) -> Tensor:
+def reshape(x: Tensor, shape: Integers, *, allowzero: int = 0) -> Tensor:
     """0 copies the input's extent at that place, and -1 takes what is left."""
     asked = [index.lift(n) for n in dims(shape)]
     message = f"{x} cannot be reshaped to {spell_shape(asked) if not any(n.reads for n in asked) else 'that shape'}"
     wanted = [n if allowzero or d >= x.rank else where(equal(n, 0), x.shape[d], n) for d, n in enumerate(asked)]
     open_places = sum(where(n < 0, 1, 0) for n in wanted)
-    require(scalar.all_of(n >= -1 for n in wanted) & (open_places <= 1), message)
+    require(all_of(n >= -1 for n in wanted) & (open_places <= 1), message)
     known = size(where(n < 0, 1, n) for n in wanted)
     rest = index.divide_exactly(x.size, known)
     resolved = [where(n < 0, x.size // index.lift(known) if rest is None else rest, n) for n in wanted]
     new = _sharing(x.size, resolved)
-    require(equal(size(new), x.size) & scalar.all_of(map(equal, new, resolved)), message)
+    require(equal(size(new), x.size) & all_of(map(equal, new, resolved)), message)
     return x.reshape(*new)
 
 
@@ -115,14 +91,14 @@ def flatten_operator(x: Tensor, *, axis: int) -> Tensor:
 
 
 @lowers("Squeeze", widen=False)
-def squeeze(x: Tensor, axes: Tensor | Sequence[int] | None) -> Tensor:
-    gone = axes_of(axes, x.rank) if axes is not None else []
+def squeeze(x: Tensor, axes: Integers | None) -> Tensor:
+    gone = axes_of(axes or (), x.rank)
     if not gone:
         if any(equal(n, 1).op != "const" for n in x.shape):
             message = f"without axes, the rank of the result depends on the extents of {x}"
             raise CompileError(message, help="give it axes, or fix those extents with --dim or --input-shape")
         gone = [d for d, n in enumerate(x.shape) if n == 1]
-    require(scalar.all_of(equal(x.shape[d], 1) for d in gone), f"axes {gone} of {x} do not all have one element")
+    require(all_of(equal(x.shape[d], 1) for d in gone), f"axes {gone} of {x} do not all have one element")
     kept = [d for d in range(x.rank) if d not in gone]
     return compute(
         [x.shape[d] for d in kept], lambda *i: x.at(*(0 if d in gone else i[kept.index(d)] for d in range(x.rank)))
@@ -130,7 +106,7 @@ def squeeze(x: Tensor, axes: Tensor | Sequence[int] | None) -> Tensor:
 
 
 @lowers("Unsqueeze", widen=False)
-def unsqueeze(x: Tensor, axes: Tensor | Sequence[int]) -> Tensor:
+def unsqueeze(x: Tensor, axes: Integers) -> Tensor:
     rank = x.rank + len(ints(axes))
     added, old = axes_of(axes, rank), iter(x.shape)
     require(x.rank + len(added) == rank, f"axes {ints(axes)} name one axis twice")
@@ -145,4 +121,4 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 
 @lowers("Transpose", widen=False)
 def transpose(x: Tensor, *, perm: Sequence[int] | None) -> Tensor:
-    return x.transpose(range(x.rank)[::-1] if perm is None else perm)
+    return x.transpose(perm)

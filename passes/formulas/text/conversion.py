@@ -1,13 +1,9 @@
-"""Strings: conversion to and from numbers."""
+"""The primitives and the bound that all strings share, and their conversion to and from numbers."""
 
 from __future__ import annotations
 
-from onnx_strata.dialects.diagnostics import CompileError, Status
-from onnx_strata.dialects.dtypes import F64, I64, STRING, U64, DType
-from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.strings import encoded
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import Tensor, cast, elementwise, primitive, require_all, where
+from onnx_strata.passes.formulas.prelude import *
 
 length, byte, char, concat, substring = map(primitive, ("length", "byte", "char", "concat", "substring"))
 
@@ -19,7 +15,7 @@ def require_fits(lengths: Tensor) -> None:
 
 def require_bounded(x: Tensor) -> None:
     """For a formula that relies on the bound. Inputs keep it by their layout, but a constant may be longer."""
-    if x.dtype is STRING and current().is_fixed(x.value):
+    if x.dtype is STRING and current().known.is_fixed(x.value):
         longest, bound = max((len(encoded(text)) for text in x.array().flat), default=0), current().settings.max_string
         if longest > bound:
             message = f"a constant string of {longest} bytes is past the bound of {bound}"

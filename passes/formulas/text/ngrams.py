@@ -8,13 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from onnx_strata.dialects.dtypes import F32, I32, I64, STRING, DType
-from onnx_strata.passes.formulas.language import Tensor, cast, constant, full, minimum, require
-from onnx_strata.passes.formulas.lookup import find, positions
 from onnx_strata.passes.formulas.ml.scores import as_rows
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen
-from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.routine import Routine
+from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.structure.lookup import look_up, positions
 
 
 def _grams(pool: list[Any], starts: list[int]) -> list[list[Any]]:
@@ -55,7 +51,7 @@ def _totals(x: Tensor, trie: _Trie, columns: list[int], weights: list[float], sk
     for row, skip, start in r.ranges([rows, minimum(skips + 1, width), width]):
         node, k = r.variable(cast(0, I32)), r.variable(start)
         with r.repeat((node.get >= 0) & (k.get < width)):
-            node.set(find(r, cast(tokens.at(row, k.get), I64) << 32 | cast(node.get, I64), trie.edges))
+            node.set(look_up(r, cast(tokens.at(row, k.get), I64) << 32 | cast(node.get, I64), trie.edges))
             with r.when((node.get >= 0) & ((skip < 1) | (k.get > start))):  # a 1-gram counts once, not once per skip
                 column = r.let(column_of[node.get])
                 y[row, column] = weight_of[node.get] if once else y[row, column] + weight_of[node.get]

@@ -6,14 +6,8 @@ from collections.abc import Callable, Iterable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
-from onnx_strata.dialects import index
-from onnx_strata.dialects.dtypes import BOOL, INDEX, U8, U16
-from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.limits import LimitError, limit
-from onnx_strata.passes.formulas.language import Tensor, cast, constant, equal, require, where
-from onnx_strata.passes.formulas.lookup import index_at
-from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.routine import Routine
+from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.text.conversion import byte, length
 from onnx_strata.passes.formulas.text.regex_syntax import FIRST_PLACEHOLDER, Atom, parse, refuse, span
 
@@ -37,8 +31,8 @@ _ASSERTIONS: dict[str, Callable[[str, str], bool]] = {
 """Whether each holds between two kinds of byte."""
 
 
-def _require_few(states: int, share: int = 1) -> None:
-    if states > share * limit("regex-states"):
+def _require_few(states: int, times_the_limit: int = 1) -> None:
+    if states > times_the_limit * limit("regex-states"):
         raise LimitError("regex-states", "the regular expression's automaton")
 
 
@@ -54,7 +48,7 @@ class _Automaton:
         self.start = self._sequence(tree, 0, MAX_REPEATS)
 
     def _state(self, *jumps: int, assertion: str = "", steps: Iterable[tuple[int, int]] = ()) -> int:
-        _require_few(len(self.steps), 10)
+        _require_few(len(self.steps), times_the_limit=10)
         self.jumps.append([(assertion, target) for target in jumps])
         self.steps.append({})
         for value, target in steps:
@@ -122,7 +116,7 @@ class _Automaton:
 
 @lru_cache(maxsize=16)
 def _tables(pattern: str) -> tuple[list[int], list[int], list[list[int]], list[list[bool]]]:
-    """The fields of `Matcher`."""
+    """The fields of `Matcher`, by the subset construction. Bytes that no step or assertion tells apart are a class."""
     automaton = _Automaton(pattern)
     kinds = _KINDS if any(isinstance(atom, str) for atom in automaton.atoms) else ["edge"] * 256
     sets = {values for steps in automaton.steps for values in steps.values()}
@@ -164,20 +158,19 @@ class Matcher(NamedTuple):
 
     def longest(self, r: Routine, byte_at: Callable[[Expr], Expr], start: Expr, end: Expr) -> Expr:
         """Where the longest match from `start` stops, at `end` or before; -1 if there is none."""
-        state = r.variable(index_at(self.firsts, self.classes.at(byte_at(start - 1))))
+        state = r.variable(self.firsts.index_at(self.classes.at(byte_at(start - 1))))
         k, stop = r.variable(start), r.variable(-1)
         with r.repeat((state.get > 0) & (k.get <= end)):
             kind = r.let(self.classes.at(byte_at(k.get)))
             stop.set(where(self.accepts.at(state.get, kind), k.get, stop.get))
-            state.set(index_at(self.successors, state.get, kind))
+            state.set(self.successors.index_at(state.get, kind))
             k.set(k.get + 1)
         return stop.get
 
 
 @lowers("RegexFullMatch")
-def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
-    require(pattern is not None, "its attribute pattern must be given")
-    matcher, r = Matcher.of(pattern), Routine()
+def regex_full_match(x: Tensor, *, pattern: str | None) -> Tensor:
+    matcher, r = Matcher.of(required(pattern, "its attribute 'pattern' is required")), Routine()
     y = r.array(BOOL, x.shape)
     for i in r.ranges(x.shape):
         end = r.let(cast(length(x.at(*i)), INDEX))

@@ -5,28 +5,11 @@ from __future__ import annotations
 import re
 from functools import cache
 
-from onnx_strata.dialects.dtypes import BOOL, I32, I64, INDEX, STRING, U8
-from onnx_strata.dialects.expr import Expr
-from onnx_strata.dialects.scalar import const
 from onnx_strata.dialects.strings import encoded
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    clamp,
-    compute,
-    elementwise,
-    equal,
-    full,
-    max_over,
-    require,
-    sum_over,
-    where,
-)
-from onnx_strata.passes.formulas.lookup import find, positions
-from onnx_strata.passes.formulas.numeric.arithmetic import chosen
-from onnx_strata.passes.formulas.registry import lowers
-from onnx_strata.passes.formulas.routine import Routine, Variable
+from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.routine import Variable
+from onnx_strata.passes.formulas.structure.lookup import look_up, positions
+from onnx_strata.passes.formulas.structure.selection import largest_count, true_positions
 from onnx_strata.passes.formulas.text.conversion import (
     byte,
     char,
@@ -54,7 +37,7 @@ def _advance(r: Routine, k: Variable, condition: Expr, step: int = 1) -> None:
         k.set(k.get + step)
 
 
-def _split(x: Tensor, delimiter: bytes, most: int, width: Expr | int) -> list[Tensor]:
+def _split(x: Tensor, delimiter: bytes, most: int, width: Dim) -> list[Tensor]:
     """The first `width` of each string's pieces, and their number, which is at most `most`."""
     r = Routine()
     pieces, counts = r.copy(full([*x.shape, width], "", STRING)), r.array(I64, x.shape)
@@ -86,8 +69,7 @@ def string_split(x: Tensor, *, delimiter: str | None, maxsplit: int = -1) -> lis
     most = current().settings.max_string // (len(separator) or 2) + 1
     most = min(most, maxsplit + 1) if maxsplit >= 0 else most
     _, counts = _split(x, separator, most, 0)
-    widest = compute((), lambda: max_over(x.shape, counts.at))
-    return _split(x, separator, most, clamp(cast(widest.at(), INDEX), 0, most))
+    return _split(x, separator, most, largest_count(counts, most))
 
 
 @cache
@@ -115,7 +97,7 @@ def _recased(x: Tensor, table: dict[str, str]) -> Tensor:
             with r.repeat(equal(byte(text, k.get) >> 6, 0b10) & (code.get < 1 << 24)):
                 code.set(code.get << 8 | cast(byte(text, k.get), I64))
                 k.set(k.get + 1)
-            other = find(r, code.get, codes, I64)
+            other = look_up(r, code.get, codes, I64)
             for place in r.range(4):
                 value = r.let(cast(where(other < 0, code.get, other) >> cast(24 - 8 * place, I64), U8))
                 with r.when(value > 0):
@@ -128,14 +110,9 @@ def _recased(x: Tensor, table: dict[str, str]) -> Tensor:
 
 def _kept(x: Tensor, found: Tensor) -> Tensor:
     """The elements of a vector where `found` is negative, or one empty string if there are none."""
-    count = compute((), lambda: sum_over(x.shape, lambda i: cast(found.at(i) < 0, I64)))
-    r = Routine()
-    y, n = r.copy(full([clamp(cast(count.at(), INDEX), 1, x.type.capacity)], "", STRING)), r.variable(0)
-    for i in r.range(x.shape[0]):
-        with r.when(found.at(i) < 0):
-            y[n.get] = x.at(i)
-            n.set(n.get + 1)
-    return r.finish(y)[0]
+    places = true_positions(elementwise(lambda position: position < 0, found))
+    count = places.size
+    return compute([clamp(count, 1, x.type.capacity)], lambda n: where(n < count, x[places[n]], ""))
 
 
 @lowers("StringNormalizer")

@@ -5,24 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from onnx_strata.dialects.dtypes import I32, INDEX, STRING
-from onnx_strata.dialects.expr import Expr
-from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    clamp,
-    compute,
-    constant,
-    equal,
-    full,
-    max_over,
-    require,
-    where,
-)
-from onnx_strata.passes.formulas.layers.contrib import contrib
-from onnx_strata.passes.formulas.lookup import index_at
-from onnx_strata.passes.formulas.routine import Routine, Variable
+from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.routine import Variable
+from onnx_strata.passes.formulas.structure.selection import largest_count
 from onnx_strata.passes.formulas.text.conversion import byte, length, require_bounded, substring
 from onnx_strata.passes.formulas.text.regex import Matcher
 
@@ -46,7 +31,7 @@ class _Cutter:
         for place in r.ranges(self.x.shape):
             self.place, self.count = place, r.variable(0)
             for j in r.range(self.spans.counts.at(*self.place)):
-                self.span = [r.let(index_at(each, *self.place, j)) for each in self.spans[:2]]
+                self.span = [r.let(each.index_at(*self.place, j)) for each in self.spans[:2]]
                 rule(self, matcher, *self.span)
             self.counts[self.place] = self.count.get
         return _Spans(*r.finish(self.starts, self.ends, self.counts))
@@ -90,13 +75,13 @@ class _Cutter:
         return kept
 
 
-@contrib("Tokenizer")
+@lowers_contrib("Tokenizer")
 def tokenizer(
     x: Tensor, *, mark: int, mincharnum: int, pad_value: str, separators: list[str] | None = None, tokenexp: str = ""
 ) -> Tensor:
     """Each string's tokens along a new last axis, with the longest match at each place. Without any, that is empty."""
     require(x.dtype is STRING and x.rank in (1, 2), f"its input is {x}, and must be strings with one or two axes")
-    require(mincharnum > 0, f"its attribute mincharnum is {mincharnum}, and must be positive")
+    require_positive("mincharnum", mincharnum)
     require(bool(separators or tokenexp), "it needs one of the attributes separators and tokenexp")
     if separators == [""] or (not separators and tokenexp == "."):
         separators, tokenexp = None, "(?s)."
@@ -106,11 +91,11 @@ def tokenizer(
     spans = _Spans(full(ends.shape, 0, I32), ends, full(x.shape, 1, I32))
     for pattern in separators or [tokenexp]:
         spans = _Cutter(x, spans, mincharnum).cut(pattern, _Cutter.gaps if separators else _Cutter.matches)
-    most = clamp(cast(compute((), lambda: max_over(x.shape, spans.counts.at)).at(), INDEX), 0, spans.starts.shape[-1])
+    most = largest_count(spans.counts, spans.starts.shape[-1])
 
     def token(*i: Expr) -> Expr:
         place, j = i[:-1], i[-1] - bool(mark)
-        count, (start, end) = index_at(spans.counts, *place), (cast(each[(*place, j)], INDEX) for each in spans[:2])
+        count, (start, end) = spans.counts.index_at(*place), (cast(each[(*place, j)], INDEX) for each in spans[:2])
         text = where(j < count, substring(x.at(*place), start, end), pad_value)
         return where(j < 0, "\x02", where(equal(j, count), "\x03", text)) if mark else text
 

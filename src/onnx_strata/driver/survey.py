@@ -26,7 +26,8 @@ from onnx_strata.driver.plugin_loader import load_installed_formulas
 from onnx_strata.driver.preparation import prepare
 from onnx_strata.passes.base import erase_dead
 from onnx_strata.passes.formulas.builder import Builder
-from onnx_strata.passes.formulas.tracer import Tracer, Value, is_supported
+from onnx_strata.passes.formulas.language import Value
+from onnx_strata.passes.formulas.tracer import Tracer, is_supported
 from onnx_strata.passes.formulas.values import argument
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.pipeline import default_pipeline

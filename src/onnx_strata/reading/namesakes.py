@@ -22,9 +22,11 @@ from onnx_strata.dialects.expr import Expr, find, rewrite, substitute, walk
 from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType, with_shape
-from onnx_strata.passes.formulas.builder import SMALL, Builder
-from onnx_strata.passes.formulas.language import Tensor, dims, shape_tensor
-from onnx_strata.passes.formulas.tracer import Tracer, Value
+from onnx_strata.passes.formulas.builder import Builder
+from onnx_strata.passes.formulas.known_values import SMALL
+from onnx_strata.passes.formulas.language import Tensor, Value, shape_tensor
+from onnx_strata.passes.formulas.operands import dims
+from onnx_strata.passes.formulas.tracer import Tracer
 from onnx_strata.passes.formulas.values import argument
 
 APART = "#"
@@ -167,7 +169,7 @@ class _MergingTracer(Tracer):
         super().trace(op)
 
     def _renamed(self, x: Value, leaders: Mapping[Expr, Expr]) -> Value:
-        if not isinstance(x, Tensor) or self.builder.is_fixed(x.value):
+        if not isinstance(x, Tensor) or self.builder.known.is_fixed(x.value):
             return x
         old = [index.lift(dim) for dim in x.shape]
         if (new := substitute(old, leaders)) != old:

@@ -31,8 +31,8 @@ from onnx_strata.dialects.types import (
 )
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.containers import Listed, Map, Optional
-from onnx_strata.passes.formulas.language import Tensor, constant
-from onnx_strata.passes.formulas.tracer import Tracer, Value
+from onnx_strata.passes.formulas.language import Tensor, Value, constant
+from onnx_strata.passes.formulas.tracer import Tracer
 from onnx_strata.reading.declared_types import declared_type
 from onnx_strata.reading.model_file import ModelLike, read_model
 

@@ -1,0 +1,78 @@
+"""The vocabulary of formulas. Each family imports all of it, so that its formulas read as mathematics."""
+
+from onnx_strata.dialects import dtypes, index, scalar
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, INDEX, STRING, U8, U16, U32, U64, DType
+from onnx_strata.dialects.expr import Dim, Expr, Operand, to_dim
+from onnx_strata.dialects.scalar import all_of, bitcast, const
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Formula,
+    Tensor,
+    Value,
+    broadcast_shapes,
+    cast,
+    ceil,
+    ceildiv,
+    clamp,
+    compute,
+    constant,
+    cos,
+    elementwise,
+    equal,
+    erf,
+    exp,
+    expm1,
+    flatten,
+    floor,
+    full,
+    inserted,
+    is_infinite,
+    is_nan,
+    log,
+    log1p,
+    max_over,
+    maximum,
+    mean,
+    min_over,
+    minimum,
+    power,
+    primitive,
+    reduce_axes,
+    reduce_over,
+    replaced,
+    require,
+    round_even,
+    shape_tensor,
+    sin,
+    size,
+    sqrt,
+    sum_over,
+    tanh,
+    undefined,
+    unflatten,
+    update,
+    where,
+    within,
+)
+from onnx_strata.passes.formulas.operands import (
+    Integers,
+    axes_of,
+    axis_of,
+    chosen,
+    dims,
+    ints,
+    item_of,
+    one_axis,
+    require_all,
+    require_all_below,
+    require_choice,
+    require_indices,
+    require_positive,
+    require_shape,
+    required,
+    stash_dtype,
+    wrapped,
+)
+from onnx_strata.passes.formulas.registry import lowers, lowers_contrib, lowers_ml
+from onnx_strata.passes.formulas.routine import Routine

@@ -1,13 +1,12 @@
 """Measures the int8 MLPerf Tiny models on an emulated Cortex-M4 and M55, beside TensorFlow Lite Micro with CMSIS-NN.
 
-    python benchmarks/mcu.py FOLDER [NAME ...]
+    python -m benchmarks.mcu FOLDER [NAME ...]
 
-Each model is FOLDER/NAME.onnx. It is compiled with --io-in-arena, built by arm-none-eabi-gcc -O2, and run once in QEMU,
-which counts instructions and models no timing. RAM is the arena, statics and stack. Flash is the code and weights, with
-what they take from the C library. Both are for the M4. In brackets is the baseline's figure over ours.
+Each model is compiled with --io-in-arena, built by arm-none-eabi-gcc -O2, and run once in QEMU, which counts
+instructions and models no timing. RAM is the arena, statics and stack. Flash is the code and weights, with what they
+take from the C library. Both are for the M4. In brackets is the baseline's figure over ours.
 """
 
-import argparse
 import statistics
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 import onnx_strata
+from benchmarks.measuring import command_line, print_table
 from onnx_strata.dialects.targets import TARGETS
 from onnx_strata.running.toolchain import cross_compile
 
@@ -37,7 +37,8 @@ BASELINE = {
     "ic_int8": Figures(29_863_886, 4_421_933, 55_848, 155_080),
     "vww_int8": Figures(24_101_453, 6_034_773, 101_560, 392_100),
 }
-RAM_LIMITS = {"vww_int8": 40_000}
+BOARDS = ("cortex-m4", "cortex-m55")
+COLUMNS = ("M4 instructions", "M55 instructions", "RAM, bytes", "Flash, bytes")
 
 
 def linked_size(program, target):
@@ -63,7 +64,7 @@ def measure(model, **options):
     host = onnx_strata.compile(model).load()
     feeds = random_feeds(host)
     expected, programs, taken = host.run(None, feeds), {}, {}
-    for target in ("cortex-m4", "cortex-m55"):
+    for target in BOARDS:
         programs[target] = onnx_strata.compile(model, target=target, io_in_arena=True, **options)
         session = programs[target].load()
         if not all(map(np.array_equal, session.run(None, feeds), expected)):
@@ -74,43 +75,32 @@ def measure(model, **options):
     return Figures(m4.instructions, m55.instructions, arena + statics + m4.stack_bytes, flash), arena
 
 
-def print_row(label, figures, arena, baseline):
-    """Returns the ratios, if there is a baseline."""
-    ratios = [theirs / ours for ours, theirs in zip(figures, baseline or ())]
-    cells = [f"{ours:,} ({ratio:.2f})" for ours, ratio in zip(figures, ratios)] or [f"{ours:,}" for ours in figures]
-    print(f"| {label} | {' | '.join(cells)} | {arena:,} |", flush=True)
-    return ratios
+def rows(folder, names, optimize):
+    all_ratios = []
+    for name in names:
+        figures, _ = measure(folder / f"{name}.onnx", optimize=optimize)
+        cells = [f"{ours:,}" for ours in figures]
+        if name in BASELINE:
+            all_ratios.append(ratios := [theirs / ours for ours, theirs in zip(figures, BASELINE[name])])
+            cells = [f"{cell} ({ratio:.2f})" for cell, ratio in zip(cells, ratios)]
+        yield {"model": name} | dict(zip(COLUMNS, cells))
+    if means := [f"{statistics.geometric_mean(column):.2f}" for column in zip(*all_ratios)]:
+        yield {"model": "Geometric mean"} | dict(zip(COLUMNS, means))
+
+
+def board_command_line(description):
+    parser = command_line(description)
+    parser.add_argument("folder", type=Path, help="holds NAME.onnx")
+    parser.add_argument("names", nargs="*", default=list(BASELINE), help=f"default: {', '.join(BASELINE)}")
+    return parser
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", default=list(BASELINE), help="default: the models that have a baseline")
+    parser = board_command_line(__doc__)
     parser.add_argument("--optimize", default="speed", help="as for onnx-compile")
     args = parser.parse_args()
-    print("| Model | M4 instructions | M55 instructions | RAM, bytes | Flash, bytes | Arena, bytes |")
-    print("|---|---:|---:|---:|---:|---:|")
-    rows, remarks = [], []
-    for name in args.names:
-        model = args.folder / f"{name}.onnx"
-        figures, arena = measure(model, optimize=args.optimize)
-        rows.append(print_row(f"`{name}`", figures, arena, BASELINE.get(name)))
-        if limit := RAM_LIMITS.get(name):
-            limited, arena = measure(model, optimize=args.optimize, ram_limit=limit)
-            print_row(f"`{name}`, `--ram-limit={limit}`", limited, arena, BASELINE.get(name))
-            m4, m55 = (under / free for under, free in zip(limited[:2], figures))
-            remarks.append(
-                f"Under its limit, {name} takes {m4:.2f} times its instructions on the M4 and {m55:.2f} times on the "
-                f"M55, and {limited.ram - arena} bytes of stack and statics."
-            )
-    if columns := list(zip(*filter(None, rows))):
-        for label, summarise in {"Geometric mean": statistics.geometric_mean, "Lowest": min}.items():
-            print(f"| {label}, without limits | {' | '.join(f'{summarise(each):.2f}' for each in columns)} | |")
-    print("", *remarks, sep="\n")
+    print_table(rows(args.folder, args.names, args.optimize))
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except onnx_strata.CompileError as error:
-        sys.exit(f"error: {error}")
+    main()

@@ -1,18 +1,16 @@
 """Measures what the smallest arena costs in instructions, on an emulated Cortex-M4 and M55.
 
-    python benchmarks/ram_limit.py FOLDER [NAME ...]
+    python -m benchmarks.ram_limit FOLDER [NAME ...]
 
-Each model is FOLDER/NAME.onnx, and is measured as by mcu.py: without a limit, and with the lowest --ram-limit that both
-targets meet. Instructions are given as a multiple of those without a limit.
+Each model is measured as by benchmarks.mcu: without a limit, and with the lowest --ram-limit that both targets meet.
+Instructions and flash are multiples of those without a limit.
 """
 
-import argparse
 import re
-from pathlib import Path
-
-from mcu import BASELINE, measure
 
 import onnx_strata
+from benchmarks.mcu import BOARDS, board_command_line, measure
+from benchmarks.measuring import print_table
 
 
 def lowest_limit(model, target):
@@ -25,21 +23,23 @@ def lowest_limit(model, target):
     return 0
 
 
+def row(model):
+    free, whole = measure(model)
+    limited, arena = measure(model, ram_limit=max(lowest_limit(model, target) for target in BOARDS))
+    return {
+        "model": model.stem,
+        "arena, no limit": f"{whole:,}",
+        "smallest arena": f"{arena:,}",
+        "stack and statics": f"{limited.ram - arena:,}",
+        "M4 instructions": f"{limited.m4_instructions / free.m4_instructions:.2f}x",
+        "M55 instructions": f"{limited.m55_instructions / free.m55_instructions:.2f}x",
+        "flash": f"{limited.flash / free.flash:.2f}x",
+    }
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", default=list(BASELINE), help="default: the models of mcu.py")
-    args = parser.parse_args()
-    print(
-        "| Model | Arena, no limit | Smallest arena | Stack and statics | M4 instructions | M55 instructions | Flash |"
-    )
-    print("|---|---:|---:|---:|---:|---:|---:|")
-    for name in args.names:
-        model = args.folder / f"{name}.onnx"
-        free, whole = measure(model)
-        limited, arena = measure(model, ram_limit=max(lowest_limit(model, t) for t in ("cortex-m4", "cortex-m55")))
-        m4, m55, _, flash = (under / without for under, without in zip(limited, free))
-        print(f"| `{name}` | {whole:,} | {arena:,} | {limited.ram - arena:,} | {m4:.2f}x | {m55:.2f}x | {flash:.2f}x |")
+    args = board_command_line(__doc__).parse_args()
+    print_table(row(args.folder / f"{name}.onnx") for name in args.names)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,19 @@
 """Measures how compile time and memory grow with the number of nodes, from ModelProto to C text.
 
-python benchmarks/scale.py
+    python -m benchmarks.scale
+
+Each compile has a process of its own. The figures are its CPU time and its peak.
 """
 
 import resource
-import subprocess
-import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import onnx_strata
+from benchmarks.measuring import command_line, print_table
 from onnx_strata.c.printer import print_c
 
 CHAINS = {
@@ -36,21 +38,27 @@ def chain(op_types, count):
 
 
 def measure(name, count):
-    """Prints CPU seconds, and the process's peak in megabytes."""
+    """CPU seconds, and the process's peak in megabytes. A tiny compile comes first, to import what is needed."""
     print_c(onnx_strata.compile(chain(CHAINS[name], 4), target="x86-64-v4").module)
     model, start = chain(CHAINS[name], count), time.process_time()
     print_c(onnx_strata.compile(model, target="x86-64-v4").module)
-    print(time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def row(name, counts):
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
+        seconds, megabytes = zip(*fresh.map(measure, [name, name], counts))
+    cells = {f"{count:,} nodes": f"{s:.1f} s, {mb:.0f} MB" for count, s, mb in zip(counts, seconds, megabytes)}
+    growth = {"time": f"{seconds[1] / seconds[0]:.1f}x", "memory": f"{megabytes[1] / megabytes[0]:.1f}x"}
+    return {"chain": name} | cells | growth
 
 
 def main():
-    print("| chain | 1,000 nodes | 10,000 nodes | time | memory |\n|---|---:|---:|---:|---:|")
-    for name in CHAINS:
-        runs = [subprocess.check_output([sys.executable, __file__, name, count]) for count in ("1000", "10000")]
-        small, large = ([float(number) for number in run.split()] for run in runs)
-        cells = [f"{seconds:.1f} s, {megabytes:.0f} MB" for seconds, megabytes in (small, large)]
-        print(f"| {name} | {' | '.join(cells)} | {large[0] / small[0]:.1f}x | {large[1] / small[1]:.1f}x |", flush=True)
+    parser = command_line(__doc__)
+    parser.add_argument("--nodes", type=int, default=1000, help="of the shorter chain; the other has ten times as many")
+    nodes = parser.parse_args().nodes
+    print_table(row(name, [nodes, 10 * nodes]) for name in CHAINS)
 
 
 if __name__ == "__main__":
-    measure(sys.argv[1], int(sys.argv[2])) if sys.argv[1:] else main()
+    main()

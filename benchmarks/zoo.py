@@ -1,53 +1,36 @@
-"""Measures the errors, arenas and compile times of a folder of models. `benchmarks.peers` measures their speed.
+"""Measures the errors, arenas and compile times of a folder of models.
 
-    python benchmarks/zoo.py FOLDER [NAME ...]
+    python -m benchmarks.zoo FOLDER [NAME ...]
 
-Each model is FOLDER/NAME/ with model.onnx, test_data_set_0/ in ONNX's test layout, and optionally `flags` for
-onnx-compile.
+An error is a share of the output's largest value, against ONNX Runtime without its optimisations.
 """
 
-import argparse
 import os
-from pathlib import Path
 
 import onnx
-from measuring import compile_cost, keywords, print_row, relative_error, runtime_session
 
 import onnx_strata
-from onnx_strata.dialects.loop import program_of
+from benchmarks.engines import runtime_session
+from benchmarks.measuring import compile_cost, keywords, print_table, relative_error, with_outputs
+from benchmarks.model_folder import chosen_models, folder_command_line
 from onnx_strata.opt.benchmark import interleaved
-from onnx_strata.verifying.samples import read_test_data
 
 
-def with_logits(model):
-    """A final Softmax saturates and hides errors, so its input becomes an output too."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    outputs = {value.name for value in model.graph.output}
-    for node in model.graph.node:
-        if node.op_type == "Softmax" and node.output[0] in outputs:
-            copy.graph.output.append(onnx.helper.make_empty_tensor_value_info(node.input[0]))
-    return copy
+def logits(graph):
+    """The input of each final Softmax, which saturates and hides errors."""
+    outputs = {value.name for value in graph.output}
+    return [node.input[0] for node in graph.node if node.op_type == "Softmax" and node.output[0] in outputs]
 
 
-def largest_error(model, options, target, feeds):
-    """As a share of each output's largest value, against ONNX Runtime without its optimisations."""
-    model = with_logits(model)
-    expected = runtime_session(model, optimise=False).run(None, feeds)
-    actual = onnx_strata.compile(model, target=target, **options).load().run(None, feeds)
-    return relative_error(actual, expected)
-
-
-def measure(folder):
-    flags = (folder / "flags").read_text() if (folder / "flags").exists() else ""
-    options, model = keywords(flags), onnx.load(file := folder / "model.onnx")
-    program, (seconds, memory) = onnx_strata.compile(model, **options), compile_cost(file, flags)
-    entry, summary = program_of(program.module), program.summary
-    feeds = next(read_test_data(folder, entry.inputs, entry.outputs)).feeds
-    row = {"model": folder.name}
-    row |= {f"error, {t}": f"{largest_error(model, options, t, feeds):.0e}" for t in ("native", "generic")}
-    row |= {"arena, generic": f"{summary.arena_bytes:,}", "live bytes": f"{summary.live_bytes:,}"}
-    return row | {"compile, s": f"{seconds:.1f}", "compile, MB": f"{memory / 1e6:.0f}"}
+def measure(model):
+    program, proto = model.compile(), onnx.load(model.file)
+    feeds, exposed = model.feeds(program), with_outputs(proto, logits(proto.graph))
+    expected, row = runtime_session(exposed, optimise=False).run(None, feeds), {"model": model.name}
+    for target in ("native", "generic"):
+        actual = onnx_strata.compile(exposed, target=target, **keywords(model.flags)).load().run(None, feeds)
+        row[f"error, {target}"] = f"{relative_error(actual, expected):.0e}"
+    row |= {"arena, generic": f"{program.summary.arena_bytes:,}", "live bytes": f"{program.summary.live_bytes:,}"}
+    return row | compile_cost(model.file, model.flags)
 
 
 def one_node_seconds():
@@ -57,13 +40,9 @@ def one_node_seconds():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help="the models to measure (default: all)")
-    args = parser.parse_args()
+    parser = folder_command_line(__doc__)
     os.environ["ONNX_STRATA_CACHE_MB"] = "0"
-    for n, name in enumerate(args.names or sorted(os.listdir(args.folder))):
-        print_row(measure(args.folder / name), first=not n)
+    print_table(map(measure, chosen_models(parser, parser.parse_args())))
     print(f"\nOne node, from ModelProto to a loaded library: {one_node_seconds():.2f} s")
 
 

@@ -3,112 +3,106 @@
     pip install -e '.[benchmark]'
     python -m benchmarks.peers FOLDER [NAME ...]
 
-Each model is FOLDER/NAME/ with model.onnx, test_data_set_0/ in ONNX's test layout, and optionally `flags` that fix its
-shapes. All sides are called from Python, in turns within this process, and each time is the median of its runs.
+All sides are called from Python, in turns within this process, and each time is the median of its runs.
 """
 
-import argparse
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-import onnx_strata
-from benchmarks.measuring import CFLAGS, keywords, print_row, relative_error, runtime_session
-from benchmarks.peers import engines
+from benchmarks.engines import PEERS, runtime_session
+from benchmarks.measuring import CFLAGS, print_table, relative_error
+from benchmarks.model_folder import chosen_models, folder_command_line
 from benchmarks.peers.chart import draw_chart
 from benchmarks.peers.machine import measure_limits
-from onnx_strata.dialects.loop import program_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.opt.benchmark import interleaved
 from onnx_strata.running.toolchain import build_library
-from onnx_strata.verifying.samples import read_test_data
 
 _SETTLE = 0.15
 """Seconds for which a side's idle threads may go on spinning."""
 
 
-class Model:
-    def __init__(self, folder, **options):
-        flags = (folder / "flags").read_text() if (folder / "flags").exists() else ""
-        self.file = folder / "model.onnx"
-        self.program = onnx_strata.compile(self.file, target="native", **keywords(flags), **options)
-        entry = program_of(self.program.module)
-        self.feeds = next(read_test_data(folder, entry.inputs, entry.outputs)).feeds
-        self.session = self.program.load(CFLAGS)
-
-    def run(self):
-        return self.session.run(None, self.feeds)
+def sides(values, scale):
+    """One cell with each side's figure, to three digits and with no exponent."""
+    return " / ".join(np.format_float_positional(value * scale, 3, fractional=False, trim="-") for value in values)
 
 
-def first_results(model):
-    """For each side: seconds, peak bytes, and bytes on disk."""
+def first_result(*arguments):
+    command = [sys.executable, "-m", "benchmarks.peers.first_result", *map(str, arguments)]
+    return map(float, subprocess.check_output(command).split())
+
+
+def footprint(model, program, feeds, outputs):
+    """The cells for what each side's first result costs."""
     with tempfile.TemporaryDirectory() as out:
         source, library, inputs = (Path(out, name) for name in ("net.c", "net.so", "inputs.npz"))
-        model.program.write(source)
-        build_library([source], library, Settings.of(model.program.module), CFLAGS)
-        np.savez(inputs, **model.feeds)
-        sizes = [model.program.summary.arena_bytes, *(output.nbytes for output in model.run())]
-        for side in (["C", library, inputs, *sizes], *([peer, model.file, inputs] for peer in engines.PEERS)):
-            done = subprocess.run([sys.executable, engines.__file__, *map(str, side)], capture_output=True, check=True)
-            yield map(float, done.stdout.split())
+        program.write(source)
+        build_library([source], library, Settings.of(program.module), CFLAGS)
+        np.savez(inputs, **feeds)
+        ours = first_result("C", library, inputs, program.summary.arena_bytes, *(output.nbytes for output in outputs))
+        seconds, memory, size = zip(ours, *(first_result(peer, model.file, inputs) for peer in PEERS))
+    return {
+        "first result, ms": sides(seconds, 1e3),
+        "peak memory, MB": sides(memory, 1e-6),
+        "binaries, MB": sides(size, 1e-6),
+    }
 
 
-def figures(values, scale):
-    return " / ".join(f"{float(f'{value * scale:.3g}'):g}" for value in values)
+def model_rows(models, limits, args, speeds):
+    """Fills in `speeds` with our speed over each peer's, by model."""
+    for model in models:
+        program = model.compile(target="native", threads=args.threads)
+        feeds = model.feeds(program)
+        run = partial(program.load(CFLAGS).run, None, feeds)
+        calls = [run, *(load(model.file, feeds, args.threads) for load in PEERS.values())]
+        ours, *theirs = interleaved(calls, args.seconds, _SETTLE if args.threads > 1 else 0)
+        speeds[model.name] = {peer: time / ours for peer, time in zip(PEERS, theirs)}
+        error = relative_error(run(), runtime_session(model.file, optimise=False).run(None, feeds))
+        share = program.summary.multiply_adds / (ours * 1e9 * limits.multiply_adds * args.threads)
+        row = {"model": model.name, "time, ms": sides([ours, *theirs], 1e3), "speed": f"{min(theirs) / ours:.2f}"}
+        row |= {"of peak": f"{share:.0%}", "error": f"{error:.0e}"}
+        yield row | footprint(model, program, feeds, run()) if args.footprint else row
 
 
-def measure(folder, args, limits):
-    """The table's row, and our speed over each peer's."""
-    model = Model(folder, threads=args.threads)
-    calls = [model.run, *(load(model.file, model.feeds, args.threads) for load in engines.PEERS.values())]
-    ours, *theirs = interleaved(calls, args.seconds, _SETTLE * (args.threads > 1))
-    error = relative_error(model.run(), runtime_session(model.file, optimise=False).run(None, model.feeds))
-    share = model.program.summary.multiply_adds / (ours * 1e9 * limits.multiply_adds * args.threads)
-    row = {"model": folder.name, "time, ms": figures([ours, *theirs], 1e3), "speed": f"{min(theirs) / ours:.2f}"}
-    row |= {"of peak": f"{share:.0%}", "error": f"{error:.0e}"}
-    if args.footprint:
-        seconds, memory, size = zip(*first_results(model))
-        row |= {"first result, ms": figures(seconds, 1e3), "peak memory, MB": figures(memory, 1e-6)}
-        row["binaries, MB"] = figures(size, 1e-6)
-    return row, {peer: time / ours for peer, time in zip(engines.PEERS, theirs)}
-
-
-def print_kernels(folder, limits):
+def kernel_rows(model, limits):
     """Where the time goes: each call beside what its multiply-adds and its weights would take at the machine's best."""
-    model = Model(folder, profile=True, report=True)
-    times = np.min([[entry.ticks for entry in model.session.profile(model.feeds)] for _ in range(20)], 0)
-    for n, (time, call) in enumerate(sorted(zip(times, model.program.report["calls"]), key=lambda pair: -pair[0])):
-        row = {"kernel": call["kernel"], "time, us": f"{time / 1e3:.1f}", "of all": f"{time / times.sum():.1%}"}
-        row["of peak"] = f"{call['multiply_adds'] / limits.multiply_adds / max(time, 1):.0%}"
-        row["weights, of bandwidth"] = f"{call['weight_bytes'] / limits.bytes / max(time, 1):.0%}"
-        print_row(row, first=not n)
+    program = model.compile(target="native", profile=True, report=True)
+    session, feeds = program.load(CFLAGS), model.feeds(program)
+    times = np.min([[entry.ticks for entry in session.profile(feeds)] for _ in range(20)], 0)
+    for time, call in sorted(zip(times, program.report["calls"]), key=lambda pair: -pair[0]):
+        yield {
+            "kernel": call["kernel"],
+            "time, us": f"{time / 1e3:.1f}",
+            "of all": f"{time / times.sum():.1%}",
+            "of peak": f"{call['multiply_adds'] / limits.multiply_adds / max(time, 1):.0%}",
+            "weights, of bandwidth": f"{call['weight_bytes'] / limits.bytes / max(time, 1):.0%}",
+        }
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help="the models to measure (default: all)")
+    parser = folder_command_line(__doc__)
     parser.add_argument("--threads", type=int, default=1, help="for each side")
     parser.add_argument("--seconds", type=float, default=3, help="how long to time each model")
     parser.add_argument("--footprint", action="store_true", help="add the first result, memory and size (on Linux)")
-    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speeds")
-    parser.add_argument("--kernels", action="store_true", help="list each model's kernels instead")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speeds")
+    form.add_argument("--kernels", action="store_true", help="list each model's kernels instead")
     args = parser.parse_args()
-    limits, speeds = measure_limits(), {}
+    models, limits = chosen_models(parser, args), measure_limits()
     print(f"One core: {limits.multiply_adds:.0f} multiply-adds and {limits.bytes:.0f} bytes per nanosecond\n")
-    for name in args.names or sorted(os.listdir(args.folder)):
-        if args.kernels:
-            print_kernels(args.folder / name, limits)
-            continue
-        row, speeds[name] = measure(args.folder / name, args, limits)
-        print_row(row, first=len(speeds) == 1)
-    if lower := [min(each.values()) for each in speeds.values()]:
-        print(f"\nOver the faster peer: geometric mean {statistics.geometric_mean(lower):.2f}, lowest {min(lower):.2f}")
+    if args.kernels:
+        for model in models:
+            print_table(kernel_rows(model, limits))
+        return
+    print_table(model_rows(models, limits, args, speeds := {}))
+    lower = [min(each.values()) for each in speeds.values()]
+    print(f"\nOver the faster peer: geometric mean {statistics.geometric_mean(lower):.2f}, lowest {min(lower):.2f}")
     if args.chart:
         draw_chart(speeds, args.chart)
 

@@ -1,6 +1,5 @@
 """Writes models that no pass was tuned on, with seeded weights: python -m benchmarks.peers.others FOLDER"""
 
-import sys
 from itertools import pairwise
 from pathlib import Path
 
@@ -8,6 +7,8 @@ import onnx
 import torch
 from torch import nn
 from torch.nn import functional
+
+from benchmarks.measuring import command_line
 
 
 def unit(inputs, outputs, size=3, stride=1, groups=1, activation=nn.ReLU):
@@ -49,11 +50,8 @@ def densenet():
     layers, width = [unit(3, 48, 7, 2), nn.MaxPool2d(3, 2, 1)], 48
     for depth in (4, 6, 8):
         for _ in range(depth):
-            layers.append(
-                stacked(
-                    nn.Identity(), nn.Sequential(nn.BatchNorm2d(width), nn.ReLU(), unit(width, 96, 1), unit(96, 24))
-                )
-            )
+            grown = nn.Sequential(nn.BatchNorm2d(width), nn.ReLU(), unit(width, 96, 1), unit(96, 24))
+            layers.append(stacked(nn.Identity(), grown))
             width += 24
         layers += [unit(width, width := width // 2, 1), nn.AvgPool2d(2)]
     return nn.Sequential(*layers, *classifier(width)), (1, 3, 160, 160)
@@ -81,12 +79,8 @@ def inception():
         return stacked(unit(inputs, 4 * n, 1), *towers, nn.Sequential(nn.MaxPool2d(3, 1, 1), unit(inputs, 2 * n, 1)))
 
     blocks = block(64, 10), block(140, 14), nn.MaxPool2d(3, 2), block(196, 22), block(308, 26)
-    return nn.Sequential(unit(3, 32, 3, 2), unit(32, 64), nn.MaxPool2d(3, 2), *blocks, *classifier(364)), (
-        1,
-        3,
-        149,
-        149,
-    )
+    network = nn.Sequential(unit(3, 32, 3, 2), unit(32, 64), nn.MaxPool2d(3, 2), *blocks, *classifier(364))
+    return network, (1, 3, 149, 149)
 
 
 def unet():
@@ -133,6 +127,13 @@ def write(make, folder):
         onnx.save_tensor(onnx.numpy_helper.from_array(tensor.numpy()), data / f"{name}.pb")
 
 
+def main():
+    parser = command_line(__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    for make in (odd_vgg, densenet, efficientnet, inception, unet, convnext, encoder):
+        write(make, folder / make.__name__)
+
+
 if __name__ == "__main__":
-    for each in (odd_vgg, densenet, efficientnet, inception, unet, convnext, encoder):
-        write(each, Path(sys.argv[1], each.__name__))
+    main()

@@ -8,6 +8,7 @@ programs give different waveforms, and the comparison has two parts:
   quantiser's input moved by a few units in the last place.
 """
 
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 
 import onnx_strata
-from benchmarks.measuring import CFLAGS, keywords, runtime_session
+from benchmarks.engines import runtime_session
+from benchmarks.measuring import CFLAGS, keywords, with_outputs
 from benchmarks.published.case import Case
 
 _PHONEMES = [0, 50, 157, 43, 135, 16, 53, 135, 46, 16, 43, 102, 16, 56, 156, 57, 135, 6, 16, 102, 62, 61, 4, 0]
@@ -54,13 +56,6 @@ def cuts(graph):
     return {name: kind for name, kind in found.items() if name in makers}
 
 
-def with_outputs(model, names):
-    exposed = onnx.ModelProto()
-    exposed.CopyFrom(model)
-    exposed.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
-    return exposed
-
-
 def forced(model, values):
     """A copy that outputs these values, and goes on with inputs in their place. They keep their run-time extents."""
     copy = with_outputs(model, values)
@@ -90,7 +85,7 @@ def stage_errors(model):
 
 def nudged(model, units):
     """A copy with each quantiser's input larger by this many units in the last place."""
-    copy = with_outputs(model, ())
+    copy = deepcopy(model)
     copy.graph.initializer.append(numpy_helper.from_array(np.float32(1 + units * 2.0**-23), "nudge"))
     del copy.graph.node[:]
     for node in model.graph.node:
@@ -107,7 +102,7 @@ def with_real_ends(model):
 
     ONNX Runtime leaves rounding noise there, whose sign the model turns into an angle of pi or -pi.
     """
-    copy = with_outputs(model, ())
+    copy = deepcopy(model)
     ((place, node),) = ((n, node) for n, node in enumerate(copy.graph.node) if node.op_type == "STFT")
     mask = np.ones((_BINS, 2), np.float32)
     mask[[0, -1], 1] = 0

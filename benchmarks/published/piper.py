@@ -12,12 +12,12 @@ _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _TIMED = 40
 
 
-def feeds(count, noise=0.0):
-    """Seeded phonemes between the start and the end mark, with a blank after each."""
+def feeds(count):
+    """Seeded phonemes between the start and the end mark, with a blank after each. Both noise scales are 0."""
     ids = np.zeros(count, np.int64)
     ids[::2] = np.random.default_rng(count).integers(14, 39, len(ids[::2]))
     ids[-1], ids[0] = 2, 1
-    return {"input": ids[None], "input_lengths": np.array([count]), "scales": np.float32([noise, 1, noise])}
+    return {"input": ids[None], "input_lengths": np.array([count]), "scales": np.float32([0, 1, 0])}
 
 
 def error(ours, reference):

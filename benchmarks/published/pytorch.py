@@ -14,10 +14,10 @@ class Axis(NamedTuple):
     bound: int
 
 
-NETWORKS = {
-    "resnet18": ("ResNet18", [Axis("batch", 1, 4), 3, 224, 224]),
-    "vit": ("VisionTransformer", [Axis("batch", 1, 4), 3, 224, 224]),
-    "lstm": ("Tagger", [Axis("batch", 1, 8), Axis("steps", 50, 200), 64]),
+SHAPES = {
+    "resnet18": [Axis("batch", 1, 4), 3, 224, 224],
+    "vit": [Axis("batch", 1, 4), 3, 224, 224],
+    "lstm": [Axis("batch", 1, 8), Axis("steps", 50, 200), 64],
 }
 
 
@@ -37,7 +37,7 @@ def exported(network, shape, dynamo, folder):
 
 
 MODELS = {
-    f"{name}_{exporter}": partial(exported, network, shape, exporter == "dynamo")
-    for name, (network, shape) in NETWORKS.items()
+    f"{name}_{exporter}": partial(exported, name, shape, exporter == "dynamo")
+    for name, shape in SHAPES.items()
     for exporter in ("dynamo", "torchscript")
 }

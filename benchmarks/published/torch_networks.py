@@ -58,11 +58,14 @@ class Tagger(nn.Module):
         return self.head(self.lstm(x)[0])
 
 
+NETWORKS = {"resnet18": ResNet18, "vit": VisionTransformer, "lstm": Tagger}
+
+
 def export(network, shape, axes, dynamo, file):
     """Writes the module of that name. `axes` names the input's open axes by their places."""
     torch.manual_seed(0)
     # torch.export takes an example's extent of 1 for a constant.
     example = torch.randn([max(size, 2) for size in shape])
     options = {"dynamic_shapes": (axes,)} if dynamo else {"dynamic_axes": {"x": axes}}
-    module = globals()[network]().eval()
+    module = NETWORKS[network]().eval()
     torch.onnx.export(module, (example,), file, input_names=["x"], dynamo=dynamo, verbose=False, **options)

@@ -1,4 +1,4 @@
-"""A pass with a deliberate bug, which docs/debugging.md tracks down with --check-each. Do not use it."""
+"""A pass with a deliberate bug, which docs/verification.md tracks down with --check-each. Do not use it."""
 
 from dataclasses import dataclass
 

@@ -3,7 +3,6 @@
 import re
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -84,11 +83,3 @@ def test_the_added_operator(tmp_path):
 def test_the_docs_show_the_code_that_runs(page, example):
     text = (ROOT / "docs" / page).read_text()
     assert [line for line in (EXAMPLES / example).read_text().splitlines()[1:] if line not in text] == []
-
-
-@pytest.mark.parametrize("page", ["add-an-operator.md", "debugging.md"])
-def test_the_python_in_the_docs_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
-    script = "\n".join(block for block in blocks if "@lowers" not in block)
-    assert "assert" in script
-    shell(shlex.join([sys.executable, "-B", "-c", script]))

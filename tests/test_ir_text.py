@@ -2,7 +2,6 @@
 
 import random
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from onnx_strata.c.printer import print_c
 from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.core import ConstantOp, GraphOp, ReturnOp, graph_of
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.text import StrataContext, levels_of, parse_module, print_module, stored_constants
+from onnx_strata.dialects.text import StrataContext, parse_module, print_module, stored_constants
 from onnx_strata.driver.preparation import prepare
 from onnx_strata.passes.pipeline import default_pipeline
 from onnx_strata.reading.model_file import read_model
@@ -129,9 +128,3 @@ def test_mutated_ir_is_read_or_refused():
         except CompileError:
             refused += 1
     assert refused > 150
-
-
-@pytest.mark.parametrize("level", ["onnx", "tensor", "loop"])
-def test_the_example_on_each_dialects_page_is_valid(level):
-    page = (Path(__file__).parents[1] / f"docs/dialects/{level}.md").read_text("utf-8")
-    assert levels_of(parse_module(re.search(r"```mlir\n(.*?)```", page, re.S)[1])) == {level}

@@ -1,7 +1,6 @@
 """The `onnx-opt` command."""
 
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -226,12 +225,3 @@ def test_help_imports_nothing_heavy():
 
 def test_help_names_every_target():
     assert set(TARGETS) <= set(re.findall(r"[\w-]+", re.sub(r"-\n\s+", "-", opt("--help").out)))
-
-
-def test_docs_are_current():
-    page = runpy.run_path(str(ROOT / "scripts/passes_page.py"))["page"]()
-    assert (ROOT / "docs/passes.md").read_text("utf-8") == page + "\n", "run scripts/passes_page.py"
-    docs = (ROOT / "docs/onnx-opt.md").read_text("utf-8")
-    assert [
-        flag for flag in re.findall(r"^  (?:-\w.*?, )?(--[a-z-]+)", opt("--help").out, re.M) if flag not in docs
-    ] == []

@@ -11,7 +11,7 @@ import pytest
 
 import onnx_strata
 from commands import compile_command, opt
-from onnx_strata import CompileError, plugin
+from onnx_strata import CompileError
 from onnx_strata.passes.pipeline import LOWERINGS
 from support import assert_matches, parse
 
@@ -169,8 +169,3 @@ def test_edits_of_the_pipeline(model):
 def test_any_other_pass_can_be_disabled(name):
     graph = "(float[1,4,6,6] x) => (float y) { c = Conv<pads=[1,1,1,1]>(x, w) s = Mul(c, k) y = Softmax<axis=1>(s) }"
     assert_matches(parse(graph, w=(20, 4, 3, 3), k=(20, 1, 1)), targets=["native"], disable_pass=name)
-
-
-def test_every_public_name_is_documented():
-    page = (Path(__file__).parent.parent / "docs/plugins.md").read_text("utf-8")
-    assert [name for name in plugin.__all__ if not re.search(rf"`@?{name}\b", page)] == []

@@ -1,4 +1,7 @@
-"""What the author of a pass or of an operator's formula imports. docs/plugins.md describes each name."""
+"""What the author of a pass or of an operator's formula imports.
+
+docs/write-a-pass.md and docs/add-an-operator.md describe each name.
+"""
 
 from xdsl.dialects.builtin import ModuleOp
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 from xdsl.dialects.builtin import ModuleOp
@@ -152,14 +152,24 @@ def name_of(value: SSAValue) -> str:
     return dict(zip(owner.results, names)).get(value, "")  # type: ignore[call-overload]
 
 
-def print_symbols(printer: Printer, op: Operation) -> None:
-    """Declares every symbol used in `op`, with its bounds."""
+def operands_within(op: Operation) -> Iterator[SSAValue]:
+    """Its operands and those of the ops in its regions, once for each use."""
+    return (value for inner in op.walk() for value in inner.operands)
+
+
+def symbols_within(op: Operation) -> list[Expr]:
+    """The symbols in the types and expressions of the op and of those in its regions."""
     dims: list[Dim] = []
     for inner in op.walk():
         dims += dims_of(inner.result_types)
         dims += dims_of(arg.type for region in inner.regions for block in region.blocks for arg in block.args)
         dims += inner.expressions() if isinstance(inner, StrataOp) else ()
-    if symbols := index.symbols(dims):
+    return index.symbols(dims)
+
+
+def print_symbols(printer: Printer, op: Operation) -> None:
+    """Declares every symbol used in `op`, with its bounds."""
+    if symbols := symbols_within(op):
         printer.print_string(f" symbols({', '.join(f'{symbol_name(s)} in {s.lo} to {s.hi}' for s in symbols)})")
 
 
@@ -213,6 +223,7 @@ class ReturnOp(StrataOp):
 
 
 def returned(block: Block) -> list[SSAValue]:
+    """The operands of the `strata.return` that ends it."""
     assert block.last_op is not None
     return list(block.last_op.operands)
 
@@ -248,7 +259,7 @@ class Grouping(NamedTuple):
 
         held = exprs.list_of(entry) if exprs.accept("holds") else []
         inputs, outputs = (tuple((n, own) for at, n, own in held if at == side) for side in ("input", "output"))
-        return Grouping(inputs, outputs, exprs.parser.parse_integer() if exprs.accept("states") else 0)
+        return Grouping(inputs, outputs, exprs.count_after("states"))
 
 
 def _ports(names: Sequence[str], values: Sequence[Any], groups: Iterable[tuple[int, ValueType]]) -> list[Port]:
@@ -303,6 +314,15 @@ class GraphOp(StrataOp):
         first = len(self.block.args) - self.grouping.states
         return _ports(self.input_names[first:], self.block.args[first:], ())
 
+    @property
+    def state_arguments(self) -> Sequence[SSAValue]:
+        return self.block.args[len(self.block.args) - self.grouping.states :]
+
+    @property
+    def input_symbols(self) -> set[Expr]:
+        """The symbols that have their values on entry."""
+        return set(index.symbols(dims_of(self.block.arg_types)))
+
     def expressions(self) -> Sequence[Dim]:
         return dims_of(own for _, own in self.grouping.inputs + self.grouping.outputs)
 
@@ -338,6 +358,7 @@ class GraphOp(StrataOp):
 
 
 def _check_order(block: Block, defined: set[SSAValue]) -> None:
+    """Every value must be defined before its uses. `defined` holds those of the blocks around this one."""
     own: list[SSAValue] = list(block.args)
     defined.update(own)
     for op in block.ops:

@@ -109,9 +109,9 @@ class Evaluator:
             if not np.isfinite(b).all():  # a term that is left out must not turn into 0 * inf
                 return np.broadcast_to(np.where(guard, a * b, 0), grid).sum(tuple(range(-reduced, 0)), a.dtype)
             a = np.where(guard, a, 0)
-        a = np.broadcast_to(
-            a, np.broadcast_shapes(a.shape, tuple(n if m == 1 else 1 for n, m in zip(grid, _padded(b, grid))))
-        )
+        # einsum must meet every axis of the grid in some factor.
+        not_in_b = tuple(n if m == 1 else 1 for n, m in zip(grid, _padded(b, grid)))
+        a = np.broadcast_to(a, np.broadcast_shapes(a.shape, not_in_b))
         operands: list[Any] = []
         for factor in (a, b):
             operands += [factor.squeeze(), [d for d, n in enumerate(_padded(factor, grid)) if n != 1]]

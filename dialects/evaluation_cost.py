@@ -45,13 +45,8 @@ def _steps(op: Operation) -> float:
         else:
             a, b, guard = (set(factor.vars) for factor in factors)
             guarded = min(_points(a | guard), _points(b | guard))
-            counts += [
-                grid / _PRODUCTS_PER_STEP,
-                _points(a),
-                _points(b),
-                guarded,
-                *(_points([x]) for x in total.args[1:]),
-            ]
+            counts += [grid / _PRODUCTS_PER_STEP, _points(a), _points(b), guarded]
+            counts += [_points([axis]) for axis in total.args[1:]]
     return max(counts)
 
 
@@ -59,7 +54,7 @@ def _trips(statements: Iterable[loop.Statement]) -> int:
     """Of the loops with fixed counts. The others go by the data, whose size is counted apart."""
     total = 0
     for op in statements:
-        inner = sum(_trips(op.statements(n)) for n in range(len(op.regions)))
+        inner = sum(map(_trips, op.branches()))
         count = index.lift(op.extent) if isinstance(op, loop.ForOp) else index.lift(1)
         total += max(inner, 1) * (count.attr if count.op == "const" else 1)
     return total

@@ -15,12 +15,29 @@ from weakref import WeakValueDictionary
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import INDEX, DType
 
+WRITES = ("write", "vwrite")
+ACCESSES = ("load", "vload", *WRITES)
+
 
 class Expr:
     """One node: `op` applied to `args`, with `attr` for what is no expression (a value, a name, a buffer).
 
     Arithmetic, ordering and bit operators build expressions. `==` asks whether two are the same expression; `equal`
     builds the comparison.
+
+        op                     args                           attr
+        const                  ()                             the value
+        var                    (extent,)                      its name
+        symbol                 ()                             (name, lowest, highest)
+        poly                   its atoms                      see `index.terms`
+        nonneg, zero           (index,)
+        load                   (*indices, mask)               the buffer
+        write                  (value, *indices)              the buffer
+        vload                  (address, count, mask)         the buffer
+        vwrite                 (value, address, count)        the buffer
+        reduce                 (body, *axes)                  the primitive that combines
+        select                 (condition, then, otherwise)
+        cast, or a primitive   its operands
     """
 
     __slots__ = ("__weakref__", "args", "attr", "digest", "dtype", "height", "hi", "lo", "memo", "op", "reads", "vars")
@@ -216,6 +233,11 @@ def find(roots: Iterable[Expr], op: str) -> list[Expr]:
     return [expr for expr in walk(roots, enter) if expr.op == op]
 
 
+def accesses(roots: Iterable[Expr]) -> list[Expr]:
+    """The loads and writes, of elements and of vectors, operands first."""
+    return [expr for expr in walk(roots, lambda expr: expr.reads or expr.op in WRITES) if expr.op in ACCESSES]
+
+
 def rewrite(
     roots: Sequence[Expr],
     rule: Callable[[Expr], Expr | None] | None = None,
@@ -260,10 +282,6 @@ def rename_buffers(roots: Sequence[Expr], rename: Callable[[Any], Any]) -> list[
         else:
             done[expr] = rebuild(expr, args)
     return [done.get(root, root) for root in roots]
-
-
-WRITES = ("write", "vwrite")
-ACCESSES = ("load", "vload", *WRITES)
 
 
 def to_dim(value: Dim) -> Dim:

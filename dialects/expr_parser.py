@@ -16,7 +16,7 @@ from onnx_strata.dialects import dtypes, index, scalar
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import BOOL, F32, F64, INDEX, DType
 from onnx_strata.dialects.expr import Dim, Expr, to_dim
-from onnx_strata.dialects.expr_printer import INFIX, REDUCTIONS
+from onnx_strata.dialects.expr_printer import ATOM, INFIX, REDUCTIONS
 from onnx_strata.dialects.primitives import REDUCERS
 
 T = TypeVar("T")
@@ -54,6 +54,32 @@ class ExprParser:
         yield
         self.names, self.buffers = outer
 
+    @contextmanager
+    def statement(self) -> Iterator[None]:
+        """Reads `let e0 = ... in`, whose names are in scope inside the block."""
+        with self.scope():
+            while self.accept("let"):
+                name = self.parser.parse_identifier()
+                self.expect("=")
+                self.names[name] = self.expr()
+                self.accept("in")
+            yield
+
+    def condition(self) -> Expr:
+        """A bool, with any `let` before it."""
+        with self.statement():
+            return self.typed(BOOL)
+
+    def binding(self) -> tuple[Expr, Expr]:
+        """`@n = index`"""
+        symbol = self.symbol()
+        self.expect("=")
+        return symbol, self.typed(INDEX)
+
+    def count_after(self, keyword: str) -> int:
+        """`keyword 3`, or 0 where that is left out."""
+        return self.parser.parse_integer() if self.accept(keyword) else 0
+
     @property
     def next(self) -> str:
         return self.parser._current_token.text
@@ -82,7 +108,7 @@ class ExprParser:
         return tuple(self.list_of(self.dim, "[]"))
 
     def dim(self) -> Dim:
-        return to_dim(self.typed(INDEX, 4))
+        return to_dim(self.typed(INDEX, INFIX["add"][1]))
 
     def typed(self, dtype: DType, level: int = 0) -> Expr:
         start = self.parser.pos
@@ -125,13 +151,6 @@ class ExprParser:
         if name not in self.symbols:
             self.parser.raise_error(f"symbol '{name}' is not declared in symbols(...)", start)
         return self.symbols[name]
-
-    def lets(self) -> None:
-        while self.accept("let"):
-            name = self.parser.parse_identifier()
-            self.expect("=")
-            self.names[name] = self.expr()
-            self.accept("in")
 
     def literal(self, dtype: DType) -> Any:
         if dtype is BOOL:
@@ -212,9 +231,9 @@ class ExprParser:
             return self._conversion(dtype)
         if name in _REDUCTIONS:
             self.expect("(")
-            axes = [self.typed(INDEX, 9)]
+            axes = [self.typed(INDEX, ATOM)]
             while self.accept(","):
-                axes.append(self.typed(INDEX, 9))
+                axes.append(self.typed(INDEX, ATOM))
             self.expect(":")
             body = self.expr()
             self.expect(")")
@@ -304,7 +323,7 @@ class ExprParser:
         indices, lanes, mask = self.place(rank)
         if lanes is None:
             return scalar.load(buffer, indices, dtype, mask)
-        return scalar.vector_op("vload", (indices[0], lanes[0], mask), buffer, dtype.vector(lanes[1]))
+        return scalar.vload(buffer, indices[0], lanes[0], dtype.vector(lanes[1]), mask)
 
     def write(self, buffer: Any, rank: int | None) -> Expr:
         """`[i, j] = value`"""
@@ -313,4 +332,4 @@ class ExprParser:
         value = self.expr()
         if lanes is None:
             return scalar.write(buffer, indices, value)
-        return scalar.vector_op("vwrite", (value, indices[0], lanes[0]), buffer, value.dtype)
+        return scalar.vwrite(buffer, indices[0], lanes[0], value)

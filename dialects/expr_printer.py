@@ -134,6 +134,11 @@ class Speller:
     def __call__(self, expr: Expr) -> str:
         return self._spelt[expr][0]
 
+    @property
+    def inline_lets(self) -> str:
+        """The definitions, for a statement on one line."""
+        return "".join(f" {let} in" for let in self.lets)
+
     def _spell(self, expr: Expr) -> Spelling:
         op, args = expr.op, [self._spelt[arg] for arg in expr.args]
         texts = [text for text, _ in args]

@@ -53,6 +53,10 @@ def extent(variable: Expr) -> Dim:
     return to_dim(variable.args[0])
 
 
+def extents(axes: Iterable[Expr]) -> list[Dim]:
+    return [extent(axis) for axis in axes]
+
+
 def symbol(name: str, lo: float = 0, hi: float = math.inf) -> Expr:
     """A run-time extent in [lo, hi]."""
     return node("symbol", (), (name, lo, hi), INDEX, lambda: (lo, hi))
@@ -180,6 +184,7 @@ def with_atoms(poly: Expr, atoms: Sequence[Expr]) -> Expr:
 
 
 def atoms(expr: Expr) -> tuple[Expr, ...]:
+    """The factors of its terms, each once."""
     return expr.args if expr.op == "poly" else () if expr.op == "const" else (expr,)
 
 
@@ -423,6 +428,26 @@ def unflatten(position: Dim, shape: Sequence[Dim]) -> tuple[Expr, ...]:
         digits.append(rest % dim)
         rest = rest // dim
     return (ZERO if shape[0] == 1 else rest, *reversed(digits)) if shape else ()
+
+
+def points(axes: Iterable[Expr]) -> Dim:
+    """How many steps a nest of loops over the axes takes."""
+    return size(extents(axes))
+
+
+def most_points(axes: Iterable[Expr]) -> Any:
+    """`points` with every extent at its upper bound: an integer, or infinity."""
+    return math.prod(map(largest, extents(axes)))
+
+
+def step_number(axes: Sequence[Expr]) -> Expr:
+    """Counts the steps of a nest of loops over the axes, the first outermost."""
+    return flatten(axes, extents(axes))
+
+
+def at_step(number: Dim, axes: Sequence[Expr]) -> dict[Expr, Expr]:
+    """What each axis is at the step with this `step_number`."""
+    return dict(zip(axes, unflatten(number, extents(axes))))
 
 
 def ceildiv(x: Dim, d: Dim) -> Dim:

@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from onnx_strata.dialects import loop, scalar, tensor
-from onnx_strata.dialects.core import ConstantOp, GraphOp, ReturnOp, ShapeOp, returned
+from onnx_strata.dialects.core import ConstantOp, GraphOp, ReturnOp, ShapeOp, operands_within, returned
 from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
 from onnx_strata.dialects.evaluation import Evaluator
 from onnx_strata.dialects.expr import Expr
@@ -49,7 +49,7 @@ class Interpreter:
             if isinstance(op, ReturnOp):
                 break
             self.run(op)
-            for value in (value for inner in op.walk() for value in inner.operands):
+            for value in operands_within(op):
                 waiting[value] -= 1
                 if not waiting[value] and value.owner.parent is block:
                     del self.arrays[value]
@@ -79,7 +79,7 @@ class Interpreter:
 
     def _compute(self, op: tensor.ComputeOp) -> list[Any]:
         evaluate, shape = self._evaluator(op).over(op.axes)
-        arrays, writes = self._start(op), op.expressions()[-len(op.results) :]
+        arrays, writes = self._start(op), op.held_writes
         if 0 in shape:
             return arrays
         for position, (array, write, values) in enumerate(zip(arrays, writes, evaluate([w.args[0] for w in writes]))):
@@ -92,7 +92,7 @@ class Interpreter:
     def _routine(self, op: tensor.RoutineOp) -> list[Any]:
         arrays = self._start(op)
         flat = [array.reshape(-1) for array in [*(self.arrays[value] for value in op.operands), *arrays]]
-        run_statements(op.statements(), dict(self.symbols), dict(zip((p.name for p in op.parameters()), flat)))
+        _run_statements(op.statements(), dict(self.symbols), dict(zip((p.name for p in op.parameters()), flat)))
         return arrays
 
     def _check(self, op: tensor.CheckOp) -> list[Any]:
@@ -146,7 +146,7 @@ _RUNNERS: dict[type, Callable[[Interpreter, Any], list[Any]]] = {
 }
 
 
-def run_statements(statements: Iterable[loop.Statement], values: dict[Expr, int], buffers: dict[str, Any]) -> None:
+def _run_statements(statements: Iterable[loop.Statement], values: dict[Expr, int], buffers: dict[str, Any]) -> None:
     """Runs a routine's statements, one element at a time."""
     evaluate = Evaluator(values, buffers.__getitem__)
     for op in statements:
@@ -159,9 +159,9 @@ def run_statements(statements: Iterable[loop.Statement], values: dict[Expr, int]
         elif isinstance(op, loop.ForOp):
             for step in range(evaluate.number(op.extent)):
                 values[op.var] = step
-                run_statements(op.statements(), values, buffers)
+                _run_statements(op.statements(), values, buffers)
         elif isinstance(op, loop.WhileOp):
             while evaluate.number(op.condition):
-                run_statements(op.statements(), values, buffers)
+                _run_statements(op.statements(), values, buffers)
         elif isinstance(op, loop.IfOp) and (branch := int(not evaluate.number(op.condition))) < len(op.regions):
-            run_statements(op.statements(branch), values, buffers)
+            _run_statements(op.statements(branch), values, buffers)

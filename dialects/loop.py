@@ -22,12 +22,12 @@ from onnx_strata.dialects.attributes import TensorAttr, parse_constant, spell_co
 from onnx_strata.dialects.constants import Constant
 from onnx_strata.dialects.core import Port, PyAttr, StrataOp, print_body, print_symbols
 from onnx_strata.dialects.diagnostics import CompileError, Status
-from onnx_strata.dialects.dtypes import BOOL, INDEX
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.expr_parser import ExprParser
-from onnx_strata.dialects.expr_printer import quote, symbol_name
+from onnx_strata.dialects.expr_printer import Speller, quote, symbol_name
 from onnx_strata.dialects.statements import Conditional as Conditional
 from onnx_strata.dialects.statements import ForOp as ForOp
+from onnx_strata.dialects.statements import Hint as Hint
 from onnx_strata.dialects.statements import IfOp as IfOp
 from onnx_strata.dialects.statements import Kind as Kind
 from onnx_strata.dialects.statements import LocalOp as LocalOp
@@ -35,14 +35,21 @@ from onnx_strata.dialects.statements import PrefetchOp as PrefetchOp
 from onnx_strata.dialects.statements import Statement as Statement
 from onnx_strata.dialects.statements import StoreOp as StoreOp
 from onnx_strata.dialects.statements import WhileOp as WhileOp
+from onnx_strata.dialects.statements import accesses_in as accesses_in
+from onnx_strata.dialects.statements import buffers_in as buffers_in
 from onnx_strata.dialects.statements import copied as copied
 from onnx_strata.dialects.statements import descend as descend
 from onnx_strata.dialects.statements import expressions_in as expressions_in
+from onnx_strata.dialects.statements import local as local
 from onnx_strata.dialects.statements import nest as nest
+from onnx_strata.dialects.statements import ops_in as ops_in
 from onnx_strata.dialects.statements import parse_block as parse_block
 from onnx_strata.dialects.statements import parse_declaration
 from onnx_strata.dialects.statements import replace_body as replace_body
+from onnx_strata.dialects.statements import rewritten as rewritten
 from onnx_strata.dialects.statements import statements_of as statements_of
+from onnx_strata.dialects.statements import store as store
+from onnx_strata.dialects.statements import variable as variable
 from onnx_strata.dialects.types import TensorType, dims_of, parse_type
 
 
@@ -70,6 +77,12 @@ class BufferOp(Statement):
     @property
     def offset(self) -> int | None:
         return self.fields.data[2]
+
+    def set_type(self, buffer_type: TensorType) -> None:
+        self._set_fields(self.buffer, buffer_type, self.offset)
+
+    def set_offset(self, offset: int) -> None:
+        self._set_fields(self.buffer, self.type, offset)
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {self.buffer} : {self.type}" + ("" if self.offset is None else f" at {self.offset}"))
@@ -137,6 +150,9 @@ class CallOp(Statement):
     def buffers(self) -> tuple[str, ...]:
         return self.fields.data[1]
 
+    def redirect(self, callee: str, buffers: Iterable[str]) -> None:
+        self._set_fields(callee, tuple(buffers))
+
     def print(self, printer: Printer) -> None:
         printer.print_string(f" @{self.callee}({', '.join(self.buffers)})")
         self.print_tags(printer)
@@ -180,53 +196,51 @@ class BindOp(Statement):
         return dict(zip(self.expressions()[::2], self.expressions()[1::2]))
 
     def print(self, printer: Printer) -> None:
-        spelt = self._spelt(printer)
-        printer.print_string(" " + ", ".join(f"{symbol_name(s)} = {v}" for s, v in zip(self.values, spelt[1::2])))
+        speller = Speller(self.expressions())
+        bindings = ", ".join(f"{symbol_name(symbol)} = {speller(value)}" for symbol, value in self.values.items())
+        printer.print_string(f"{speller.inline_lets} {bindings}")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         exprs = ExprParser.of(parser)
-
-        def pair() -> tuple[Expr, Expr]:
-            symbol = exprs.symbol()
-            exprs.expect("=")
-            return symbol, exprs.typed(INDEX)
-
-        with exprs.scope():
-            exprs.lets()
-            return cls.of(dict(parser.parse_comma_separated_list(Parser.Delimiter.NONE, pair)))
+        with exprs.statement():
+            return cls.of(dict(parser.parse_comma_separated_list(Parser.Delimiter.NONE, exprs.binding)))
 
 
-def parse_failure(exprs: ExprParser) -> tuple[Status, str]:
-    """`else INDEX "what is wrong"`"""
-    exprs.expect("else")
-    return Status[exprs.parser.parse_keyword_in([status.name for status in Status if status])], exprs.string()
+class Check(StrataOp):
+    """What the checks of this level and the tensor level share: `condition else INDEX "what is wrong"`."""
+
+    @property
+    def failure(self) -> tuple[Status, str]:
+        """The status that the run ends with, and the message."""
+        return self.fields.data  # type: ignore[attr-defined]
+
+    def _print_failure(self, printer: Printer) -> None:
+        printer.print_string(f" else {self.failure[0].name} {quote(self.failure[1])}")
+        self.print_tags(printer)
+
+    @classmethod
+    def of(cls, condition: Expr, status: Status, message: str) -> Self:
+        return cls.assemble([condition], (status, message))  # type: ignore[attr-defined]
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        condition = exprs.condition()
+        exprs.expect("else")
+        status = Status[parser.parse_keyword_in([status.name for status in Status if status])]
+        return cls.of(condition, status, exprs.string()).tag(*cls.parse_tags(exprs))
 
 
 @irdl_op_definition
-class CheckOp(Statement):
+class CheckOp(Statement, Check):
     """Ends the program with a status unless the condition holds."""
 
     name = "loop.check"
 
-    @classmethod
-    def of(cls, condition: Expr, status: Status, message: str) -> Self:
-        return cls.assemble([condition], (status, message))
-
-    @property
-    def failure(self) -> tuple[Status, str]:
-        return self.fields.data
-
     def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self._spelt(printer)[0]} else {self.failure[0].name} {quote(self.failure[1])}")
-        self.print_tags(printer)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        exprs = ExprParser.of(parser)
-        with exprs.scope():
-            exprs.lets()
-            return cls.of(exprs.typed(BOOL), *parse_failure(exprs)).tag(*cls.parse_tags(exprs))
+        super().print(printer)
+        self._print_failure(printer)
 
 
 @dataclass(frozen=True)
@@ -285,8 +299,15 @@ class KernelOp(StrataOp):
     def set_parameters(self, parameters: Iterable[Parameter]) -> None:
         self.properties["signature"] = PyAttr((self.symbol, tuple(parameters), self.macs))
 
+    def arguments(self, call: CallOp) -> list[tuple[Parameter, str]]:
+        """Each parameter, with the buffer that a call passes for it."""
+        return list(zip(self.parameters, call.buffers))
+
     def statements(self) -> list[Statement]:
         return statements_of(self.body.block)
+
+    def set_statements(self, statements: Iterable[Statement]) -> None:
+        replace_body(self.body.block, statements)
 
     def expressions(self) -> Sequence[Dim]:
         return dims_of(parameter.type for parameter in self.parameters)
@@ -309,7 +330,7 @@ class KernelOp(StrataOp):
         exprs.declare_symbols()
         with exprs.scope():
             parameters = exprs.list_of(lambda: Parameter.parse(exprs))
-            macs = parser.parse_integer() if exprs.accept("macs") else 0
+            macs = exprs.count_after("macs")
             return cls(symbol, parameters, parse_block(exprs), macs)
 
 
@@ -393,6 +414,10 @@ def port_data(side: str, ports: Sequence[Port]) -> dict[str, TensorType]:
 
 def kernels_of(module: ModuleOp) -> list[KernelOp]:
     return [op for op in module.ops if isinstance(op, KernelOp)]
+
+
+def kernels_by_name(module: ModuleOp) -> dict[str, KernelOp]:
+    return {kernel.symbol: kernel for kernel in kernels_of(module)}
 
 
 def has_threads(module: ModuleOp) -> bool:

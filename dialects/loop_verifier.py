@@ -36,7 +36,7 @@ def verify_kernel(parameters: Sequence[loop.Parameter], body: Sequence[loop.Stat
 
 def verify_program(program: loop.ProgramOp) -> None:
     module = program.parent_op()
-    kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)} if isinstance(module, ModuleOp) else {}
+    kernels = loop.kernels_by_name(module) if isinstance(module, ModuleOp) else {}
     if isinstance(module, ModuleOp) and len(kernels) < len(loop.kernels_of(module)):
         raise VerifyException("two kernels have the same name")
     buffers = {name: _Buffer(each, False) for name, each in loop.port_buffers("input", program.inputs).items()}
@@ -48,7 +48,7 @@ def verify_program(program: loop.ProgramOp) -> None:
         statements = [op for op in statements if not _places_port(op, ports)]
     _verify_block(statements, ChainMap(buffers), frozenset(), kernels)
     bound = {dim for dim in dims_of(port.type for port in program.inputs) if isinstance(dim, Expr)}
-    bound |= {s for op in loop.descend(program.statements()) if isinstance(op, loop.BindOp) for s in op.values}
+    bound |= {s for op in loop.ops_in(program.statements(), loop.BindOp) for s in op.values}
     bodies = [program.statements(), *(kernel.statements() for kernel in kernels.values())]
     if unbound := [s for s in index.symbols(e for body in bodies for e in loop.expressions_in(body)) if s not in bound]:
         raise VerifyException(f"symbol {unbound[0]} is bound by no input and no loop.bind")
@@ -88,7 +88,11 @@ def _verify_block(
         elif isinstance(op, loop.LocalOp | loop.BufferOp | loop.WeightOp):
             if isinstance(op, loop.LocalOp) and not op.type.is_static:
                 raise VerifyException(f"local '{op.buffer}' must have a fixed size")
-            _declare(buffers, op.buffer, _Buffer(op.type, not isinstance(op, loop.WeightOp), op.name != "loop.local"))
+            _declare(
+                buffers,
+                op.buffer,
+                _Buffer(op.type, not isinstance(op, loop.WeightOp), not isinstance(op, loop.LocalOp)),
+            )
         elif isinstance(op, loop.CallOp):
             _verify_call(op, buffers, kernels or {})
         elif isinstance(op, loop.Conditional | loop.CheckOp) and op.expressions()[0].dtype is not BOOL:
@@ -99,8 +103,8 @@ def _verify_block(
             if expr.op in ACCESSES:
                 _verify_access(expr, buffers, always)
         sure = always and isinstance(op, loop.ForOp) and index.lift(op.extent).lo > 0
-        for region in range(len(op.regions)):
-            _verify_block(op.statements(region), buffers.new_child(), inner, kernels, sure)
+        for branch in op.branches():
+            _verify_block(branch, buffers.new_child(), inner, kernels, sure)
 
 
 def _verify_access(access: Expr, buffers: Mapping[str, _Buffer], always: bool) -> None:
@@ -111,7 +115,7 @@ def _verify_access(access: Expr, buffers: Mapping[str, _Buffer], always: bool) -
     whole = access.op in ("load", "write")
     if (access.dtype if whole else access.dtype.element) is not buffer.type.dtype:
         raise VerifyException(f"buffer '{access.attr}' holds {buffer.type.dtype}, not {access.dtype}")
-    indices = scalar.subscripts(access) if whole else access.args[access.op == "vwrite" :][:1]
+    indices = scalar.subscripts(access) if whole else [scalar.address(access)]
     shape = (buffer.type.size,) if buffer.flat else buffer.type.shape
     if len(indices) != len(shape) or any(position.dtype is not INDEX for position in indices):
         raise VerifyException(f"buffer '{access.attr}' takes {len(shape)} indices")

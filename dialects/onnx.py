@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from urllib.parse import unquote
 
 from onnx import defs
@@ -18,14 +18,7 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from onnx_strata.dialects.attributes import from_attribute, parse_entries, spell_entries, to_attribute
-from onnx_strata.dialects.core import (
-    PyAttr,
-    StrataOp,
-    module_entry,
-    parse_arguments,
-    print_arguments,
-    print_body,
-)
+from onnx_strata.dialects.core import PyAttr, StrataOp, module_entry, parse_arguments, print_arguments, print_body
 from onnx_strata.dialects.expr_parser import ExprParser
 from onnx_strata.dialects.types import UNKNOWN, parse_type
 
@@ -33,6 +26,15 @@ OPSETS = "onnx.opsets"
 """The module's attribute that gives each domain's opset version. The default domain is "ai.onnx" there."""
 FUNCTION_BODY = "function"
 """The region of a call to a local function, which holds the function's nodes."""
+
+
+class _Form(NamedTuple):
+    """Which of the schema's inputs and outputs a node has, its regions' names, and an opset of its own or 0."""
+
+    inputs: tuple[bool, ...]
+    outputs: tuple[bool, ...]
+    subgraphs: tuple[str, ...]
+    opset: int
 
 
 class OnnxOp(StrataOp):
@@ -46,7 +48,6 @@ class OnnxOp(StrataOp):
     produced = var_result_def()
     subgraphs = var_region_def()
     form = prop_def(PyAttr)
-    """Which inputs and outputs are there, the regions' names, and an opset of its own or 0."""
     traits = traits_def(Pure())
 
     @classmethod
@@ -59,12 +60,8 @@ class OnnxOp(StrataOp):
         opset: int = 0,
     ) -> Self:
         """A node with these operands, result types and attributes, the last as Python values."""
-        form = (
-            tuple(i is not None for i in inputs),
-            tuple(o is not None for o in outputs),
-            tuple(subgraphs or ()),
-            opset,
-        )
+        given, wanted = (tuple(each is not None for each in side) for side in (inputs, outputs))
+        form = _Form(given, wanted, tuple(subgraphs or ()), opset)
         return cls.create(
             operands=[value for value in inputs if value is not None],
             result_types=[each for each in outputs if each is not None],
@@ -76,20 +73,20 @@ class OnnxOp(StrataOp):
     @property
     def inputs(self) -> list[SSAValue | None]:
         """The operands at their positions in the schema."""
-        return _spread(self.operands, self.form.data[0])
+        return _spread(self.operands, self.form.data.inputs)
 
     @property
     def outputs(self) -> list[SSAValue | None]:
-        return _spread(self.results, self.form.data[1])
+        return _spread(self.results, self.form.data.outputs)
 
     @property
     def blocks(self) -> dict[str, Block]:
-        return {name: region.block for name, region in zip(self.form.data[2], self.regions)}
+        return {name: region.block for name, region in zip(self.form.data.subgraphs, self.regions)}
 
     @property
     def own_opset(self) -> int:
         """The opset that it was written for, where that is not the module's; else 0."""
-        return self.form.data[3]
+        return self.form.data.opset
 
     @property
     def written(self) -> dict[str, Attribute]:
@@ -106,7 +103,7 @@ class OnnxOp(StrataOp):
         return self.own_opset or opsets.get(self.domain) or newest_opset(self.domain)
 
     def verify_(self) -> None:
-        if (sum(self.form.data[0]), sum(self.form.data[1])) != (len(self.operands), len(self.results)):
+        if (sum(self.form.data.inputs), sum(self.form.data.outputs)) != (len(self.operands), len(self.results)):
             raise VerifyException("its operands or results are not those that it was built with")
         if FUNCTION_BODY not in self.blocks and (fault := self.schema_fault(self.opset())):
             raise VerifyException(fault)
@@ -148,7 +145,7 @@ class OnnxOp(StrataOp):
     def parse(cls, parser: Parser) -> Self:
         exprs = ExprParser.of(parser)
         inputs = exprs.list_of(lambda: None if exprs.accept("_") else exprs.operand())
-        opset = parser.parse_integer() if exprs.accept("opset") else 0
+        opset = exprs.count_after("opset")
         attributes = parse_entries(exprs) if exprs.next == "{" else {}
         subgraphs = {}
         while not exprs.accept(":"):
@@ -178,6 +175,7 @@ def op_named(name: str) -> type[OnnxOp]:
 
 @cache
 def _generate(op_type: str, domain: str) -> type[OnnxOp]:
+    """Both arguments are always given, so that the cache has one class for each operator."""
     name = ".".join(part for part in ("onnx", _spelt(domain), _spelt(op_type).replace(".", "$2E")) if part)
     generated: type[OnnxOp] = irdl_op_definition(type("Op", (OnnxOp,), {"name": name, "__module__": __name__}))
     generated.domain, generated.op_type, generated.__name__ = domain, op_type, f"{_spelt(op_type)}Op"

@@ -11,7 +11,7 @@ from typing import Any
 from onnx import NodeProto
 from xdsl.ir import Block, Operation, SSAValue
 
-from onnx_strata.dialects.core import ReturnOp
+from onnx_strata.dialects.core import ReturnOp, operands_within
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.types import UNKNOWN
 
@@ -43,7 +43,7 @@ def differentiated_function(xs: list[str], zs: list[str], y: str, scope: Mapping
         value, finished = stack.pop()
         if value in arguments or not isinstance(op := value.owner, Operation):
             continue
-        operands = [operand for inner in op.walk() for operand in inner.operands if not op.is_ancestor(operand.owner)]
+        operands = [operand for operand in operands_within(op) if not op.is_ancestor(operand.owner)]
         if finished and any(operand in copies for operand in operands):
             block.add_op(copy := op.clone(copies))
             copies |= arguments  # a variable stays one where its node is copied for another output

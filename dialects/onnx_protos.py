@@ -79,11 +79,8 @@ def values_read(node: NodeProto) -> Iterable[str]:
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
             graph = attribute.g
-            own = (
-                {value.name for value in graph.input}
-                | {*stored_tensors(graph)}
-                | {o for n in graph.node for o in n.output}
-            )
+            own = {*stored_tensors(graph), *(value.name for value in graph.input)}
+            own.update(name for each in graph.node for name in each.output)
             inner = [*(name for each in graph.node for name in values_read(each)), *(v.name for v in graph.output)]
             yield from (name for name in inner if name not in own)
 
@@ -236,29 +233,15 @@ class NodeReader:
         while len(inputs) > least and inputs[-1] is None:
             inputs.pop()
         domain, resolved = domain_of(proto.domain), list(self._resolved(proto.attribute))
-        attributes, subgraphs = {}, {}
+        opset = self._opsets.get(domain, 0)
+        attributes: dict[str, Any] = {}
         if (function := self._functions.get((domain, proto.op_type, proto.overload))) is not None:
             if len(inputs) > len(function.input) or len(proto.output) > len(function.output):
                 raise CompileError("it has more inputs or outputs than the function that it calls")
-            present = [value is not None for value in inputs]
-            subgraphs[FUNCTION_BODY] = self.read_function(function, present, resolved, f"{node.index}/{proto.op_type}/")
-            resolved = []
-        opset = self._opsets.get(domain, 0)
-        for attribute in resolved:
-            place = f"{node.index}/{attribute.name}"
-            if attribute.name in attributes or attribute.name in subgraphs:
-                raise CompileError(f"it has two attributes named '{attribute.name}'")
-            if self._functions or not self._calls:  # else it is in the body that a schema gives
-                _require_type(attribute, domain, proto.op_type, opset)
-            if attribute.type == AttributeProto.GRAPH:
-                self.subgraphs[place] = attribute.g
-                subgraphs[attribute.name] = self._read_subgraph(attribute.g, scope, f"{place}/")
-                continue
-            self._charge(attribute)
-            value = attributes[attribute.name] = attribute_value(attribute)
-            is_lost = attribute.type in _TYPES_LOST or (isinstance(value, list) and not value)
-            if is_lost and find_schema(domain, proto.op_type, opset) is None:
-                self.attribute_types[place] = AttributeProto.AttributeType.Name(attribute.type)
+            present, path = [value is not None for value in inputs], f"{node.index}/{proto.op_type}/"
+            subgraphs = {FUNCTION_BODY: self.read_function(function, present, resolved, path)}
+        else:
+            attributes, subgraphs = self._read_attributes(resolved, node, domain, scope)
         if is_gradient(proto) and isinstance(attributes.get("y"), str):
             xs, zs = attributes.get("xs", []), attributes.get("zs", [])
             subgraphs["y"] = differentiated_function(xs, zs, attributes.pop("y"), scope)
@@ -274,6 +257,28 @@ class NodeReader:
             raise CompileError(f"its output '{twice[0]}' is defined a second time")
         block.add_op(op.tag([node], () if self._calls else names))
         scope.update(zip(names, op.results))
+
+    def _read_attributes(
+        self, protos: Iterable[AttributeProto], node: Node, domain: str, scope: Scope
+    ) -> tuple[dict[str, Any], dict[str, Block]]:
+        """A node's attributes as Python values, and apart from them its subgraphs."""
+        attributes, subgraphs, opset = dict[str, Any](), dict[str, Block](), self._opsets.get(domain, 0)
+        for attribute in protos:
+            place = f"{node.index}/{attribute.name}"
+            if attribute.name in attributes or attribute.name in subgraphs:
+                raise CompileError(f"it has two attributes named '{attribute.name}'")
+            if self._functions or not self._calls:  # else it is in the body that a schema gives
+                _require_type(attribute, domain, node.op_type, opset)
+            if attribute.type == AttributeProto.GRAPH:
+                self.subgraphs[place] = attribute.g
+                subgraphs[attribute.name] = self._read_subgraph(attribute.g, scope, f"{place}/")
+                continue
+            self._charge(attribute)
+            value = attributes[attribute.name] = attribute_value(attribute)
+            is_lost = attribute.type in _TYPES_LOST or (isinstance(value, list) and not value)
+            if is_lost and find_schema(domain, node.op_type, opset) is None:
+                self.attribute_types[place] = AttributeProto.AttributeType.Name(attribute.type)
+        return attributes, subgraphs
 
     def _read_subgraph(self, graph: GraphProto, outer: Scope, path: str) -> Block:
         names = [value.name for value in graph_inputs(graph)]

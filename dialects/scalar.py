@@ -14,7 +14,7 @@ import numpy as np
 from onnx_strata.dialects import index
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import BOOL, C64, C128, F32, F64, I32, I64, INDEX, STRING, DType
-from onnx_strata.dialects.expr import Dim, Expr, Operand, find, node, rewrite
+from onnx_strata.dialects.expr import WRITES, Dim, Expr, Operand, find, node, rewrite
 from onnx_strata.dialects.index import FALSE, TRUE, ZERO
 from onnx_strata.dialects.primitives import INDEX_LIMIT, PRIMITIVES, convert, mul_high
 
@@ -109,6 +109,19 @@ def apply(op: str, *operands: Operand) -> Expr:
     return node(op, tuple(args), None, result, lambda: exact_range(op, args) or result.limits)
 
 
+def minimum(a: Operand, b: Operand) -> Expr:
+    return apply("min", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Expr:
+    return apply("max", a, b)
+
+
+def clipped(x: Operand, low: Operand, high: Operand) -> Expr:
+    """min(max(x, low), high), for any type. The `clamp` primitive is the same as one operation, for int32."""
+    return minimum(maximum(x, low), high)
+
+
 def _function(op: str, operands: Sequence[Operand]) -> Expr:
     """A primitive with a signature of its own."""
     primitive = PRIMITIVES[op]
@@ -119,6 +132,7 @@ def _function(op: str, operands: Sequence[Operand]) -> Expr:
 
 
 def _logic(op: str, a: Expr, b: Expr = FALSE) -> Expr | None:
+    """A simpler form of an operation on bools, if there is one."""
     if op == "not":
         return a.args[0] if a.op == "not" else index.nonnegative(-1 - a.args[0]) if a.op == "nonneg" else None
     if op == "and":
@@ -127,11 +141,14 @@ def _logic(op: str, a: Expr, b: Expr = FALSE) -> Expr | None:
     if op in ("eq", "xor") and a is b:
         return const(op == "eq", BOOL)
     if op == "or":
-        return a if b is FALSE or a is b or a is TRUE else b if a is FALSE or b is TRUE else None
+        if b is FALSE or a is b or a is TRUE:
+            return a
+        return b if a is FALSE or b is TRUE else None
     return None
 
 
 def _arithmetic(op: str, a: Expr, b: Expr | None = None, *_: Expr) -> Expr | None:
+    """A simpler form of an operation on numbers, if there is one. x + 0 stays for floats, since it changes -0.0."""
     if b is None:
         return a if op == "abs" and a.dtype.kind == "uint" else None
     if (op in ("mul", "div") and b == 1) or (op in ("add", "sub", "shl", "shr") and b == 0 and a.dtype.is_integer):
@@ -145,8 +162,10 @@ def _arithmetic(op: str, a: Expr, b: Expr | None = None, *_: Expr) -> Expr | Non
         if op in _INDEX_RULES and _fits_an_index(result := _INDEX_RULES[op](x, y)):
             return result if result.dtype is BOOL else cast(result, a.dtype)
     if a.dtype.is_integer and a.dtype.lanes == 1 and op in ("lt", "le", "eq"):
-        if a is b or a.hi < b.lo or b.hi < a.lo:
-            return const(op != "lt" if a is b else op != "eq" and a.hi < b.lo, BOOL)
+        if a is b:
+            return const(op != "lt", BOOL)
+        if a.hi < b.lo or b.hi < a.lo:
+            return const(op != "eq" and a.hi < b.lo, BOOL)
         if (op == "le" and a.hi <= b.lo) or (op == "lt" and b.hi <= a.lo):
             return const(op == "le", BOOL)
     if a.dtype.is_integer and op in ("min", "max") and (a.hi <= b.lo or b.hi <= a.lo):
@@ -315,6 +334,25 @@ def subscripts(access: Expr) -> tuple[Expr, ...]:
     return access.args[:-1] if access.op == "load" else access.args[1:]
 
 
+def moved(access: Expr, buffer: Any, indices: Sequence[Dim]) -> Expr:
+    """A load or a write at another place, with the same mask or value."""
+    if access.op == "write":
+        return write(buffer, indices, access.args[0])
+    return load(buffer, indices, access.dtype, access.args[-1])
+
+
+def address(access: Expr) -> Expr:
+    """The first element that an access to a flat buffer touches."""
+    return access.args[access.op in WRITES]
+
+
+def shifted(access: Expr, distance: Dim) -> Expr:
+    """An access to a flat buffer, so many elements further on."""
+    args = list(access.args)
+    args[access.op in WRITES] += distance
+    return rebuild(access, tuple(args))
+
+
 def reduction(op: str, axes: Sequence[Expr], body: Expr) -> Expr:
     """`body` combined with `op` over all values of `axes`. An axis given as a sum stands for the variables in it."""
     variables = [v for axis in axes for v in index.atoms(axis) if v.op == "var"]
@@ -347,15 +385,24 @@ def splat(x: Expr, lanes: int) -> Expr:
 
 
 def vector_op(op: str, args: Sequence[Expr], attr: Any, dtype: DType) -> Expr:
-    """One of the operations that only vectors have.
+    """One of the operations that only vectors have, besides `vload` and `vwrite`.
 
-    vload(address, count, mask) and vwrite(value, address, count) move the first `count` lanes; the others load as zero.
     iota() counts the lanes, lane(vector, i) picks one, and across(vector) combines all with the primitive `attr`.
     dot(sums, x, w) adds to each sum the products of the vload x with that sum's share of the vload w.
     """
     if op == "vload" and args[2] is FALSE:
         return zero(dtype)
     return node(op, tuple(args), attr, dtype)
+
+
+def vload(buffer: Any, first: Dim, count: Dim, dtype: DType, mask: Expr = TRUE) -> Expr:
+    """A vector of type `dtype` with `count` elements of a flat buffer, and zeros after them."""
+    return vector_op("vload", (index.lift(first), index.lift(count), mask), buffer, dtype)
+
+
+def vwrite(buffer: Any, first: Dim, count: Dim, value: Expr) -> Expr:
+    """The statement that stores the first `count` lanes of a vector."""
+    return vector_op("vwrite", (value, index.lift(first), index.lift(count)), buffer, value.dtype)
 
 
 _REBUILDERS: dict[str, Callable[[Expr, tuple[Expr, ...]], Expr]] = {

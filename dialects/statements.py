@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 from xdsl.ir import Block, Operation, Region
 from xdsl.irdl import irdl_op_definition, prop_def, traits_def, var_region_def
@@ -11,10 +11,10 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
-from onnx_strata.dialects import index
+from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import PyAttr, StrataOp, print_body
-from onnx_strata.dialects.dtypes import BOOL
-from onnx_strata.dialects.expr import Dim, Expr, substitute
+from onnx_strata.dialects.dtypes import DType
+from onnx_strata.dialects.expr import Dim, Expr, accesses, rewrite, substitute
 from onnx_strata.dialects.expr_parser import ExprParser
 from onnx_strata.dialects.expr_printer import Speller, spell
 from onnx_strata.dialects.types import TensorType, parse_tensor_type
@@ -42,17 +42,31 @@ class Statement(StrataOp):
     def statements(self, region: int = 0) -> list[Statement]:
         return statements_of(self.regions[region].block)
 
+    def branches(self) -> list[list[Statement]]:
+        """The statements of each region: a loop has one, an `if` one or two, and the others none."""
+        return [statements_of(region.block) for region in self.regions]
+
+    def with_branches(self, branches: Iterable[Iterable[Statement]]) -> Self:
+        """A copy that holds these statements, which belong to no block, in place of its own."""
+        return self.assemble(self.expressions(), self.fields.data, branches)
+
     def mapped(self, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Self:
         """A copy with `change` applied to the expressions of this op and of those inside it."""
-        bodies = [[op.mapped(change) for op in self.statements(i)] for i in range(len(self.regions))]
-        copy = self.assemble(change(self.expressions()), self.fields.data, bodies)
+        branches = [[op.mapped(change) for op in branch] for branch in self.branches()]
+        copy = self.assemble(change(self.expressions()), self.fields.data, branches)
         copy.attributes = dict(self.attributes)
         return copy
 
-    def _spelt(self, printer: Printer) -> list[str]:
+    def _set_fields(self, *fields: Any) -> None:
+        self.properties["fields"] = PyAttr(fields)
+
+    def print(self, printer: Printer) -> None:
+        """Its one expression. An op that has more to say overrides this."""
         speller = Speller(self.expressions())
-        printer.print_string("".join(f" {let} in" for let in speller.lets))
-        return [speller(expr) for expr in self.expressions()]
+        printer.print_string(f"{speller.inline_lets} {speller(self.expressions()[0])}")
+
+
+S = TypeVar("S", bound=Statement)
 
 
 def statements_of(block: Block) -> list[Statement]:
@@ -65,13 +79,37 @@ def descend(statements: Iterable[Statement]) -> Iterator[Statement]:
         yield from statement.walk()  # type: ignore[misc]
 
 
+def ops_in(statements: Iterable[Statement], kind: type[S]) -> list[S]:
+    """The ops of one class among the statements and inside them, in order."""
+    return [op for op in descend(statements) if isinstance(op, kind)]
+
+
 def expressions_in(statements: Iterable[Statement]) -> list[Expr]:
     return [expr for statement in descend(statements) for expr in statement.expressions()]
+
+
+def accesses_in(statements: Iterable[Statement]) -> list[Expr]:
+    """Every load and write, in order. A call has none of its own."""
+    return accesses(expressions_in(statements))
+
+
+def buffers_in(statements: Iterable[Statement]) -> set[str]:
+    """The buffers and locals of `accesses_in`."""
+    return {access.attr for access in accesses_in(statements)}
 
 
 def copied(statements: Iterable[Statement], values: Mapping[Expr, Expr] | None = None) -> list[Statement]:
     """Copies of the statements, with `values` in place of variables."""
     return [statement.mapped(lambda exprs: substitute(exprs, values or {})) for statement in statements]
+
+
+def rewritten(
+    statements: Iterable[Statement],
+    rule: Callable[[Expr], Expr | None] | None = None,
+    given: Mapping[Expr, Expr] | None = None,
+) -> list[Statement]:
+    """Copies of the statements, with `expr.rewrite` applied to every expression."""
+    return [statement.mapped(lambda exprs: rewrite(exprs, rule, given)) for statement in statements]
 
 
 def replace_body(block: Block, statements: Iterable[Statement]) -> None:
@@ -104,13 +142,13 @@ class ForOp(Statement):
     @classmethod
     def of(
         cls,
-        variable: Expr,
+        counter: Expr,
         body: Iterable[Operation],
         kind: Kind = "serial",
         unroll: bool = False,
         hint: Hint | None = None,
     ) -> Self:
-        return cls.assemble([variable], (kind, unroll, hint), [body])
+        return cls.assemble([counter], (kind, unroll, hint), [body])
 
     @property
     def var(self) -> Expr:
@@ -132,6 +170,9 @@ class ForOp(Statement):
     def hint(self) -> Hint | None:
         return self.fields.data[2]
 
+    def set_kind(self, kind: Kind) -> None:
+        self._set_fields(kind, self.unroll, self.hint)
+
     def print(self, printer: Printer) -> None:
         words = [self.kind] * (self.kind != "serial") + ["unroll"] * self.unroll + ([self.hint] if self.hint else [])
         printer.print_string(" ".join(["", self.var.attr, "<", spell(self.extent), *words]))
@@ -141,22 +182,24 @@ class ForOp(Statement):
     def parse(cls, parser: Parser) -> Self:
         exprs = ExprParser.of(parser)
         with exprs.scope():
-            variable = exprs.axis()
+            counter = exprs.axis()
             kind: Any = parser.parse_optional_keyword_in(get_args(Kind)) or "serial"
             unroll = exprs.accept("unroll")
             hint: Any = parser.parse_optional_keyword_in(get_args(Hint))
-            return cls.of(variable, parse_block(exprs), kind, unroll, hint)
+            return cls.of(counter, parse_block(exprs), kind, unroll, hint)
 
 
-def nest(variables: Sequence[Expr], body: Sequence[Statement], kind: Kind, unroll: bool = False) -> list[Statement]:
-    """`body` inside one loop per variable, the first outermost."""
+def nest(counters: Sequence[Expr], body: Sequence[Statement], kind: Kind, unroll: bool = False) -> list[Statement]:
+    """`body` inside one loop per counter, the first outermost."""
     statements = list(body)
-    for variable in reversed(variables):
-        statements = [ForOp.of(variable, statements, kind, unroll)]
+    for counter in reversed(counters):
+        statements = [ForOp.of(counter, statements, kind, unroll)]
     return statements
 
 
 class Conditional(Statement):
+    """What `loop.if` and `loop.while` share."""
+
     @classmethod
     def of(cls, condition: Expr, *bodies: Iterable[Operation]) -> Self:
         return cls.assemble([condition], None, bodies)
@@ -166,7 +209,7 @@ class Conditional(Statement):
         return self.expressions()[0]
 
     def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self._spelt(printer)[0]}")
+        super().print(printer)
         for position, region in enumerate(self.regions):
             printer.print_string(" else" * position)
             print_body(printer, region)
@@ -174,10 +217,7 @@ class Conditional(Statement):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         exprs = ExprParser.of(parser)
-        with exprs.scope():
-            exprs.lets()
-            condition = exprs.typed(BOOL)
-        bodies = [parse_block(exprs)]
+        condition, bodies = exprs.condition(), [parse_block(exprs)]
         if cls is IfOp and exprs.accept("else"):
             bodies.append(parse_block(exprs))
         return cls.of(condition, *bodies)
@@ -211,16 +251,17 @@ class StoreOp(Statement):
     def write(self) -> Expr:
         return self.expressions()[0]
 
-    def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self._spelt(printer)[0]}")
-
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         exprs = ExprParser.of(parser)
-        with exprs.scope():
-            exprs.lets()
+        with exprs.statement():
             name, _, rank = exprs.buffer()
             return cls.of(exprs.write(name, rank))
+
+
+def store(buffer: str, indices: Sequence[Dim], value: Expr) -> Statement:
+    """buffer[indices] = value"""
+    return StoreOp.of(scalar.write(buffer, indices, value))
 
 
 @irdl_op_definition
@@ -233,14 +274,10 @@ class PrefetchOp(Statement):
     def of(cls, load: Expr) -> Self:
         return cls.assemble([load])
 
-    def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self._spelt(printer)[0]}")
-
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         exprs = ExprParser.of(parser)
-        with exprs.scope():
-            exprs.lets()
+        with exprs.statement():
             if (load := exprs.expr()).op != "load":
                 parser.raise_error("loop.prefetch takes an element of a buffer")
             return cls.of(load)
@@ -275,7 +312,17 @@ class LocalOp(Statement):
         return cls.of(name, local_type)
 
 
+def local(name: str, dtype: DType, shape: Iterable[Dim] = ()) -> Statement:
+    return LocalOp.of(name, TensorType.of(dtype, shape))
+
+
+def variable(name: str, value: Expr) -> tuple[list[Statement], Expr]:
+    """The statements that declare a local and give it a value, and the load of it."""
+    return [local(name, value.dtype), store(name, (), value)], scalar.load(name, (), value.dtype)
+
+
 def parse_declaration(exprs: ExprParser) -> tuple[str, TensorType]:
+    """`name : f32[2]`, which declares a flat buffer."""
     name = exprs.parser.parse_identifier()
     exprs.expect(":")
     declared = parse_tensor_type(exprs)

@@ -11,6 +11,9 @@ from functools import cache
 from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.dtypes import I8, I16, U8, DType
 
+CACHE_LINE = 64
+"""Bytes, on every target that has a cache."""
+
 
 @dataclass(frozen=True)
 class Dot:

@@ -18,11 +18,10 @@ from xdsl.utils.exceptions import VerifyException
 
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.core import PyAttr, StrataOp, parse_arguments, print_arguments, print_body, returned
-from onnx_strata.dialects.diagnostics import Status
-from onnx_strata.dialects.dtypes import BOOL, INDEX
+from onnx_strata.dialects.dtypes import BOOL
 from onnx_strata.dialects.expr import Dim, Expr, find, rename_buffers, rewrite, substitute, walk
 from onnx_strata.dialects.expr_parser import ExprParser
-from onnx_strata.dialects.expr_printer import Speller, quote, spell, symbol_name
+from onnx_strata.dialects.expr_printer import Speller, spell, symbol_name
 from onnx_strata.dialects.loop_verifier import verify_kernel, verify_range
 from onnx_strata.dialects.types import TensorType, parse_tensor_type, tensor_type
 
@@ -62,13 +61,12 @@ class TensorOp(StrataOp):
         """Its expressions, naming tensors by SSA value."""
         return rename_buffers(self.expressions(), list(self.operands).__getitem__)
 
-    def speller(self, printer: Printer) -> Speller:
-        return Speller(self.expressions(), lambda place: _ssa_name(printer, self.operands[place]))
+    def _speller(self, printer: Printer) -> Speller:
+        return Speller(self.expressions(), lambda at: "" if at is None else _ssa_name(printer, self.operands[at]))
 
-    def _print_first(self, printer: Printer, position: int = 0, before: str = "") -> None:
-        speller = self.speller(printer)
-        lets = "".join(f" {let} in" for let in speller.lets)
-        printer.print_string(f"{lets} {before}{speller(self.expressions()[position])}")
+    def _print_expression(self, printer: Printer, position: int = 0, before: str = "") -> None:
+        speller = self._speller(printer)
+        printer.print_string(f"{speller.inline_lets} {before}{speller(self.expressions()[position])}")
 
     def _print_types(self, printer: Printer) -> None:
         printer.print_string(f" -> ({', '.join(map(str, self.result_types))})")
@@ -127,9 +125,8 @@ class ComputeOp(TensorOp):
 
         Axes of one step are dropped. The others are renamed i0, i1, ... and k0, k1, ..., so equal ops look the same.
         """
-        reduced = dict.fromkeys(axis for total in find(writes, "reduce") for axis in total.args[1:])
         names: dict[Expr, Expr] = {}
-        for letter, group in (("i", axes), ("k", reduced)):
+        for letter, group in (("i", axes), ("k", reduced_axes(writes))):
             names |= dict.fromkeys(group, index.ZERO)
             stepping = [axis for axis in group if index.extent(axis) != 1]
             names |= {axis: index.var(f"{letter}{n}", index.extent(axis)) for n, axis in enumerate(stepping)}
@@ -139,6 +136,11 @@ class ComputeOp(TensorOp):
     @property
     def axes(self) -> list[Expr]:
         return list(self.expressions()[: -len(self.results)])
+
+    @property
+    def held_writes(self) -> Sequence[Expr]:
+        """A `write` per result, reading tensors by operand number."""
+        return self.expressions()[-len(self.results) :]
 
     @property
     def writes(self) -> list[Expr]:
@@ -157,7 +159,7 @@ class ComputeOp(TensorOp):
         products = [
             total for total in self.reductions if total.attr == "add" and scalar.guarded_term(total)[1].op == "mul"
         ]
-        return sum(index.largest(index.size(map(index.extent, [*self.axes, *total.args[1:]]))) for total in products)
+        return sum(index.largest(index.points([*self.axes, *total.args[1:]])) for total in products)
 
     def counting(self, macs: int) -> Self:
         """States `macs`, for an op that does a part of them in each step of a loop."""
@@ -166,18 +168,18 @@ class ComputeOp(TensorOp):
 
     def destination(self, position: int) -> SSAValue | None:
         """The tensor that a result starts from."""
-        place = self.expressions()[position - len(self.results)].attr
+        place = self.held_writes[position].attr
         return None if place is None else self.operands[place]
 
     def is_plain(self, position: int = 0) -> bool:
         """Whether the result has one dimension per axis, in order, apart from dimensions of one element."""
-        write, shape = self.expressions()[position - len(self.results)], tensor_type(self.results[position]).shape
+        write, shape = self.held_writes[position], tensor_type(self.results[position]).shape
         dims = [(i, n) for i, n in zip(scalar.subscripts(write), shape) if not (i is index.ZERO and n == 1)]
         return write.attr is None and dims == [(axis, index.extent(axis)) for axis in self.axes]
 
     def verify_(self) -> None:
         super().verify_()
-        writes = self.expressions()[-len(self.results) :]
+        writes = self.held_writes
         if not self.results or any(w.op != "write" for w in writes) or any(a.op != "var" for a in self.axes):
             raise VerifyException("it needs one write for each result")
         for position, (write, result) in enumerate(zip(writes, map(tensor_type, self.results))):
@@ -197,14 +199,13 @@ class ComputeOp(TensorOp):
         _verify_bound(walk(writes, lambda expr: expr.op != "reduce"), self.axes)
 
     def print(self, printer: Printer) -> None:
-        reduced = list(dict.fromkeys(axis for total in self.reductions for axis in total.args[1:]))
-        for word, axes in ((" ", self.axes), (" reduce", reduced)):
+        for word, axes in ((" ", self.axes), (" reduce", reduced_axes(self.expressions()))):
             spelt = ", ".join(f"{axis.attr} < {spell(index.extent(axis))}" for axis in axes)
             printer.print_string(f"{word}({spelt})" if axes or word == " " else "")
         printer.print_string("" if self.fields.data is None else f" macs {self.fields.data}")
         self._print_types(printer)
-        speller = Speller(self.expressions(), lambda at: "" if at is None else _ssa_name(printer, self.operands[at]))
-        yields = [f"yield {speller(write)}" for write in self.expressions()[-len(self.results) :]]
+        speller = self._speller(printer)
+        yields = [f"yield {speller(write)}" for write in self.held_writes]
         printer.print_string(" {")
         with printer.indented():
             printer.print_string("".join(f"\n{line}" for line in speller.lets + yields))
@@ -217,10 +218,9 @@ class ComputeOp(TensorOp):
             axes = exprs.list_of(exprs.axis)
             if exprs.accept("reduce"):
                 exprs.list_of(exprs.axis)
-            macs = parser.parse_integer() if exprs.accept("macs") else 0
+            macs = exprs.count_after("macs")
             result_types, tags = cls._parse_types(exprs)
-            with parser.in_braces():
-                exprs.lets()
+            with parser.in_braces(), exprs.statement():
                 writes = []
                 for result_type in result_types:
                     exprs.expect("yield")
@@ -228,6 +228,44 @@ class ComputeOp(TensorOp):
         if not writes:
             parser.raise_error("tensor.compute needs a result")
         return cls.of(axes, writes, result_types).counting(macs).tag(*tags)
+
+
+def reduced_axes(exprs: Sequence[Expr]) -> list[Expr]:
+    """The axes that the reductions in the expressions run over, each once."""
+    return list(dict.fromkeys(axis for total in find(exprs, "reduce") for axis in total.args[1:]))
+
+
+def producer(value: SSAValue) -> ComputeOp | None:
+    """The compute op whose only result this is, if there is one."""
+    return value.owner if isinstance(value.owner, ComputeOp) and len(value.owner.results) == 1 else None
+
+
+def formula_of(value: SSAValue) -> Expr | None:
+    """The `write` that gives every element of a tensor, if its producer `is_plain`."""
+    op = producer(value)
+    return op.writes[0] if op is not None and op.is_plain() else None
+
+
+def element_at(write: Expr, indices: Sequence[Expr]) -> Expr:
+    """What a plain `write` stores at these indices."""
+    return substitute(write.args[:1], axes_at(write, indices))[0]
+
+
+def axes_at(write: Expr, indices: Sequence[Expr]) -> dict[Expr, Expr]:
+    """What the axes of a plain `write` are where it stores at these indices."""
+    return {axis: i for axis, i in zip(scalar.subscripts(write), indices) if axis.op == "var"}
+
+
+def writers_of(value: SSAValue) -> list[ComputeOp]:
+    """The ops that write a tensor one into the other, first to last. Empty unless each is a `producer`."""
+    chain: list[ComputeOp] = []
+    written: SSAValue | None = value
+    while written is not None:
+        if (op := producer(written)) is None:
+            return []
+        chain.append(op)
+        written = op.destination(0)
+    return chain[::-1]
 
 
 def _verify_bound(exprs: Iterable[Expr], axes: Sequence[Expr]) -> None:
@@ -263,9 +301,8 @@ class RoutineOp(TensorOp):
         return loop.statements_of(self.regions[0].block)
 
     def parameters(self) -> list[loop.Parameter]:
-        return [loop.Parameter(f"x{n}", tensor_type(value)) for n, value in enumerate(self.operands)] + [
-            loop.Parameter(f"y{n}", tensor_type(value), written=True) for n, value in enumerate(self.results)
-        ]
+        read = [loop.Parameter(f"x{n}", tensor_type(x)) for n, x in enumerate(self.operands)]
+        return read + [loop.Parameter(f"y{n}", tensor_type(y), written=True) for n, y in enumerate(self.results)]
 
     def verify_(self) -> None:
         verify_kernel(self.parameters(), self.statements())
@@ -297,30 +334,14 @@ class RoutineOp(TensorOp):
 
 
 @irdl_op_definition
-class CheckOp(TensorOp):
+class CheckOp(TensorOp, loop.Check):
     """Ends the run with a status unless the condition holds."""
 
     name = "tensor.check"
 
-    @classmethod
-    def of(cls, condition: Expr, status: Status, message: str) -> Self:
-        return cls.assemble([condition], (status, message))
-
-    @property
-    def failure(self) -> tuple[Status, str]:
-        return self.fields.data
-
     def print(self, printer: Printer) -> None:
-        self._print_first(printer)
-        printer.print_string(f" else {self.failure[0].name} {quote(self.failure[1])}")
-        self.print_tags(printer)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        exprs = ExprParser.of(parser)
-        with exprs.scope():
-            exprs.lets()
-            return cls.of(exprs.typed(BOOL), *loop.parse_failure(exprs)).tag(*cls.parse_tags(exprs))
+        self._print_expression(printer)
+        self._print_failure(printer)
 
 
 @irdl_op_definition
@@ -334,17 +355,14 @@ class ExtentOp(TensorOp):
         return cls.assemble([symbol, value])
 
     def print(self, printer: Printer) -> None:
-        self._print_first(printer, 1, f"{symbol_name(self.expressions()[0])} = ")
+        self._print_expression(printer, 1, f"{symbol_name(self.expressions()[0])} = ")
         self.print_tags(printer)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         exprs = ExprParser.of(parser)
-        with exprs.scope():
-            exprs.lets()
-            symbol = exprs.symbol()
-            exprs.expect("=")
-            return cls.of(symbol, exprs.typed(INDEX)).tag(*cls.parse_tags(exprs))
+        with exprs.statement():
+            return cls.of(*exprs.binding()).tag(*cls.parse_tags(exprs))
 
 
 class ControlOp(TensorOp):
@@ -393,7 +411,7 @@ class IfOp(ControlOp):
             self._verify_results(returned(region.block))
 
     def print(self, printer: Printer) -> None:
-        self._print_first(printer)
+        self._print_expression(printer)
         self._print_defines(printer, self.defines)
         self._print_types(printer)
         print_body(printer, self.regions[0])
@@ -403,9 +421,7 @@ class IfOp(ControlOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         exprs = ExprParser.of(parser)
-        with exprs.scope():
-            exprs.lets()
-            condition = exprs.typed(BOOL)
+        condition = exprs.condition()
         defines, (result_types, tags) = cls._parse_defines(exprs), cls._parse_types(exprs)
         branches = [parser.parse_region([]).detach_block(0)]
         exprs.expect("else")
@@ -457,7 +473,7 @@ class LoopOp(ControlOp):
 
     def print(self, printer: Printer) -> None:
         step, done, *defines = self.defines
-        self._print_first(printer, 0, f"{symbol_name(step)} < ")
+        self._print_expression(printer, 0, f"{symbol_name(step)} < ")
         printer.print_string(f"{' while' * self.conditional} counts {symbol_name(done)}")
         self._print_defines(printer, defines)
         printer.print_string(" ")
@@ -470,8 +486,7 @@ class LoopOp(ControlOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         exprs = ExprParser.of(parser)
-        with exprs.scope():
-            exprs.lets()
+        with exprs.statement():
             step = exprs.symbol()
             exprs.expect("<")
             trips = exprs.dim()

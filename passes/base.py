@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.traits import Pure
 
-from onnx_strata.dialects.core import StrataOp, name_of, nodes_of
+from onnx_strata.dialects.core import Node, StrataOp, name_of, nodes_of
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.text import Level, levels_of
 
@@ -55,6 +55,12 @@ def insert_before(anchor: Operation, *ops: Operation) -> None:
     anchor.parent.insert_ops_before(ops, anchor)
 
 
+def insert_for(origin: Operation, new: StrataOp, nodes: Iterable[Node], names: Sequence[str] = ()) -> None:
+    """Puts `new` before the op whose work it does some of, with that op's location."""
+    new.location = origin.location
+    insert_before(origin, new.tag(nodes, names))
+
+
 def erase(op: Operation) -> None:
     op.detach()
     op.erase()
@@ -62,13 +68,12 @@ def erase(op: Operation) -> None:
 
 def replace(old: Operation, new: StrataOp, absorbed: Sequence[Operation] = ()) -> None:
     """Puts `new` in place of `old`. It takes over the names of `old`'s results, its nodes, and those of `absorbed`."""
-    new.tag(nodes_of([*absorbed, old]), [name_of(result) for result in old.results])
-    new.location = old.location
-    insert_before(old, new)
+    insert_for(old, new, nodes_of([*absorbed, old]), [name_of(result) for result in old.results])
     replace_results(old, new.results)
 
 
 def replace_results(old: Operation, values: Sequence[SSAValue]) -> None:
+    """Points the users of `old` at values that exist already, and erases it."""
     for result, value in zip(old.results, values, strict=True):
         result.replace_all_uses_with(value)
     erase(old)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from onnx_strata.dialects import index, tensor
-from onnx_strata.dialects.core import ConstantOp, GraphOp, StrataOp, constant_of, name_of
+from onnx_strata.dialects import tensor
+from onnx_strata.dialects.core import ConstantOp, GraphOp, constant_of, name_of, symbols_within
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.evaluation_cost import is_affordable
 from onnx_strata.dialects.interpreter import Interpreter
-from onnx_strata.dialects.onnx import OnnxOp, opsets_of
+from onnx_strata.dialects.onnx import OnnxOp, is_op, opsets_of
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.types import TensorType, dims_of
+from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass, erase, erase_dead, insert_before, replace_results
 from onnx_strata.passes.isolated import trace_alone
 
@@ -34,13 +34,13 @@ def _is_quick(op: Operation) -> bool:
 
 
 def dequantizes_weight(op: Operation) -> bool:
+    """For an op on constants: whether it must stay, so that `lower-quantized` sees the integers."""
     own = op.operands[0].type if isinstance(op, OnnxOp) and op.op_type == "DequantizeLinear" else None
     return isinstance(own, TensorType) and own.dtype.is_integer and own.dtype.bits <= 16
 
 
 def _is_closed(op: Operation) -> bool:
-    inner = [expr for each in op.walk() if isinstance(each, StrataOp) for expr in each.expressions()]
-    return not index.symbols([*inner, *dims_of(op.result_types)])
+    return not symbols_within(op)
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,7 @@ class FoldConstants(Pass):
         settings, opsets = Settings.of(module), opsets_of(module)
         erase_dead(module)
         for op in list(module.walk()):
-            if isinstance(op, ConstantOp) or not isinstance(op, OnnxOp | tensor.TensorOp):
-                continue
-            if any(constant_of(operand) is None for operand in op.operands) or not _is_closed(op):
-                continue
-            if dequantizes_weight(op):
-                continue
-            grows = _bytes(op.result_types) - _bytes(operand.type for operand in set(op.operands))
-            if grows > self.growth and not (isinstance(op, OnnxOp) and op.op_type == "Constant"):
+            if not self._is_worth_folding(op):
                 continue
             if not isinstance(op, OnnxOp):
                 self._fold(op, [*(operand.owner for operand in op.operands), op], op.results)  # type: ignore[list-item]
@@ -77,7 +70,16 @@ class FoldConstants(Pass):
                     self._fold(op, list(builder.block.ops), [result.value for result in results])
         erase_dead(module)
 
+    def _is_worth_folding(self, op: Operation) -> bool:
+        if not isinstance(op, OnnxOp | tensor.TensorOp) or any(constant_of(each) is None for each in op.operands):
+            return False
+        if not _is_closed(op) or dequantizes_weight(op):
+            return False
+        grows = _bytes(op.result_types) - _bytes(operand.type for operand in set(op.operands))
+        return not grows > self.growth or is_op(op, "Constant")
+
     def _fold(self, op: Operation, steps: Sequence[Operation], results: Sequence[SSAValue]) -> None:
+        """Runs `steps`, the tensor-level ops that give `results`, and puts the arrays in the place of `op`."""
         stored = max((step.array.size for step in steps if isinstance(step, ConstantOp)), default=0)
         if not all(_is_quick(step) and _is_closed(step) and is_affordable(step, stored) for step in steps):
             return

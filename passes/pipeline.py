@@ -17,7 +17,7 @@ from onnx_strata.passes.loop.dots.unpack_nibbles import UnpackNibbles
 from onnx_strata.passes.loop.dots.use_dot_products import UseDotProducts
 from onnx_strata.passes.loop.hoist_scalars import HoistScalars
 from onnx_strata.passes.loop.inline_math import InlineMath
-from onnx_strata.passes.loop.liveness import arena_size
+from onnx_strata.passes.loop.memory.liveness import arena_size
 from onnx_strata.passes.loop.merge_loops import MergeLoops
 from onnx_strata.passes.loop.order_kernels import OrderKernels
 from onnx_strata.passes.loop.peel_borders import PeelBorders
@@ -26,7 +26,7 @@ from onnx_strata.passes.loop.prefetch_weights import PrefetchWeights
 from onnx_strata.passes.loop.rows.fuse_rows import FuseRows
 from onnx_strata.passes.loop.share_kernels import ShareKernels
 from onnx_strata.passes.loop.threads.use_threads import UseThreads
-from onnx_strata.passes.loop.tile import Tile
+from onnx_strata.passes.loop.tiling.tile import Tile
 from onnx_strata.passes.loop.unroll_and_jam import UnrollAndJam
 from onnx_strata.passes.loop.vectorize import Vectorize
 from onnx_strata.passes.loop.winograd.use_winograd import UseWinograd
@@ -40,8 +40,8 @@ from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.onnx.merge_affine import MergeAffine
 from onnx_strata.passes.onnx.simplify_shapes import SimplifyShapes
 from onnx_strata.passes.tensor.append_in_place import AppendInPlace
-from onnx_strata.passes.tensor.assign_layouts import AssignLayouts
 from onnx_strata.passes.tensor.fuse_elementwise import FuseElementwise
+from onnx_strata.passes.tensor.layouts.assign_layouts import AssignLayouts
 from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
 from onnx_strata.passes.tensor.quantized.lower_quantized import LowerQuantized
 from onnx_strata.passes.tensor.streaming.fit_cache import FitCache

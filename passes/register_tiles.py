@@ -20,6 +20,8 @@ _PER_COPY = 0.01
 """The share of time that is worth giving up for one less shape of tile, which is code to build and to fetch."""
 _FAR_ROWS = 0.15
 """The share of time that is lost when a tile's rows are not neighbours."""
+USUAL_SHARE = 1 / 4
+"""The share of their bounds that run-time extents are taken at, where a choice must be made for all of them."""
 PORTABLE_LANES = 8
 _SCALAR_TILE = (4, PORTABLE_LANES)
 """For an unknown processor: a tile that C compilers turn into 128-bit vectors where the machine has them."""
@@ -27,7 +29,10 @@ _SCALAR_TILE = (4, PORTABLE_LANES)
 
 def step_cycles(rows: int, vectors: int) -> float:
     """The cost of one step of the reduction. Weights come from farther away than the broadcast operand."""
-    return max(rows * vectors / 2, (rows + vectors) / 2, _LATENCY) + 0.3 * vectors + 0.1 * rows if rows * vectors else 0
+    if not rows or not vectors:
+        return 0
+    multiplying, loading = rows * vectors / 2, (rows + vectors) / 2
+    return max(multiplying, loading, _LATENCY) + 0.3 * vectors + 0.1 * rows
 
 
 def tiles_that_fit(target: Target, rows: int, widths: Sequence[int]) -> list[tuple[int, int]]:
@@ -58,7 +63,7 @@ def smaller_heights(height: int, rows: Dim) -> list[int]:
 
 
 def _pieces(total: int, *tiles: int) -> list[tuple[int, int]]:
-    """How many of each tile it takes, and one more for what is left."""
+    """(size, count) for each size of tile in turn, and then one tile for what is left."""
     pieces = []
     for tile in tiles:
         pieces.append((tile, total // tile))
@@ -67,7 +72,7 @@ def _pieces(total: int, *tiles: int) -> list[tuple[int, int]]:
 
 
 def _likely(rows: Dim) -> list[int]:
-    """Some values that an extent may take."""
+    """Some values that an extent may take, from its bound down to about an eighth of that."""
     most, factor = int(min(index.largest(rows), 1 << 16)), _factor(rows)
     if isinstance(rows, int):
         return [most]

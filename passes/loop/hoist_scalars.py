@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnx_strata.dialects import loop, scalar
-from onnx_strata.dialects.expr import Expr, find, rewrite, walk
-from onnx_strata.dialects.loop import KernelOp
+from onnx_strata.dialects.expr import Expr, accesses, find
+from onnx_strata.dialects.loop import KernelOp, Statement
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.types import TensorType
-from onnx_strata.passes.loop.rewriting import KernelPass, counters_of
+from onnx_strata.passes.loop.rewriting import KernelPass, loops_of
 
 
 @dataclass(frozen=True)
@@ -25,19 +24,18 @@ class HoistScalars(KernelPass):
         single = {p.name for p in kernel.parameters if not p.written and p.type.size == 1}
 
         def is_fixed(value: Expr) -> bool:
-            loads = [expr for expr in walk([value]) if expr.op in ("load", "vload")]
-            plain = all(load.attr in single and load.args[0] == 0 for load in loads)
-            return plain and bool(loads) and value not in loads and all(v.op == "symbol" for v in value.vars)
+            loads = accesses([value])
+            if not loads or value in loads or any(v.op == "var" for v in value.vars):
+                return False
+            return all(load.attr in single and scalar.address(load) == 0 for load in loads)
 
-        splats = find(loop.expressions_in(kernel.statements()), "splat")
-        values = [splat.args[0] for splat in splats if is_fixed(splat.args[0])]
-        if not values or counters_of(kernel.statements(), "threads"):
+        body = kernel.statements()
+        values = [splat.args[0] for splat in find(loop.expressions_in(body), "splat") if is_fixed(splat.args[0])]
+        if not values or loops_of(body, "threads"):
             return
-        taken = {op.buffer for op in loop.descend(kernel.statements()) if isinstance(op, loop.LocalOp)}
-        held = {value: scalar.load(f"fixed{len(taken) + n}", (), value.dtype) for n, value in enumerate(values)}
-        start: list[loop.Statement] = []
-        for value, local in held.items():
-            start.append(loop.LocalOp.of(local.attr, TensorType.of(value.dtype, ())))
-            start.append(loop.StoreOp.of(scalar.write(local.attr, (), value)))
-        body = [op.mapped(lambda exprs: rewrite(exprs, given=held)) for op in kernel.statements()]
-        loop.replace_body(kernel.body.block, start + body)
+        start, held = list[Statement](), {}
+        first_free = len({op.buffer for op in loop.ops_in(body, loop.LocalOp)})
+        for n, value in enumerate(values, first_free):
+            statements, held[value] = loop.variable(f"fixed{n}", value)
+            start += statements
+        kernel.set_statements(start + loop.rewritten(body, given=held))

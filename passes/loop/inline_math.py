@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from onnx_strata.dialects import loop, scalar
 from onnx_strata.dialects.dtypes import F32
-from onnx_strata.dialects.expr import Expr, rewrite
+from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.loop import KernelOp
 from onnx_strata.dialects.primitives import PLAIN_MATH
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.passes.loop.rewriting import KernelPass
+from onnx_strata.passes.loop.rewriting import KernelPass, loops_of
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,9 @@ class InlineMath(KernelPass):
     name = "inline-math"
 
     def rewrite(self, kernel: KernelOp, settings: Settings) -> None:
-        loops = [op for op in loop.descend(kernel.statements()) if isinstance(op, loop.ForOp)]
-        if not settings.strict_float and not settings.compact and any(op.kind == "jam" or op.hint for op in loops):
-            body = [op.mapped(lambda exprs: rewrite(exprs, _plain)) for op in kernel.statements()]
-            loop.replace_body(kernel.body.block, body)
+        is_tiled = any(op.kind == "jam" or op.hint for op in loops_of(kernel.statements()))
+        if is_tiled and not settings.strict_float and not settings.compact:
+            kernel.set_statements(loop.rewritten(kernel.statements(), _plain))
 
 
 def _plain(expr: Expr) -> Expr | None:

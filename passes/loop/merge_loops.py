@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnx_strata.dialects import index, loop
-from onnx_strata.dialects.dtypes import INDEX
-from onnx_strata.dialects.expr import WRITES, Expr, walk
+from onnx_strata.dialects import loop
 from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.passes.loop.rewriting import KernelPass, rewrite_loops
+from onnx_strata.passes.loop.rewriting import KernelPass, joined, rewrite_loops
 
 
 @dataclass(frozen=True)
@@ -23,17 +20,8 @@ class MergeLoops(KernelPass):
         rewrite_loops(kernel.statements(), _merge)
 
 
-def joined(outer: Expr, inner: Expr, exprs: Sequence[Expr]) -> dict[Expr, Expr] | None:
-    """What to put for two counters so that the second runs through both, if every index in `exprs` allows it."""
-    nodes = [expr for expr in walk(exprs) if expr.dtype is not INDEX or expr.op in ("var", *WRITES)]
-    indices = [arg for expr in nodes for arg in expr.args if arg.dtype is INDEX]
-    strides = [(index.stride(i, outer), index.stride(i, inner)) for i in indices]
-    if any(a is None or b is None or index.lift(a) is not index.lift(b * index.extent(inner)) for a, b in strides):
-        return None
-    return {outer: index.ZERO, inner: index.var(inner.attr, index.extent(outer) * index.extent(inner))}
-
-
 def _merge(outer: ForOp) -> list[Statement] | None:
+    """for h < 3 { for w < 7 { x[h * 7 + w] } }  ->  for w < 21 { x[w] }"""
     merged = None
     while outer.kind in ("parallel", "reduce") and len(outer.statements()) == 1:
         inner = outer.statements()[0]

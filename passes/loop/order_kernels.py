@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.dialects.builtin import ModuleOp
@@ -10,11 +10,11 @@ from xdsl.ir import Block
 
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.expr import ACCESSES, WRITES, walk
+from onnx_strata.dialects.expr import WRITES, accesses
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass
-from onnx_strata.passes.loop.liveness import arena_alignment, byte_size
+from onnx_strata.passes.loop.memory.liveness import arena_alignment, byte_size
 from onnx_strata.passes.loop.memory.overlaps import Overlaps, find_overlaps
 from onnx_strata.passes.loop.memory.placement import place, span
 from onnx_strata.passes.loop.memory.scheduling import Task, Value, schedule
@@ -45,7 +45,9 @@ class OrderKernels(Pass):
         overlaps = find_overlaps(module, self.overlap)
         ordering = _Ordering(module, overlaps)
         inputs, outputs = loop.port_data("input", program.inputs), loop.port_data("output", program.outputs)
-        ordering.visit(program.body.block, *((inputs, outputs) if settings.io_in_arena else ({}, {})))
+        if not settings.io_in_arena:
+            inputs, outputs = {}, {}
+        ordering.visit(program.body.block, inputs, outputs)
 
         def arena_with(orders: dict[Block, list[loop.Statement]]) -> int:
             for block, statements in orders.items():
@@ -74,9 +76,11 @@ class _Effects:
 
 
 class _Ordering:
+    """Finds the blocks that have a `better` order than their own."""
+
     def __init__(self, module: ModuleOp, overlaps: Overlaps | None) -> None:
         self.settings, self.overlaps = Settings.of(module), overlaps
-        self.kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
+        self.kernels = loop.kernels_by_name(module)
         self.symbols = {name: index.symbols(loop.expressions_in(k.statements())) for name, k in self.kernels.items()}
         self.better: dict[Block, list[loop.Statement]] = {}
         self._statements: dict[Task, loop.Statement] = {}
@@ -93,10 +97,8 @@ class _Ordering:
         self._statements.update(zip(tasks, (op for op, _ in work)))
         order, peak = schedule(tasks, self._saving)
         if order != tasks:
-            done, self.better[block] = dict(zip(tasks, work)), []
-            for op, effects in map(done.__getitem__, order):
-                self.better[block] += [*(declared.pop(str(name)) for name in effects.used if name in declared), op]
-            self.better[block][:0] = declared.values()
+            by_task = dict(zip(tasks, work))
+            self.better[block] = _with_declarations([by_task[task] for task in order], declared)
         total = _Effects(checks=any(effects.checks for _, effects in work), peak=peak)
         for _, effects in work:
             total.add(effects.used, effects.changed)
@@ -104,11 +106,11 @@ class _Ordering:
 
     def _effects(self, op: loop.Statement) -> _Effects:
         effects = _Effects(checks=isinstance(op, loop.CheckOp))
-        accesses = [expr for expr in walk(op.expressions()) if expr.op in ACCESSES]
-        effects.add((e.attr for e in accesses), (e.attr for e in accesses if e.op in WRITES))
+        own = accesses(op.expressions())
+        effects.add((access.attr for access in own), (access.attr for access in own if access.op in WRITES))
         effects.add(index.symbols(op.expressions()), op.values if isinstance(op, loop.BindOp) else ())
         if isinstance(op, loop.CallOp):
-            pairs = zip(self.kernels[op.callee].parameters, op.buffers)
+            pairs = self.kernels[op.callee].arguments(op)
             effects.add([*op.buffers, *self.symbols[op.callee]], (name for each, name in pairs if each.written))
         for region in op.regions:
             inner = self.visit(region.block, {}, {})
@@ -117,6 +119,7 @@ class _Ordering:
         return effects
 
     def _saving(self, task: Task, ending: Sequence[Value]) -> int:
+        """The bytes that a call's new buffers can share with those that end there."""
         if not isinstance(call := self._statements[task], loop.CallOp):
             return 0
         if (key := (task, tuple(ending))) not in self._savings:
@@ -135,7 +138,18 @@ class _Ordering:
         return self.overlaps.clash(call.callee, *sides).shared(old.size, new.size)
 
 
+def _with_declarations(
+    work: Sequence[tuple[loop.Statement, _Effects]], declared: Mapping[str, loop.Statement]
+) -> list[loop.Statement]:
+    """Puts each declaration just before its first use, and those that have none at the start."""
+    waiting, statements = dict(declared), list[loop.Statement]()
+    for op, effects in work:
+        statements += [*(waiting.pop(str(name)) for name in effects.used if name in waiting), op]
+    return [*waiting.values(), *statements]
+
+
 def _tasks(statements: Sequence[_Effects], values: dict[str, Value], inputs: Collection[str]) -> list[Task]:
+    """A task comes after the last writer of all that it uses, the readers of what it changes, and the last check."""
     tasks: list[Task] = []
     writer: dict[Hashable, Task] = {}
     readers: dict[Hashable, list[Task]] = {}

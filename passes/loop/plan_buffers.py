@@ -9,13 +9,14 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.core import Node, PyAttr
+from onnx_strata.dialects.core import Node
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.base import Pass, erase
-from onnx_strata.passes.loop.liveness import Liveness, arena_alignment, arena_size
+from onnx_strata.passes.loop.memory.liveness import Liveness, arena_alignment, arena_size
 from onnx_strata.passes.loop.memory.overlaps import Overlaps, find_overlaps
 from onnx_strata.passes.loop.memory.placement import place, span
 from onnx_strata.passes.loop.memory.slots import Slots
+from onnx_strata.passes.loop.rewriting import loops_of
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,13 @@ class PlanBuffers(Pass):
             if settings.ram_limit is None or span(plan) <= settings.ram_limit:
                 break
         program = loop.program_of(module)
+        # With `io_in_arena` the inputs and outputs are placed too, and have no declarations yet.
         if ports := [life.op for life in slots.liveness.lifetimes.values() if life.op.parent is None]:
             loop.replace_body(program.body.block, [*ports, *program.statements()])
-        for op in list(loop.descend(program.statements())):
-            if isinstance(op, loop.BufferOp) and op.buffer in slots.of_buffer:
-                op.properties["fields"] = PyAttr((op.buffer, op.type, plan[slots.of_buffer[op.buffer]]))
-            elif isinstance(op, loop.BufferOp):
+        for op in loop.ops_in(program.statements(), loop.BufferOp):
+            if op.buffer in slots.of_buffer:
+                op.set_offset(plan[slots.of_buffer[op.buffer]])
+            else:
                 erase(op)
         _mark_restrict(module, slots.liveness)
         for kernel in _overlapping(module, slots):
@@ -88,20 +90,29 @@ def peak_of(module: ModuleOp) -> Peak:
 class _Argument(NamedTuple):
     parameter: loop.Parameter
     buffer: str
+    place: range
+    """Its bytes in the arena, if it is there."""
+
+    def meets(self, other: _Argument) -> bool:
+        start, stop = max(self.place.start, other.place.start), min(self.place.stop, other.place.stop)
+        return start < stop or self.buffer == other.buffer
 
 
 def _aliases(module: ModuleOp, liveness: Liveness) -> Iterator[tuple[loop.KernelOp, _Argument, _Argument]]:
     """Each argument of a call that is written, with each other one that has some of the same memory."""
-    kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
+    kernels = loop.kernels_by_name(module)
+
+    def bytes_of(buffer: str) -> range:
+        life = liveness.lifetimes.get(buffer)
+        return range(life.op.offset or 0, (life.op.offset or 0) + life.size) if life else range(0)
+
     for call in (step for step in liveness.steps if isinstance(step, loop.CallOp)):
-        arguments = [_Argument(*pair) for pair in zip(kernels[call.callee].parameters, call.buffers)]
-        lives = [liveness.lifetimes.get(name) for name in call.buffers]
-        places = [range(life.op.offset or 0, (life.op.offset or 0) + life.size) if life else range(0) for life in lives]
-        for written, here in zip(arguments, places):
-            for other, there in zip(arguments, places) if written.parameter.written else ():
-                meet = max(here.start, there.start) < min(here.stop, there.stop)
-                if other is not written and (meet or other.buffer == written.buffer):
-                    yield kernels[call.callee], written, other
+        kernel = kernels[call.callee]
+        arguments = [_Argument(p, buffer, bytes_of(buffer)) for p, buffer in kernel.arguments(call)]
+        for written in (each for each in arguments if each.parameter.written):
+            yield from (
+                (kernel, written, other) for other in arguments if other is not written and written.meets(other)
+            )
 
 
 def _overlapping(module: ModuleOp, slots: Slots) -> set[loop.KernelOp]:
@@ -117,6 +128,6 @@ def _mark_restrict(module: ModuleOp, liveness: Liveness) -> None:
 
 
 def _make_serial(kernel: loop.KernelOp) -> None:
-    for op in loop.descend(kernel.statements()):
-        if isinstance(op, loop.ForOp) and op.kind != "reduce":
-            op.properties["fields"] = PyAttr(("serial", op.unroll, op.hint))
+    for op in loops_of(kernel.statements()):
+        if op.kind != "reduce":
+            op.set_kind("serial")

@@ -1,4 +1,4 @@
-"""What the passes on kernels share."""
+"""What the passes on kernels share to find their way through loops. `building` makes new ones."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop
-from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.dialects.dtypes import INDEX
+from onnx_strata.dialects.expr import WRITES, Expr, substitute, walk
 from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.base import Pass, erase, insert_before
@@ -38,8 +39,8 @@ def rewrite_loops(statements: Iterable[Statement], rule: Callable[[ForOp], Seque
             insert_before(op, *replacement)
             erase(op)
         for each in [op] if replacement is None else replacement:
-            for region in range(len(each.regions)):
-                rewrite_loops(each.statements(region), rule)
+            for branch in each.branches():
+                rewrite_loops(branch, rule)
 
 
 def perfect_nest(statements: Sequence[Statement], kind: loop.Kind) -> tuple[list[Expr], list[Statement]]:
@@ -51,19 +52,34 @@ def perfect_nest(statements: Sequence[Statement], kind: loop.Kind) -> tuple[list
     return counters, body
 
 
-def counted(name: str, extent: Dim, body: Callable[[Expr], Sequence[Statement]], kind: loop.Kind) -> list[Statement]:
-    """A loop around `body(counter)`. One of a single trip stays, as the scope of its locals, with 0 for its counter."""
-    if index.largest(extent) <= 0:
-        return []
-    counter = index.var(name, extent)
-    return [ForOp.of(counter, body(index.ZERO if extent == 1 else counter), kind)]
-
-
-def unrolled_over(name: str, count: int, body: Callable[[Expr], Sequence[Statement]]) -> list[Statement]:
-    counter = index.var(name, count)
-    return list(body(index.ZERO)) if count == 1 else [ForOp.of(counter, body(counter), "serial", unroll=True)]
+def loops_of(statements: Iterable[Statement], *kinds: loop.Kind) -> list[ForOp]:
+    """The loops of these kinds, or all loops, at any depth."""
+    return [op for op in loop.ops_in(statements, ForOp) if not kinds or op.kind in kinds]
 
 
 def counters_of(statements: Iterable[Statement], *kinds: loop.Kind) -> set[Expr]:
-    """The counters of the loops of these kinds, or of all loops."""
-    return {op.var for op in loop.descend(statements) if isinstance(op, ForOp) and (not kinds or op.kind in kinds)}
+    return {op.var for op in loops_of(statements, *kinds)}
+
+
+def lowest(value: Expr, counters: set[Expr]) -> Expr | None:
+    """The least that an index is over all steps of the counters. None unless each moves it by a fixed stride."""
+    ends = {}
+    for counter in value.vars & counters:
+        stride = index.stride(value, counter)
+        if not isinstance(stride, int):
+            return None
+        ends[counter] = index.lift(0 if stride > 0 else counter.hi)
+    return substitute([value], ends)[0]
+
+
+def joined(outer: Expr, inner: Expr, exprs: Sequence[Expr]) -> dict[Expr, Expr] | None:
+    """What to put for two counters so that the second runs through both.
+
+    That takes every index in `exprs` to move as far in one step of `outer` as in all the steps of `inner`.
+    """
+    nodes = [expr for expr in walk(exprs) if expr.dtype is not INDEX or expr.op in ("var", *WRITES)]
+    indices = [arg for expr in nodes for arg in expr.args if arg.dtype is INDEX]
+    strides = [(index.stride(i, outer), index.stride(i, inner)) for i in indices]
+    if any(a is None or b is None or index.lift(a) is not index.lift(b * index.extent(inner)) for a, b in strides):
+        return None
+    return {outer: index.ZERO, inner: index.var(inner.attr, index.points([outer, inner]))}

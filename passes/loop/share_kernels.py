@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.core import PyAttr
 from onnx_strata.passes.base import Pass, erase
 
 
@@ -26,12 +25,9 @@ class ShareKernels(Pass):
             renamed[kernel.symbol] = first.setdefault((kernel.parameters, _key(kernel.statements())), kernel.symbol)
             if renamed[kernel.symbol] != kernel.symbol:
                 erase(kernel)
-        for call in loop.descend(loop.program_of(module).statements()):
-            if isinstance(call, loop.CallOp):
-                call.properties["fields"] = PyAttr((renamed[call.callee], call.buffers))
+        for call in loop.ops_in(loop.program_of(module).statements(), loop.CallOp):
+            call.redirect(renamed[call.callee], call.buffers)
 
 
 def _key(statements: Iterable[loop.Statement]) -> Hashable:
-    return tuple(
-        (op.name, op.held, op.fields, *(_key(op.statements(n)) for n in range(len(op.regions)))) for op in statements
-    )
+    return tuple((op.name, op.held, op.fields, *map(_key, op.branches())) for op in statements)

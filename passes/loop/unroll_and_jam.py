@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.expr import ACCESSES, Expr, find, rewrite, walk
+from onnx_strata.dialects.expr import Expr, find, rewrite, walk
 from onnx_strata.dialects.loop import ForOp, IfOp, KernelOp, Statement
 from onnx_strata.dialects.primitives import MATH
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.statements import Hint
-from onnx_strata.dialects.types import TensorType
-from onnx_strata.passes.loop.rewriting import KernelPass, counters_of, perfect_nest, rewrite_loops
+from onnx_strata.passes.loop.rewriting import KernelPass, loops_of, perfect_nest, rewrite_loops
+
+_MOST_SUMS = 16
+"""With more in a tile, an unrolled reduction keeps operands from step to step and runs out of registers."""
 
 
 @dataclass(frozen=True)
@@ -30,35 +32,28 @@ class UnrollAndJam(KernelPass):
     taps: int = 7
 
     def rewrite(self, kernel: KernelOp, settings: Settings) -> None:
-        taps = 0 if settings.machine.portable else 1 if settings.compact else self.taps
-        hints = settings.machine.portable and not settings.compact
-        reused = {parameter.name: parameter.reuses for parameter in kernel.parameters}
-
         def rule(op: ForOp) -> list[Statement] | None:
             counters, body = perfect_nest([op], "jam")
             if not counters:
                 return None
-            return _Jam(counters, body, taps, hints, reused).block(body, index.TRUE)
+            if settings.machine.portable:
+                return _PortableJam(counters, body, kernel, settings.compact).block(body, index.TRUE)
+            return _Jam(counters, body, 1 if settings.compact else self.taps).block(body, index.TRUE)
 
         rewrite_loops(kernel.statements(), rule)
 
 
 class _Jam:
-    def __init__(
-        self,
-        counters: list[Expr],
-        body: Sequence[Statement],
-        taps: int,
-        hints: bool,
-        reused: Mapping[str, Collection[str]],
-    ) -> None:
-        self.counters, self.taps, self.hints, self.reused = counters, taps, hints, reused
-        self.unroll = taps > 0
-        runs = [{e.attr for e in walk(loop.expressions_in(run)) if e.op in ACCESSES} for run in self._runs(body)]
-        uses = Counter(name for names in runs for name in names)
-        locals_ = [op.buffer for op in loop.descend(body) if isinstance(op, loop.LocalOp)]
-        self.expanded = {name for name in locals_ if uses[name] > 1}
-        """The locals that live from one run of plain statements to another. Each step gets its own."""
+    """for u { a; for k { b }; c }  ->  for u { a }; for k { for u { b } }; for u { c }
+
+    `counters` are those of the jammed loops. A run is a series of statements, such as `a`, that they go around.
+    """
+
+    def __init__(self, counters: list[Expr], body: Sequence[Statement], taps: int) -> None:
+        self.counters, self.taps = counters, taps
+        uses = Counter(name for run in self._runs(body) for name in loop.buffers_in(run))
+        self.expanded = {op.buffer for op in loop.ops_in(body, loop.LocalOp) if uses[op.buffer] > 1}
+        """The locals that live from one run to another. They become arrays, with an element for each step."""
 
     def _is_shared(self, op: Statement) -> bool:
         """Whether all steps can go through this loop or branch together."""
@@ -72,24 +67,18 @@ class _Jam:
             runs += [run for op in group for run in self._runs(op.statements())] if shared else [list(group)]
         return runs
 
-    def _own_element(self, expr: Expr) -> Expr | None:
-        if expr.op not in ("load", "write") or expr.attr not in self.expanded:
-            return None
-        indices = [*self.counters, *scalar.subscripts(expr)]
-        if expr.op == "write":
-            return scalar.write(expr.attr, indices, expr.args[0])
-        return scalar.load(expr.attr, indices, expr.dtype, expr.args[-1])
-
     def block(self, statements: Sequence[Statement], guard: Expr) -> list[Statement]:
         """`guard` is what the branches around the statements ask of the jammed counters."""
         result: list[Statement] = []
         for shared, group in itertools.groupby(statements, self._is_shared):
-            result += (
-                [new for op in group for new in self._shared(op, guard)] if shared else self._run(list(group), guard)
-            )
+            if shared:
+                result += [new for op in group for new in self._shared(op, guard)]
+            else:
+                result += self._run(list(group), guard)
         return result
 
     def _shared(self, op: Statement, guard: Expr) -> list[Statement]:
+        """A branch keeps the part of its condition that is the same for all steps. The rest joins the guard."""
         if isinstance(op, ForOp):
             return [ForOp.of(op.var, self.block(op.statements(), guard), "reduce", self._unrolls(op))]
         parts = scalar.conjuncts(op.expressions()[0])
@@ -97,74 +86,84 @@ class _Jam:
         body = self.block(op.statements(), scalar.all_of([guard, *(part for part in parts if part not in common)]))
         return [IfOp.of(scalar.all_of(common), body)] if common else body
 
-    def _unrolls(self, op: ForOp) -> bool:
-        if not isinstance(op.extent, int) or not 1 < op.extent <= self.taps:
+    def _unrolls(self, reduction: ForOp) -> bool:
+        if not isinstance(reduction.extent, int) or not 1 < reduction.extent <= self.taps:
             return False
-        tests = [c for inner in op.statements() if isinstance(inner, IfOp) for c in scalar.conjuncts(inner.condition)]
-        own = {op.var, *self.counters}
-        crowded = (
-            index.size(map(index.extent, self.counters)) > 16
-        )  # it would keep operands from step to step, and spill
-        return not (counters_of(op.statements(), "reduce") or crowded) or any(
-            test.vars <= own and not test.vars.isdisjoint(self.counters) for test in tests
-        )
+        body, known = reduction.statements(), {reduction.var, *self.counters}
+        tests = [test for op in body if isinstance(op, IfOp) for test in scalar.conjuncts(op.condition)]
+        if any(test.vars <= known and not test.vars.isdisjoint(self.counters) for test in tests):
+            return True
+        return not loops_of(body, "reduce") and index.most_points(self.counters) <= _MOST_SUMS
 
     def _run(self, run: list[Statement], guard: Expr) -> list[Statement]:
-        hoisted = [op for op in run if isinstance(op, loop.LocalOp) and op.buffer in self.expanded]
-        extents = [index.extent(counter) for counter in self.counters]
-        result: list[Statement] = [
-            loop.LocalOp.of(op.buffer, TensorType.of(op.type.dtype, [*extents, *op.type.shape])) for op in hoisted
-        ]
-        body = [op.mapped(lambda exprs: rewrite(exprs, self._own_element)) for op in run if op not in hoisted]
-        if not body:
-            return result
-        if self.hints and guard is index.TRUE and len(body) == 1 and isinstance(body[0], loop.StoreOp):
-            return result + self._staged(body[0].write)
+        def own_element(expr: Expr) -> Expr | None:
+            if expr.op not in ("load", "write") or expr.attr not in self.expanded:
+                return None
+            return scalar.moved(expr, expr.attr, [*self.counters, *scalar.subscripts(expr)])
+
+        declared = [op for op in run if isinstance(op, loop.LocalOp) and op.buffer in self.expanded]
+        steps = index.extents(self.counters)
+        arrays = [loop.local(op.buffer, op.type.dtype, [*steps, *op.type.shape]) for op in declared]
+        body = loop.rewritten([op for op in run if op not in declared], own_element)
+        return arrays + self._each_step(body, guard) if body else arrays
+
+    def _each_step(self, body: list[Statement], guard: Expr) -> list[Statement]:
+        """The jammed loops around a run, with the guard just inside the last one that it depends on."""
         depth = max((n + 1 for n, counter in enumerate(self.counters) if counter in guard.vars), default=0)
         body = self._nest(self.counters[depth:], body)
-        body = body if guard is index.TRUE else [IfOp.of(guard, body)]
-        return result + self._nest(self.counters[:depth], body)
+        return self._nest(self.counters[:depth], body if guard is index.TRUE else [IfOp.of(guard, body)])
 
-    def _staged(self, write: Expr) -> list[Statement]:
-        """A store for each step, through local arrays where a C compiler would otherwise make no vectors.
+    def _nest(self, counters: Sequence[Expr], body: list[Statement]) -> list[Statement]:
+        return loop.nest(counters, body, "serial", unroll=self.taps > 0)
 
-        If the result may go over an operand, all loads come first. A long formula is left as a loop, so it reads a copy
-        of the sums: they stay in registers only if every loop over them is unrolled.
-        """
-        result: list[Statement] = []
 
-        def stage(name: str, value: Expr, hinted: bool) -> Expr:
-            local = loop.LocalOp.of(f"{name}_tile", TensorType.of(value.dtype, map(index.extent, self.counters)))
-            body: list[Statement] = [loop.StoreOp.of(scalar.write(local.buffer, self.counters, value))]
-            result.extend(
-                [local, *(self._nest(self.counters, body) if hinted else loop.nest(self.counters, body, "serial"))]
-            )
-            return scalar.load(local.buffer, self.counters, value.dtype)
+class _PortableJam(_Jam):
+    """For an unknown processor, the jammed loops get hints and are shaped for the C compiler to vectorise."""
 
-        if write.attr in self.reused and not write.dtype.is_packed:
-            value, loads = write.args[0], find(write.args[:1], "load")
-            long = any(expr.op.removeprefix("plain_") in MATH for expr in walk([value]))
-            if long:
-                sums = [
-                    load
-                    for load in loads
-                    if load.attr in self.expanded and list(scalar.subscripts(load)) == self.counters
-                ]
-                (value,) = rewrite([value], given={load: stage(f"sums{n}", load, True) for n, load in enumerate(sums)})
-            if long or any(load.attr in self.reused[write.attr] for load in loads):
-                write = scalar.write(write.attr, scalar.subscripts(write), stage(write.attr, value, not long))
-        return result + self._nest(self.counters, [loop.StoreOp.of(write)])
+    def __init__(self, counters: list[Expr], body: Sequence[Statement], kernel: KernelOp, compact: bool) -> None:
+        super().__init__(counters, body, taps=0)
+        self.compact = compact
+        self.reuses = {parameter.name: parameter.reuses for parameter in kernel.parameters}
 
     def _nest(self, counters: Sequence[Expr], body: list[Statement]) -> list[Statement]:
         for counter in reversed(counters):
-            body = [ForOp.of(counter, body, "serial", self.unroll, self._hint(body))]
+            body = [ForOp.of(counter, body, hint=self._hint(body))]
         return body
 
     def _hint(self, body: Sequence[Statement]) -> Hint | None:
         """`sums` guards against wrong results, so even compact code has it."""
-        if counters_of(body):
-            return "rows" if self.hints else None
-        writes = [op.write for op in loop.descend(body) if isinstance(op, loop.StoreOp) and op.write.dtype.is_integer]
-        if not self.unroll and any(load.attr == write.attr for write in writes for load in find([write], "load")):
+        if loops_of(body):
+            return None if self.compact else "rows"
+        writes = [op.write for op in loop.ops_in(body, loop.StoreOp) if op.write.dtype.is_integer]
+        if any(load.attr == write.attr for write in writes for load in find([write], "load")):
             return "sums"
-        return "lanes" if self.hints else None
+        return None if self.compact else "lanes"
+
+    def _each_step(self, body: list[Statement], guard: Expr) -> list[Statement]:
+        """A store of results goes through local arrays where a C compiler would otherwise make no vectors.
+
+        If the result may go over an operand, all loads come first. A long formula is left as a loop, so it reads a copy
+        of the sums: they stay in registers only if every loop over them is unrolled.
+        """
+        store, *others = body
+        if self.compact or guard is not index.TRUE or others or not isinstance(store, loop.StoreOp):
+            return super()._each_step(body, guard)
+        write, copies = store.write, list[Statement]()
+        if write.attr not in self.reuses or write.dtype.is_packed:
+            return super()._each_step(body, guard)
+
+        def through_array(name: str, value: Expr, hinted: bool) -> Expr:
+            array = f"{name}_tile"
+            fill = [loop.store(array, self.counters, value)]
+            copies.append(loop.local(array, value.dtype, index.extents(self.counters)))
+            copies.extend(self._nest(self.counters, fill) if hinted else loop.nest(self.counters, fill, "serial"))
+            return scalar.load(array, self.counters, value.dtype)
+
+        value, loads = write.args[0], find(write.args[:1], "load")
+        is_long = any(expr.op.removeprefix("plain_") in MATH for expr in walk([value]))
+        if is_long:
+            sums = [x for x in loads if x.attr in self.expanded and list(scalar.subscripts(x)) == self.counters]
+            (value,) = rewrite([value], given={x: through_array(f"sums{n}", x, True) for n, x in enumerate(sums)})
+        if is_long or any(load.attr in self.reuses[write.attr] for load in loads):
+            value = through_array(write.attr, value, not is_long)
+        return copies + self._nest(self.counters, [loop.store(write.attr, scalar.subscripts(write), value)])

@@ -10,7 +10,6 @@ from onnx_strata.dialects.dtypes import BOOL, F32, I8, I16, I32, INDEX, U8, U16,
 from onnx_strata.dialects.expr import Dim, Expr, rewrite, substitute, walk
 from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.loop.rewriting import KernelPass, rewrite_loops
 
 _NARROW = (I8, U8, I16, U16)
@@ -24,6 +23,7 @@ _OPERATIONS: dict[DType, set[str]] = {
     BOOL: {"and", "or", "xor", "not"},
 }
 _APPROXIMATE = {"exp", "erf", "tanh", "sin", "cos"}
+"""Their vector forms may differ from the C library's in the last places."""
 _CASTS = {(F32, I32), (I32, F32), (BOOL, F32), (BOOL, I32), (I32, I32)}
 
 
@@ -38,6 +38,7 @@ def _low_bits(value: Expr, dtype: DType) -> Expr:
 
 
 def _is_short_product(expr: Expr) -> bool:
+    """Whether it multiplies two int32 that fit 16 bits."""
     short = all(I16.limits[0] <= arg.lo and arg.hi <= I16.limits[1] for arg in expr.args)
     return expr.op == "mul" and expr.dtype is I32 and short
 
@@ -57,9 +58,9 @@ class Vectorize(KernelPass):
         def rule(op: ForOp) -> list[Statement] | None:
             if op.kind != "vector":
                 return None
-            branches = [inner for inner in loop.descend(op.statements()) if inner.regions]
-            diverges = any(op.var in expr.vars for inner in branches for expr in inner.expressions())
-            if diverges or not 1 < settings.machine.lanes >= index.largest(op.extent):
+            control = [inner for inner in loop.descend(op.statements()) if inner.regions]
+            diverges = any(op.var in expr.vars for inner in control for expr in inner.expressions())
+            if diverges or settings.machine.lanes < max(index.largest(op.extent), 2):
                 return [ForOp.of(op.var, loop.copied(op.statements()))]
             return _Vectorizer(op, settings, sizes).block(op.statements())
 
@@ -67,90 +68,101 @@ class Vectorize(KernelPass):
 
 
 class _Vectorizer:
+    """Rewrites the body of one `vector` loop, whose counter is `lane` and whose extent is `count`.
+
+    `sizes` has the elements of the kernel's parameters.
+    """
+
     def __init__(self, op: ForOp, settings: Settings, sizes: Mapping[str, Dim]) -> None:
         self.lane, self.count, self.sizes = op.var, index.lift(op.extent), sizes
         self.lanes, self.strict = settings.machine.lanes, settings.strict_float
         self.pairs = settings.machine.pairs
-        self.private = {inner.buffer for inner in loop.descend([op]) if isinstance(inner, loop.LocalOp)}
+        self.private = {inner.buffer for inner in loop.ops_in([op], loop.LocalOp)}
         """The locals that each lane has its own of. They become vectors, or arrays if their type has no vectors."""
         self.before: list[Statement] = []
+        """The block so far. What a store needs done lane by lane is appended to it first."""
         self.arrays = 0
 
     def block(self, statements: Sequence[Statement]) -> list[Statement]:
         result: list[Statement] = []
         for op in statements:
-            if isinstance(op, loop.LocalOp):
-                dtype, shape = op.type.dtype, op.type.shape
-                own = (self._type(dtype), shape) if dtype in VECTOR_TYPES else (dtype, (*shape, self.lanes))
-                result.append(loop.LocalOp.of(op.buffer, TensorType.of(*own)))
+            if isinstance(op, loop.LocalOp) and op.type.dtype in VECTOR_TYPES:
+                result.append(loop.local(op.buffer, self._type(op.type.dtype), op.type.shape))
+            elif isinstance(op, loop.LocalOp):
+                result.append(loop.local(op.buffer, op.type.dtype, [*op.type.shape, self.lanes]))
             elif isinstance(op, loop.StoreOp):
                 self.before = result
                 result.append(self._store(op.write))
             else:
-                bodies = [self.block(op.statements(n)) for n in range(len(op.regions))]
-                result.append(op.assemble(op.expressions(), op.fields.data, bodies))
+                result.append(op.with_branches([self.block(branch) for branch in op.branches()]))
         return result
 
     def _type(self, dtype: DType) -> DType:
         return _lane_type(dtype).vector(self.lanes)
 
-    def _first(self, address: Expr) -> Expr:
-        return substitute([address], {self.lane: index.ZERO})[0]
+    def _first(self, position: Expr) -> Expr:
+        """An index in lane 0."""
+        return substitute([position], {self.lane: index.ZERO})[0]
+
+    def _is_private(self, expr: Expr) -> bool:
+        return expr.op in ("load", "write") and expr.attr in self.private
+
+    def _is_contiguous(self, access: Expr) -> bool:
+        return index.stride(scalar.address(access), self.lane) == 1
 
     def _store(self, write: Expr) -> Statement:
         value, indices = write.args[0], scalar.subscripts(write)
         if value.dtype not in VECTOR_TYPES:
             return self._each_lane(write)
-        if write.attr in self.private:
-            return loop.StoreOp.of(scalar.write(write.attr, indices, self._vector(value)))
-        if write.attr not in self.sizes:  # total = total + part, with one total for all lanes
-            total, part = sorted(value.args, key=lambda arg: arg.attr != write.attr)
-            across = scalar.vector_op("across", [self._vector(part)], value.op, _lane_type(value.dtype))
-            combined = scalar.apply(value.op, total, scalar.cast(across, value.dtype))
-            return loop.StoreOp.of(scalar.write(write.attr, indices, combined))
+        if self._is_private(write):
+            return loop.store(write.attr, indices, self._vector(value))
+        if write.attr not in self.sizes:
+            return loop.store(write.attr, indices, self._combined_across(value, write.attr))
         if value.op == "load" and value.attr in self.sizes and not self._is_contiguous(value):
-            return self._each_lane(write)
+            return self._each_lane(write)  # a plain copy gains nothing from a vector in between
         narrows = value.op == "cast" and value.dtype in _NARROW and value.args[0].dtype in VECTOR_TYPES
         vector = self._vector(_low_bits(scalar.cast(value.args[0], I32), value.dtype) if narrows else value)
-        if index.stride(indices[0], self.lane) == 1:
-            args = (scalar.cast(vector, value.dtype.vector(self.lanes)), self._first(indices[0]), self.count)
-            return loop.StoreOp.of(scalar.vector_op("vwrite", args, write.attr, args[0].dtype))
-        return self._each_lane(scalar.write(write.attr, indices, scalar.cast(self._lane_of(vector), value.dtype)))
+        if not self._is_contiguous(write):
+            return self._each_lane(scalar.write(write.attr, indices, scalar.cast(self._lane_of(vector), value.dtype)))
+        stored = scalar.cast(vector, value.dtype.vector(self.lanes))
+        return loop.StoreOp.of(scalar.vwrite(write.attr, self._first(indices[0]), self.count, stored))
+
+    def _combined_across(self, value: Expr, local: str) -> Expr:
+        """total + part  ->  total + across(part),  where all lanes have the one total in `local`"""
+        total, part = sorted(value.args, key=lambda arg: arg.attr != local)
+        across = scalar.vector_op("across", [self._vector(part)], value.op, _lane_type(value.dtype))
+        return scalar.apply(value.op, total, scalar.cast(across, value.dtype))
 
     def _array(self, dtype: DType) -> str:
+        """Declares a local with an element for each lane."""
         self.arrays += 1
-        self.before.append(local := loop.LocalOp.of(f"lanes{self.arrays}", TensorType.of(dtype, [self.lanes])))
-        return local.buffer
+        self.before.append(loop.local(name := f"lanes{self.arrays}", dtype, [self.lanes]))
+        return name
 
     def _lane_of(self, vector: Expr) -> Expr:
         """The current lane of a vector, read back from an array."""
         name = self._array(vector.dtype.element)
-        args = (vector, index.ZERO, index.lift(self.lanes))
-        self.before.append(loop.StoreOp.of(scalar.vector_op("vwrite", args, name, vector.dtype)))
+        self.before.append(loop.StoreOp.of(scalar.vwrite(name, 0, self.lanes, vector)))
         return scalar.load(name, [self.lane], vector.dtype.element)
 
     def _each_lane(self, write: Expr) -> Statement:
-        def rule(expr: Expr) -> Expr | None:
-            if expr.op not in ("load", "write") or expr.attr not in self.private:
+        """The store as a loop over the lanes."""
+
+        def own_lane(expr: Expr) -> Expr | None:
+            if not self._is_private(expr):
                 return None
             indices = scalar.subscripts(expr)
-            if expr.op == "write":
-                return scalar.write(expr.attr, [*indices, self.lane], expr.args[0])
-            if expr.dtype not in VECTOR_TYPES:
-                return scalar.load(expr.attr, [*indices, self.lane], expr.dtype)
+            if expr.op == "write" or expr.dtype not in VECTOR_TYPES:
+                return scalar.moved(expr, expr.attr, [*indices, self.lane])
             return scalar.cast(self._lane_of(scalar.load(expr.attr, indices, self._type(expr.dtype))), expr.dtype)
 
-        return ForOp.of(self.lane, [loop.StoreOp.of(rewrite([write], rule)[0])])
+        return ForOp.of(self.lane, [loop.StoreOp.of(rewrite([write], own_lane)[0])])
 
     def _vector(self, value: Expr) -> Expr:
-        """The value for all lanes."""
+        """The value for all lanes. Operations go down as far as they have vector forms, and `_leaf` gives the rest."""
         varying: set[Expr] = set()
         for expr in walk([value]):
-            if (
-                expr is self.lane
-                or (expr.op == "load" and expr.attr in self.private)
-                or varying.intersection(expr.args)
-            ):
+            if expr is self.lane or self._is_private(expr) or not varying.isdisjoint(expr.args):
                 varying.add(expr)
         done: dict[Expr, Expr] = {}
 
@@ -175,10 +187,12 @@ class _Vectorizer:
         return expr.op in _OPERATIONS.get(dtype, ()) or (dtype is F32 and expr.op in _APPROXIMATE and not self.strict)
 
     def _combine(self, expr: Expr, args: Sequence[Expr]) -> Expr:
+        """The operation of `expr` on vectors."""
         if expr.op == "cast":
             value, (lowest, highest) = scalar.cast(args[0], self._type(expr.dtype)), expr.dtype.limits
             if expr.dtype not in _NARROW or lowest <= expr.args[0].lo <= expr.args[0].hi <= highest:
                 return value
+            # The lanes are wider than the type, so they are wrapped by hand.
             return ((value - lowest) & (highest - lowest)) + lowest if lowest else value & highest
         if expr.op == "bitcast":
             return scalar.bitcast(args[0], self._type(expr.dtype))
@@ -195,10 +209,8 @@ class _Vectorizer:
                 return scalar.apply("fma", *a.args, b if adds else -b)
         return scalar.rebuild(expr, tuple(args))
 
-    def _is_contiguous(self, load: Expr) -> bool:
-        return index.stride(load.args[0], self.lane) == 1
-
     def _leaf(self, expr: Expr) -> Expr:
+        """A load or a test of the lane as a vector. Anything else is worked out lane by lane into an array."""
         dtype = self._type(expr.dtype)
         if expr.op == "load" and expr.dtype in VECTOR_TYPES:
             if expr.attr in self.private:
@@ -215,7 +227,7 @@ class _Vectorizer:
         held = scalar.cast(expr, I32) if expr.dtype in (BOOL, *_NARROW) else expr
         name = self._array(held.dtype)
         self.before.append(self._each_lane(scalar.write(name, [self.lane], held)))
-        loaded = scalar.vector_op("vload", (index.ZERO, self.count, index.TRUE), name, held.dtype.vector(self.lanes))
+        loaded = scalar.vload(name, 0, self.count, held.dtype.vector(self.lanes))
         return scalar.cast(loaded, dtype)
 
     def _run_or_one(self, load: Expr) -> Expr | None:
@@ -234,16 +246,16 @@ class _Vectorizer:
             if self.lane not in condition.vars and not condition.reads:
                 uniform.append(condition)
             elif condition.op == "nonneg" and index.stride(condition.args[0], self.lane) == -1 and not condition.reads:
-                count = scalar.apply("min", count, scalar.apply("max", self._first(condition.args[0]) + 1, 0))
+                count = scalar.minimum(count, scalar.maximum(self._first(condition.args[0]) + 1, 0))
             else:
                 others.append(condition)
         address, dtype = load.args[0], load.dtype.vector(self.lanes)
         varying = [condition for condition in others if self.lane in condition.vars]
         if varying and scalar.within([address], [self.sizes[load.attr]]) is not index.TRUE:
             return None
-        if any(expr.op == "load" and expr.attr in self.private for expr in walk(load.args)):
+        if any(map(self._is_private, walk(load.args))):
             return None
         mask = scalar.all_of([*uniform, *(condition for condition in others if condition not in varying)])
-        loaded = scalar.vector_op("vload", (self._first(address), count, mask), load.attr, dtype)
+        loaded = scalar.vload(load.attr, self._first(address), count, dtype, mask)
         loaded = scalar.cast(loaded, self._type(load.dtype))
         return scalar.select(self._vector(scalar.all_of(varying)), loaded, 0) if varying else loaded

@@ -41,6 +41,7 @@ def is_ordinary(*arrays: Any) -> bool:
 
 
 def as_affine(op: Operation | Block) -> Affine | None:
+    """For an Add, Sub, Mul, Div or BatchNormalization of floats in which one operand is no constant."""
     if not isinstance(op, OnnxOp) or len(op.results) != 1 or "broadcast" in op.written:
         return None
     own, arrays = op.results[0].type, [constant_of(operand) for operand in op.operands]
@@ -67,6 +68,7 @@ def as_affine(op: Operation | Block) -> Affine | None:
 
 
 def _infers(norm: OnnxOp, constants: list[Any]) -> bool:
+    """Whether a BatchNormalization uses its stored statistics, and has one of each per channel."""
     training = norm.attr("training_mode", 0) or (norm.opset() < 7 and not norm.attr("is_test", 0))
     return not training and all(constant.ndim == 1 for constant in constants)
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
-from onnx_strata.dialects.core import constant_of, nodes_of
+from onnx_strata.dialects.core import constant_of
 from onnx_strata.dialects.onnx import OnnxOp, is_op, onnx_op
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import tensor_type
-from onnx_strata.passes.base import Pass, erase, erase_dead, insert_before, replace
+from onnx_strata.passes.base import Pass, erase, erase_dead, insert_for, replace
 from onnx_strata.passes.onnx.affine import Affine, as_affine, constant_before
 
 
@@ -43,6 +43,7 @@ def _per_channel(array: Any, axis: int, shape: tuple[Any, ...]) -> Any:
 
 
 def _scaled_weight(layer: OnnxOp, weight: Any, scale: Any) -> Any:
+    """The weight with each output channel's part multiplied by its scale."""
     if layer.op_type == "ConvTranspose":  # [C, M / group, ...]
         group = layer.attr("group", 1)
         factors = np.repeat(scale.reshape(group, -1), len(weight) // group, axis=0)
@@ -52,36 +53,41 @@ def _scaled_weight(layer: OnnxOp, weight: Any, scale: Any) -> Any:
 
 
 def _fold(op: Operation, affine: Affine) -> None:
+    """layer(x, w, b) * scale + shift  ->  layer(x, w * scale, b * scale + shift)"""
     layer, shape = affine.source.owner, tensor_type(affine.source).shape
-    if (
-        not isinstance(layer, OnnxOp)
-        or not is_op(layer, "Conv", "ConvTranspose", "Gemm", "MatMul")
-        or layer.opset() < 7
-    ):
+    if not isinstance(layer, OnnxOp) or not is_op(layer, "Conv", "ConvTranspose", "Gemm", "MatMul"):
         return
     x, weight, bias = [*layer.inputs, None][:3]
     beta = layer.attr("beta", 1.0)
     weights, biases = constant_of(weight), np.zeros(()) if bias is None or beta == 0 else constant_of(bias)
-    if weight is None or weights is None or weights.ndim < 2 or biases is None or layer.parent is not op.parent:
+    if weight is None or weights is None or weights.ndim < 2 or biases is None:
+        return
+    if layer.opset() < 7 or layer.parent is not op.parent:
         return
     axis = 1 if layer.op_type.startswith("Conv") else -1
     scale, shift = _per_channel(affine.scale, axis, shape), _per_channel(affine.shift, axis, shape)
     if scale is None or shift is None or (layer.op_type == "MatMul" and (scale == 1).all()):
         return
     if (scale != 1).any():
-        if (
-            not weight.has_one_use()
-            or not np.isfinite(scaled := _scaled_weight(layer, weights, scale.astype(weights.dtype))).all()
-        ):
-            return  # a shared weight would be stored twice
+        if not weight.has_one_use():  # it would be stored twice
+            return
+        with np.errstate(all="ignore"):
+            scaled = _scaled_weight(layer, weights, scale.astype(weights.dtype))
+        if not np.isfinite(scaled).all():
+            return
         weight = constant_before(op, scaled, weight)
-    attributes = {key: value for key, value in layer.written.items() if key != "beta"}
-    biases = beta * biases * scale + shift
+    with np.errstate(all="ignore"):
+        _replace_both(layer, op, x, weight, beta * biases * scale + shift)
+
+
+def _replace_both(layer: OnnxOp, op: Operation, x: SSAValue | None, weight: SSAValue, biases: Any) -> None:
+    """Puts the layer with new constants in the place of `op`. MatMul has no bias, so an Add follows it."""
     if layer.op_type != "MatMul":
+        attributes = {key: value for key, value in layer.written.items() if key != "beta"}
         inputs = [x, weight, constant_before(op, biases, weight)]
         replace(op, type(layer).make(inputs, op.result_types, attributes, opset=layer.own_opset), [layer])
-    elif shift.any():
-        insert_before(op, product := type(layer).make([x, weight], op.result_types).tag(nodes_of([layer])))
+    elif biases.any():
+        insert_for(op, product := type(layer).make([x, weight], op.result_types), layer.nodes)
         replace(op, onnx_op("Add").make([product.results[0], constant_before(op, biases, weight)], op.result_types))
     else:
         replace(op, type(layer).make([x, weight], op.result_types), [layer])

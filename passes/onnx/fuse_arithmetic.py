@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from onnx_strata.dialects.core import constant_of, name_of, nodes_of, set_module_entry
+from onnx_strata.dialects.core import constant_of, name_of, nodes_of, operands_within, set_module_entry
 from onnx_strata.dialects.onnx import OPSETS, OnnxOp, is_op, onnx_op, opsets_of
 from onnx_strata.dialects.types import TensorType
-from onnx_strata.passes.base import Pass, blocks_of, erase, erase_dead, insert_before, replace, replace_results
+from onnx_strata.passes.base import Pass, blocks_of, erase, erase_dead, insert_for, replace, replace_results
 from onnx_strata.passes.formulas.numeric.extended import FUSED_DOMAIN
 
 _CHAINS = ("AddAdd", "AddMul", "MulAdd", "MulMul", "SubMul", "MulSub")
@@ -67,12 +67,8 @@ def _replace(op: OnnxOp, op_type: str, operands: Sequence[SSAValue], absorbed: S
 def _fuse_unary(op: OnnxOp) -> None:
     """1 - x  ->  NegXplus1(x);  x * Sigmoid(x)  ->  MulSigmoid(x)"""
     a, b = op.operands
-    if (
-        op.op_type == "Sub"
-        and (one := constant_of(a)) is not None
-        and (one == 1).all()
-        and b.type == op.result_types[0]
-    ):
+    one = constant_of(a)
+    if op.op_type == "Sub" and one is not None and (one == 1).all() and b.type == op.result_types[0]:
         _replace(op, "NegXplus1", [b], [])
         return
     for x, gate in ((a, b), (b, a)):
@@ -96,7 +92,7 @@ def _fuse_shared_inputs(block: Block) -> None:
     """x + y, x + z  ->  AddSharedInput(x, y, z), where nothing reads the first sum before the second is computed."""
     unread: dict[SSAValue, OnnxOp] = {}
     for op in list(block.ops):
-        for value in (value for inner in op.walk() for value in inner.operands):
+        for value in operands_within(op):
             unread.pop(value, None)
         if not isinstance(op, OnnxOp) or not _is_arithmetic(op) or op.op_type == "Sub":
             continue
@@ -112,10 +108,8 @@ def _join(first: OnnxOp, second: OnnxOp) -> None:
     pair = first, second
     shared = next(value for value in first.operands if value in second.operands)
     others = [op.operands[1] if op.operands[0] is shared else op.operands[0] for op in pair]
-    both = onnx_op(f"{first.op_type}SharedInput", FUSED_DOMAIN).make(
-        [shared, *others], [op.result_types[0] for op in pair]
-    )
-    both.location = second.location
-    insert_before(second, both.tag(nodes_of(pair), [name_of(op.results[0]) for op in pair]))
+    types, names = [op.result_types[0] for op in pair], [name_of(op.results[0]) for op in pair]
+    both = onnx_op(f"{first.op_type}SharedInput", FUSED_DOMAIN).make([shared, *others], types)
+    insert_for(second, both, nodes_of(pair), names)
     for op, result in zip(pair, both.results):
         replace_results(op, [result])

@@ -38,6 +38,7 @@ def _producer(op: OnnxOp | None, position: int, op_type: str) -> OnnxOp | None:
 
 
 def _fuse(log: OnnxOp) -> None:
+    """Log(ReduceSum(Exp(shifted)))  ->  ReduceLogSumExp(shifted),  where shifted = x - ReduceMax(x)"""
     total = _producer(log, 0, "ReduceSum")
     powers = _producer(total, 0, "Exp")
     shifted = _producer(powers, 0, "Sub")

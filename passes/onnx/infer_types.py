@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
-from onnx_strata.dialects.core import declared_shapes, graph_of
+from onnx_strata.dialects.core import declared_shapes, graph_of, operands_within
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.onnx import OnnxOp, opsets_of
 from onnx_strata.dialects.settings import Settings
@@ -28,9 +28,9 @@ def infer_types(module: ModuleOp, failed: Callable[[CompileError], None] | None 
         if isinstance(value.type, ValueType) and value.type != UNKNOWN:
             tracer.values[value] = argument(tracer.builder, value.type, name)
     for op in list(graph.block.ops)[:-1]:
-        inside = list(op.walk())
-        operands = [v for each in inside for v in each.operands if graph.block in (v.owner, v.owner.parent)]
-        supported = all(is_supported(each, each.opset(tracer.opsets)) for each in inside if isinstance(each, OnnxOp))
+        inside = [each for each in op.walk() if isinstance(each, OnnxOp)]
+        operands = [v for v in operands_within(op) if graph.block in (v.owner, v.owner.parent)]
+        supported = all(is_supported(each, each.opset(tracer.opsets)) for each in inside)
         try:
             if supported and all(value in tracer.values for value in operands):
                 tracer.trace(op)

@@ -20,15 +20,19 @@ class InlineFunctions(Pass):
 
     def run(self, module: ModuleOp) -> None:
         for call in list(module.walk()):
-            if not isinstance(call, OnnxOp) or FUNCTION_BODY not in call.blocks:
-                continue
-            body = call.blocks[FUNCTION_BODY]
-            for argument, operand in zip(body.args, call.operands):
-                argument.replace_all_uses_with(operand)
-            values = [value for value, output in zip(returned(body), call.outputs) if output is not None]
-            names = dict(zip(values, call.names))
-            for op in list(body.ops)[:-1]:
-                insert_before(call, body.detach_op(op))
-                if isinstance(op, StrataOp):
-                    op.tag(names=[names.get(result, "") for result in op.results])
-            replace_results(call, values)
+            if isinstance(call, OnnxOp) and FUNCTION_BODY in call.blocks:
+                _inline(call)
+
+
+def _inline(call: OnnxOp) -> None:
+    """Moves the body's ops before the call. Those that give its results take their names."""
+    body = call.blocks[FUNCTION_BODY]
+    for argument, operand in zip(body.args, call.operands):
+        argument.replace_all_uses_with(operand)
+    values = [value for value, output in zip(returned(body), call.outputs) if output is not None]
+    names = dict(zip(values, call.names))
+    for op in list(body.ops)[:-1]:
+        insert_before(call, body.detach_op(op))
+        if isinstance(op, StrataOp):
+            op.tag(names=[names.get(result, "") for result in op.results])
+    replace_results(call, values)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
@@ -25,8 +25,8 @@ from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.state_pairs import state_pairs
-from onnx_strata.dialects.types import UNKNOWN, ValueType, dims_of
-from onnx_strata.passes.base import Pass, erase_dead
+from onnx_strata.dialects.types import UNKNOWN, ValueType
+from onnx_strata.passes.base import Pass, erase, erase_dead, insert_before
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.language import Tensor, Value, compute
 from onnx_strata.passes.formulas.numeric.draws import advanced_random_state
@@ -44,52 +44,64 @@ class LowerToTensor(Pass):
     levels = ("onnx",)
 
     def run(self, module: ModuleOp) -> None:
-        graph, block, settings = graph_of(module), Block(), Settings.of(module)
-        refuse_unsupported(reachable(graph, settings), opsets_of(module))
-        inputs = list(zip(graph.input_names, graph.block.arg_types))
-        open_inputs = any(math.isinf(n.hi) for _, t in inputs for n in getattr(t, "dims", ()) if isinstance(n, Expr))
-        builder = Builder(block, settings, bounded=not open_inputs)
-        builder.declared = declared_shapes(module)
-        pairs, arguments = state_pairs(settings.state, graph.input_names), {}
-        for name, input_type in inputs:
-            if not isinstance(input_type, ValueType) or input_type == UNKNOWN:
-                raise CompileError(f"input '{name}' has no shape", help=f"give it one with --input-shape={name}=...")
-            if name not in pairs:
-                arguments[name] = argument(builder, input_type, name)
-                arguments[name].parts()[0].value.name_hint = graph.block.args[graph.input_names.index(name)].name_hint
-        if missing := [name for name in pairs.values() if name not in graph.output_names]:
-            raise CompileError(
-                f"the model has no output named '{missing[0]}'", help=suggest(missing[0], graph.output_names)
-            )
-        kept = States(
-            builder, {name: own for name, own in inputs if name in pairs}, [x.type for x in arguments.values()]
-        )
-        with builder.node(()):
-            read = {name: received(value, name) for name, value in arguments.items()} | kept.read()
-            values = [read[name] for name in graph.input_names]
-            results = Tracer(builder, opsets_of(module)).trace_block(graph.block, values)
-            given = set(index.symbols(dims_of(graph.block.arg_types)))
-            results = [
-                _as_declared(y, builder.declared.get(name), given, name) for y, name in zip(results, graph.output_names)
-            ]
-            states = kept.write(pairs, dict(zip(graph.output_names, results)))
-            shown = [n for n, y in enumerate(graph.output_names) if y in settings.outputs or y not in pairs.values()]
-            names, results = [graph.output_names[n] for n in shown], [results[n] for n in shown]
-            if builder.random is not None or module_entry(module, MODEL).get("random"):
-                states[RANDOM] = advanced_random_state()
-            block.add_op(ReturnOp([part.value for result in [*results, *states.values()] for part in result.parts()]))
-        (ins, held_ins), (outs, held_outs) = _spread([*arguments], [*arguments.values()]), _spread(names, results)
-        lowered = GraphOp(block, [*ins, *states], [*outs, *states], Grouping(held_ins, held_outs, len(states)))
-        module.body.block.insert_op_before(lowered, graph)
-        module.body.block.erase_op(graph)
+        graph = graph_of(module)
+        refuse_unsupported(reachable(graph, Settings.of(module)), opsets_of(module))
+        insert_before(graph, _lowered(graph, module))
+        erase(graph)
         erase_dead(module)
 
 
-def _spread(names: Sequence[str], values: Sequence[Value]) -> tuple[list[str], tuple[tuple[int, ValueType], ...]]:
+def _lowered(graph: GraphOp, module: ModuleOp) -> GraphOp:
+    """The new graph takes the inputs and then the states, and returns the outputs and then the states."""
+    block, settings = Block(), Settings.of(module)
+    builder = Builder(block, settings, bounded=not any(math.isinf(symbol.hi) for symbol in graph.input_symbols))
+    builder.declared = declared_shapes(module)
+    pairs = _checked_pairs(graph, settings)
+    arguments = _arguments(graph, builder, pairs)
+    state_types = {name: own for name, own in zip(graph.input_names, graph.block.arg_types) if name in pairs}
+    kept = States(builder, state_types, [x.type for x in arguments.values()])
+    with builder.node(()):
+        read = {name: received(value, name) for name, value in arguments.items()} | kept.read()
+        traced = Tracer(builder, opsets_of(module)).trace_block(graph.block, [read[x] for x in graph.input_names])
+        outputs = [
+            (name, _as_declared(y, builder.declared.get(name), graph.input_symbols, name))
+            for name, y in zip(graph.output_names, traced)
+        ]
+        states = kept.write(pairs, dict(outputs))
+        if builder.random is not None or module_entry(module, MODEL).get("random"):
+            states[RANDOM] = advanced_random_state()
+        shown = [(name, y) for name, y in outputs if name in settings.outputs or name not in pairs.values()]
+        block.add_op(ReturnOp([part.value for _, y in [*shown, *states.items()] for part in y.parts()]))
+    (ins, held_ins), (outs, held_outs) = _spread(arguments.items()), _spread(shown)
+    return GraphOp(block, [*ins, *states], [*outs, *states], Grouping(held_ins, held_outs, len(states)))
+
+
+def _checked_pairs(graph: GraphOp, settings: Settings) -> dict[str, str]:
+    """For each input that is a state, the output that replaces it."""
+    pairs = state_pairs(settings.state, graph.input_names)
+    for name in pairs.values():
+        if name not in graph.output_names:
+            raise CompileError(f"the model has no output named '{name}'", help=suggest(name, graph.output_names))
+    return pairs
+
+
+def _arguments(graph: GraphOp, builder: Builder, states: Container[str]) -> dict[str, Value]:
+    """Gives the builder's block the inputs that are no states."""
+    arguments = {}
+    for name, old in zip(graph.input_names, graph.block.args):
+        if not isinstance(old.type, ValueType) or old.type == UNKNOWN:
+            raise CompileError(f"input '{name}' has no shape", help=f"give it one with --input-shape={name}=...")
+        if name not in states:
+            arguments[name] = argument(builder, old.type, name)
+            arguments[name].parts()[0].value.name_hint = old.name_hint
+    return arguments
+
+
+def _spread(values: Iterable[tuple[str, Value]]) -> tuple[list[str], tuple[tuple[int, ValueType], ...]]:
     """A name for each tensor of the values, and where those that are no tensors start."""
     spread: list[str] = []
     held = []
-    for name, value in zip(names, values):
+    for name, value in values:
         held += [] if isinstance(value, Tensor) else [(len(spread), value.type)]
         spread += [name + suffix for suffix in value.type.parts()]
     return spread, tuple(held)

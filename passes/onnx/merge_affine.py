@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from onnx_strata.dialects.core import nodes_of
 from onnx_strata.dialects.onnx import OnnxOp, onnx_op
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.passes.base import Pass, erase_dead, insert_before, replace
+from onnx_strata.passes.base import Pass, erase_dead, insert_for, replace
 from onnx_strata.passes.onnx.affine import Affine, as_affine, constant_before
 
 
@@ -27,7 +27,7 @@ class MergeAffine(Pass):
     def run(self, module: ModuleOp) -> None:
         if Settings.of(module).strict_float:
             return
-        chains: dict[SSAValue, tuple[Affine, list[Operation]]] = {}
+        chains: dict[SSAValue, tuple[Affine, list[Operation]]] = {}  # by their results
         for op in module.walk():
             if (step := as_affine(op)) is None:
                 continue
@@ -45,10 +45,10 @@ class MergeAffine(Pass):
 
 def _merge(affine: Affine, ops: list[Operation]) -> None:
     """x * a + b, where that takes fewer nodes than the chain."""
-    steps = [("Mul", affine.scale)] * bool((affine.scale != 1).any()) + [("Add", affine.shift)] * bool(
-        affine.shift.any()
-    )
-    steps, last, value = steps or [("Mul", affine.scale)], ops[-1], affine.source
+    steps = [("Add", affine.shift)] if affine.shift.any() else []
+    if (affine.scale != 1).any() or not steps:
+        steps.insert(0, ("Mul", affine.scale))
+    last, value = ops[-1], affine.source
     assert isinstance(last, OnnxOp)
     if len(steps) >= len(ops) or last.opset() < 7:
         return
@@ -57,5 +57,5 @@ def _merge(affine: Affine, ops: list[Operation]) -> None:
         if position == len(steps) - 1:
             replace(last, node, ops)
         else:
-            insert_before(last, node.tag(nodes_of(ops)))
+            insert_for(last, node, nodes_of(ops))
         value = node.results[0]

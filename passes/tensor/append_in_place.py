@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -12,9 +13,9 @@ from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import GraphOp, graph_of, returned
 from onnx_strata.dialects.diagnostics import Status
 from onnx_strata.dialects.expr import Dim
-from onnx_strata.dialects.tensor import CheckOp, ComputeOp, ExtentOp
-from onnx_strata.dialects.types import dims_of, tensor_type
-from onnx_strata.passes.base import Pass, erase, erase_dead, insert_before, replace
+from onnx_strata.dialects.tensor import CheckOp, ComputeOp, ExtentOp, producer, writers_of
+from onnx_strata.dialects.types import tensor_type
+from onnx_strata.passes.base import Pass, erase, erase_dead, insert_before, insert_for, replace
 
 
 @dataclass(frozen=True)
@@ -31,45 +32,52 @@ class AppendInPlace(Pass):
     def run(self, module: ModuleOp) -> None:
         graph = graph_of(module)
         if count := graph.grouping.states:
-            for state, new in zip(graph.block.args[-count:], returned(graph.block)[-count:]):
+            for state, new in zip(graph.state_arguments, returned(graph.block)[-count:]):
                 _append(graph, state, new)
             erase_dead(module)
 
 
-def _corner_source(op: object) -> SSAValue | None:
-    """The tensor from which an op copies a corner: each element to the indices that it has there."""
-    if not isinstance(op, ComputeOp) or len(op.results) > 1:
+class _Corner(NamedTuple):
+    """A copy of part of `source`, in which each element keeps its indices."""
+
+    source: SSAValue
+    shape: tuple[Dim, ...]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.shape == tensor_type(self.source).shape
+
+
+def _corner(op: ComputeOp | None) -> _Corner | None:
+    if op is None:
         return None
-    indices, load = scalar.subscripts(op.writes[0]), op.writes[0].args[0]
-    copies = load.op == "load" and load.args[-1] is index.TRUE and scalar.subscripts(load) == indices
-    return load.attr if copies and all(i is index.ZERO or i in op.axes for i in indices) else None
+    (write,) = op.writes
+    indices, load = scalar.subscripts(write), write.args[0]
+    copies = load.op == "load" and load.args == (*indices, index.TRUE)
+    if not copies or not all(i is index.ZERO or i in op.axes for i in indices):
+        return None
+    return _Corner(load.attr, tuple(1 if i is index.ZERO else index.extent(i) for i in indices))
 
 
-def _corner(op: ComputeOp) -> tuple[Dim, ...]:
-    return tuple(1 if i is index.ZERO else index.extent(i) for i in scalar.subscripts(op.writes[0]))
-
-
-def _stores_all(op: ComputeOp, value: SSAValue) -> bool:
-    return _corner(op) == tensor_type(value).shape
+def _appends(state: SSAValue, present: SSAValue) -> list[ComputeOp]:
+    """The ops that write the new elements, if `present` starts as a view of the state and then gets only those."""
+    chain = writers_of(present)
+    if len(chain) < 2 or not all(op.results[0].has_one_use() for op in chain[:-1]):
+        return []
+    past = _corner(chain[0])
+    if past is None or not past.is_whole or (view := producer(past.source)) is None or not view.is_plain():
+        return []
+    viewed = _corner(view)
+    return chain[1:] if viewed is not None and viewed.source is state else []
 
 
 def _append(graph: GraphOp, state: SSAValue, new: SSAValue) -> None:
     """state <- update(... update(undefined, state's corner), new elements)  ->  update(state, new elements)"""
-    store, present = new.owner, _corner_source(new.owner)
-    if present is None or not isinstance(store, ComputeOp) or store.destination(0) is not state:
+    store = producer(new)
+    if store is None or store.destination(0) is not state or (stored := _corner(store)) is None:
         return
-    chain: list[ComputeOp] = []
-    value: SSAValue | None = present
-    while value is not None:
-        if not isinstance(op := value.owner, ComputeOp) or len(op.results) > 1 or (chain and not value.has_one_use()):
-            return
-        chain.insert(0, op)
-        value = op.destination(0)
-    first, *appends = chain
-    past = _corner_source(first)
-    if past is None or not appends or not _stores_all(store, present) or not _stores_all(first, past):
-        return
-    if _corner_source(view := past.owner) is not state or not (isinstance(view, ComputeOp) and view.is_plain()):
+    present = stored.source
+    if not stored.is_whole or not (appends := _appends(state, present)):
         return
     shape = tensor_type(present).shape
     if not _is_known(graph, shape, appends[0]):
@@ -82,9 +90,10 @@ def _append(graph: GraphOp, state: SSAValue, new: SSAValue) -> None:
         insert_before(appends[0], CheckOp.of(condition, *failure))
     grown = state
     for op in appends:
-        write = scalar.write(grown, scalar.subscripts(op.writes[0]), op.writes[0].args[0])
-        insert_before(op, moved := ComputeOp.of(op.axes, [write], [state.type]).tag(op.nodes))
-        moved.location, grown = op.location, moved.results[0]
+        (write,) = op.writes
+        moved = ComputeOp.of(op.axes, [scalar.moved(write, grown, scalar.subscripts(write))], [state.type])
+        insert_for(op, moved, op.nodes)
+        grown = moved.results[0]
     new.replace_all_uses_with(grown)
     erase(store)
     axes = [index.var(f"i{d}", n) for d, n in enumerate(shape)]
@@ -94,7 +103,7 @@ def _append(graph: GraphOp, state: SSAValue, new: SSAValue) -> None:
 
 def _is_known(graph: GraphOp, shape: Sequence[Dim], at: ComputeOp) -> bool:
     """Whether the symbols of a shape have their values when an op starts."""
-    known: set[Dim] = {*index.symbols(dims_of(graph.block.arg_types))}
+    known: set[Dim] = {*graph.input_symbols}
     for op in graph.block.ops:
         if op is at:
             break

@@ -1,38 +1,43 @@
-"""Questions about a compute op's axes, and the reshaping of them, that choosing layouts needs."""
+"""Questions about a compute op's axes, and the reshaping of them, for choosing layouts and strips."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import constant_of
 from onnx_strata.dialects.expr import Expr, find, rewrite, substitute, walk
+from onnx_strata.dialects.tensor import ComputeOp, reduced_axes
 from onnx_strata.dialects.types import tensor_type
 
 
-def address(load: Expr) -> Expr:
-    if "address" not in load.memo:
-        load.memo["address"] = index.flatten(scalar.subscripts(load), tensor_type(load.attr).shape)
-    return load.memo["address"]
-
-
-def steps(axes: Sequence[Expr]) -> float:
-    """The most points that the axes can have."""
-    return math.prod(index.largest(index.extent(axis)) for axis in axes)
+def position_of(load: Expr) -> Expr:
+    """The row-major position of the element that a load reads."""
+    if "position" not in load.memo:
+        load.memo["position"] = index.flatten(scalar.subscripts(load), tensor_type(load.attr).shape)
+    return load.memo["position"]
 
 
 @dataclass
 class Nest:
-    """A compute op while it is being rearranged."""
+    """A compute op's axes and writes, apart from the op so that they can be rearranged."""
 
     axes: list[Expr]
     writes: list[Expr]
 
+    @staticmethod
+    def of(op: ComputeOp) -> Nest:
+        return Nest(op.axes, op.writes)
+
     @property
     def reduced(self) -> list[Expr]:
-        return list(dict.fromkeys(axis for total in find(self.writes, "reduce") for axis in total.args[1:]))
+        return reduced_axes(self.writes)
+
+    @property
+    def steps(self) -> float:
+        """The most steps that its innermost loop takes in all."""
+        return index.most_points([*self.axes, *self.reduced])
 
     def hot_loads(self) -> list[Expr]:
         """The loads of its innermost loops."""
@@ -45,9 +50,8 @@ class Nest:
 
     def reuse(self, load: Expr) -> float:
         """How often a hot load reads each element that it reads."""
-        return steps([*self.axes, *self.reduced]) / max(
-            min(steps(self.axes_of(load)), tensor_type(load.attr).capacity), 1
-        )
+        elements = min(index.most_points(self.axes_of(load)), tensor_type(load.attr).capacity)
+        return self.steps / max(elements, 1)
 
     def axes_of(self, load: Expr) -> list[Expr]:
         used = {axis for i in scalar.subscripts(load) for axis in i.vars}
@@ -58,7 +62,7 @@ class Nest:
         indices = scalar.subscripts(load)
         if (array := constant_of(load.attr)) is None or index.symbols(indices) or any(i.reads for i in indices):
             return False
-        return steps(self.axes_of(load)) <= 2 * array.size
+        return index.most_points(self.axes_of(load)) <= 2 * array.size
 
     def split_divided_axes(self) -> None:
         """Makes addresses affine where that only takes cutting an axis in two: i = d * a + b for i // d and i % d."""
@@ -68,7 +72,7 @@ class Nest:
             self.axes = [part for each in self.axes for part in ((outer, inner) if each is axis else (each,))]
 
     def _divided_axis(self) -> tuple[Expr, Expr, Expr] | None:
-        addresses = [address(load) for load in self.hot_loads() if constant_of(load.attr) is None]
+        addresses = [position_of(load) for load in self.hot_loads() if constant_of(load.attr) is None]
         for expr in walk(addresses):
             if expr.op in ("floordiv", "mod") and (axis := expr.args[0]).op == "var":
                 count = index.divide_exactly(index.extent(axis), expr.args[1])
@@ -85,8 +89,10 @@ class Nest:
             loads = sorted(find(total.args[:1], "load"), key=lambda load: constant_of(load.attr) is not None)
 
             def distance(axis: Expr) -> float:
-                stride = index.stride(address(loads[0]), axis) if loads else 0
-                return -1 if axis is last else 1 if stride is None else abs(index.largest(stride)) or math.inf
+                stride = index.stride(position_of(loads[0]), axis) if loads else 0
+                if axis is last:
+                    return -1
+                return 1 if stride is None else abs(index.largest(stride)) or math.inf
 
             return scalar.reduction(total.attr, sorted(total.args[1:], key=distance, reverse=True), total.args[0])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from xdsl.ir import Block, SSAValue
 
 from onnx_strata.dialects.core import GraphOp
-from onnx_strata.dialects.tensor import ComputeOp
+from onnx_strata.dialects.tensor import ComputeOp, formula_of
 
 
 def is_cache(value: SSAValue) -> bool:
@@ -14,13 +14,13 @@ def is_cache(value: SSAValue) -> bool:
     while isinstance(op := root.owner, ComputeOp) and (start := op.destination(op.results.index(root))):
         root = start
     graph = root.owner.parent_op() if isinstance(root.owner, Block) and root is not value else None
-    return isinstance(graph, GraphOp) and root in graph.block.args[len(graph.block.args) - graph.grouping.states :]
+    return isinstance(graph, GraphOp) and root in graph.state_arguments
 
 
 def views_cache(value: SSAValue) -> bool:
     """Whether it is a cache, or only moves the elements of one."""
-    while isinstance(op := value.owner, ComputeOp) and len(op.results) == 1 and op.is_plain():
-        if (element := op.writes[0].args[0]).op != "load":
+    while (write := formula_of(value)) is not None:
+        if write.args[0].op != "load":
             return False
-        value = element.attr
+        value = write.args[0].attr
     return is_cache(value)

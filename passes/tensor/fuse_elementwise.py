@@ -17,15 +17,16 @@ from onnx_strata.dialects.core import constant_of, graph_of, name_of, nodes_of
 from onnx_strata.dialects.dtypes import BOOL, INDEX
 from onnx_strata.dialects.expr import Expr, find, substitute, walk
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.tensor import ComputeOp
+from onnx_strata.dialects.tensor import ComputeOp, axes_at, reduced_axes
 from onnx_strata.dialects.types import tensor_type
-from onnx_strata.passes.base import Pass, blocks_of, erase_dead, insert_before
+from onnx_strata.passes.base import Pass, blocks_of, erase_dead, insert_for
 from onnx_strata.passes.tensor.caches import views_cache
 
 MOST_OPERANDS = 120
 """C99 promises 127 parameters."""
 MOST_OPS = 2048
 DEEPEST_INDEX = 24
+"""A load whose indices are nested deeper takes in no further view, which keeps the index algebra quick."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class _Group:
         self.loads: dict[SSAValue, dict[Expr, tuple[Expr, ...]]] = {}
         """The loads still to be decided, each with the axes of the reduction around it."""
         self.inlined: dict[Expr, Expr] = {}
+        """The loads that have been replaced, each with its formula. That may hold further such loads."""
         self.note_loads(self.writes, ())
 
     def note_loads(self, exprs: Sequence[Expr], around: tuple[Expr, ...]) -> None:
@@ -78,7 +80,7 @@ class _Group:
             axes = [*self.axes, *around]
             if not all(any(axis in i.vars for i in scalar.subscripts(load)) for axis in axes):
                 return True
-            count += index.largest(index.size(map(index.extent, axes)))
+            count += index.largest(index.points(axes))
         return count > tensor_type(value).capacity
 
     def covers(self, value: SSAValue) -> bool:
@@ -89,17 +91,24 @@ class _Group:
         return whole and not others and not around and load.args[-1] is index.TRUE
 
     def absorb(self, op: ComputeOp, write: Expr) -> None:
-        own = [axis for total in find([write], "reduce") for axis in total.args[1:]]
+        """Has every load of the op's result stand for its formula, with new names for the axes that it reduces."""
+        own = reduced_axes([write])
         renamed = {axis: index.var(f"r{axis.attr}", index.extent(axis)) for axis in own}
         for load, around in self.loads.pop(op.results[0]).items():
-            values = {axis: i for axis, i in zip(scalar.subscripts(write), scalar.subscripts(load)) if axis.op == "var"}
-            (body,) = substitute(write.args[:1], values | renamed)
+            (body,) = substitute(write.args[:1], axes_at(write, scalar.subscripts(load)) | renamed)
             self.inlined[load] = scalar.masked(body, load.args[-1], scalar.zero(body.dtype))
             self.note_loads([self.inlined[load]], around)
         self.members.append(op)
         self.reduces |= bool(own)
 
-    def build(self) -> ComputeOp:
+    def also_store(self, value: SSAValue) -> None:
+        """Makes a value that it `covers` a further result."""
+        (load,) = self.loads[value]
+        self.writes.append(scalar.write(None, scalar.subscripts(load), load))
+        self.results.append(value)
+
+    def install(self) -> ComputeOp:
+        """Puts the fused op before the root. It does not recurse, since a chain may be thousands of ops long."""
         done: dict[Expr, Expr] = {}
         stack = list(self.writes)
         while stack:
@@ -111,8 +120,8 @@ class _Group:
                 args = tuple(done.get(part, part) for part in parts)
                 done[expr] = args[0] if expr in self.inlined else scalar.rebuild(expr, args)
         op = ComputeOp.of(self.axes, [done[write] for write in self.writes], [value.type for value in self.results])
-        op.location = self.root.location
-        return op.tag(nodes_of(reversed(self.members)), [name_of(value) for value in self.results])
+        insert_for(self.root, op, nodes_of(reversed(self.members)), [name_of(value) for value in self.results])
+        return op
 
 
 def _work(body: Expr) -> int:
@@ -141,6 +150,7 @@ class _Fusion:
         self.position = {inner: n for n, op in enumerate(self.ops) for inner in op.walk()}
         self.writes = {op: op.writes for op in self.ops if isinstance(op, ComputeOp)}
         self.readers: dict[SSAValue, dict[_Group, None]] = {}
+        """The groups that load each value, in a fixed order."""
         self.groups: list[_Group] = []
         self.trail: dict[SSAValue, int] = {}
         """For a value that can be a reduction's epilogue: the bits of the narrowest value since that reduction."""
@@ -148,11 +158,10 @@ class _Fusion:
             self._follow_trail(op)
 
     def _trail_before(self, op: ComputeOp) -> int:
+        """The `trail` of the operands whose epilogue the op could be, or 0 if there are none."""
         size = tensor_type(op.results[0]).size
-        bits = [
-            self.trail[v] for v in op.operands if v in self.trail and v.has_one_use() and tensor_type(v).size == size
-        ]
-        return min(bits, default=0)
+        before = [v for v in op.operands if v in self.trail and v.has_one_use() and tensor_type(v).size == size]
+        return min((self.trail[v] for v in before), default=0)
 
     def _follow_trail(self, op: ComputeOp) -> None:
         bits = tensor_type(op.results[0]).dtype.bits
@@ -167,8 +176,7 @@ class _Fusion:
         renamed: dict[SSAValue, SSAValue] = {}
         for group in self.groups:
             if len(group.members) > 1:
-                insert_before(group.root, fused := group.build())
-                renamed.update(zip(group.results, fused.results))
+                renamed.update(zip(group.results, group.install().results))
         for old, new in renamed.items():
             old.replace_all_uses_with(new)
         kept = {group.root for group in self.groups if len(group.members) == 1}
@@ -184,13 +192,9 @@ class _Fusion:
 
     def _other_uses(self, value: SSAValue) -> Iterable[int]:
         """The positions of the uses that need it as a tensor."""
-        for use in value.uses:
-            user = use.operation
-            if (
-                not isinstance(user, ComputeOp)
-                or user not in self.writes
-                or any(w.attr is value for w in self.writes[user])
-            ):
+        for user in (use.operation for use in value.uses):
+            writes = self.writes.get(user) if isinstance(user, ComputeOp) else None
+            if writes is None or any(write.attr is value for write in writes):
                 yield self.position[user]
 
     def _fuse(self, op: ComputeOp) -> bool:
@@ -209,18 +213,20 @@ class _Fusion:
         elif not others and work <= 2 and self._rereads(op) and all(self._suits(g, op) for g in readers):
             takers = roomy
         else:
-            first = min(readers, key=lambda group: group.position, default=None)
-            if first not in roomy or first is None or any(position <= first.position for position in others):
-                return False
-            if not (self._suits(first, op) and first.covers(value)):
-                return False
-            (load,) = first.loads[value]
-            first.writes.append(scalar.write(None, scalar.subscripts(load), load))
-            first.results.append(value)
-            self._give(op, [first])
-            return True
+            return self._add_as_result(op, readers, others)
         self._give(op, takers)
         return len(takers) == len(readers) and not others
+
+    def _add_as_result(self, op: ComputeOp, readers: Sequence[_Group], others: Sequence[int]) -> bool:
+        """Has the first reader compute the op and store its result for the rest, if no other use comes before that."""
+        first = min(readers, key=lambda group: group.position, default=None)
+        if first is None or not self._has_room(first, op) or any(position <= first.position for position in others):
+            return False
+        if not self._suits(first, op) or not first.covers(op.results[0]):
+            return False
+        first.also_store(op.results[0])
+        self._give(op, [first])
+        return True
 
     def _give(self, op: ComputeOp, groups: Sequence[_Group]) -> None:
         for group in groups:
@@ -233,6 +239,7 @@ class _Fusion:
         return shallow and operands <= MOST_OPERANDS and len(group.members) < MOST_OPS
 
     def _suits(self, group: _Group, op: ComputeOp) -> bool:
+        """Whether the group would compute each element once at most, and would hold no reduction within another."""
         value = op.results[0]
         if group.repeats(value):
             return False
@@ -246,7 +253,9 @@ class _Fusion:
         """Whether reading its operands in place of its result moves no more memory."""
         own = tensor_type(op.results[0])
         large = [v for v in op.operands if tensor_type(v).capacity >= own.capacity]
-        if len(large) != 1 or op.reductions:
-            return not large and not op.reductions
+        if op.reductions or len(large) > 1:
+            return False
+        if not large:
+            return True
         stored = large[0].has_more_than_one_use() or not isinstance(large[0].owner, Operation)
         return stored or constant_of(large[0]) is not None or tensor_type(large[0]).dtype.bits < own.dtype.bits

@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.core import ShapeOp, constant_of
-from onnx_strata.dialects.expr import ACCESSES, Expr, find, rewrite, walk
+from onnx_strata.dialects.expr import Expr, find, rewrite, walk
 from onnx_strata.dialects.tensor import ComputeOp, RoutineOp, flattened
 from onnx_strata.dialects.types import TensorType, tensor_type
 
@@ -23,25 +23,15 @@ class Body(NamedTuple):
     macs: int = 0
 
 
-def _store(buffer: str, indices: Sequence[Expr], value: Expr) -> loop.StoreOp:
-    return loop.StoreOp.of(scalar.write(buffer, indices, value))
-
-
-def _variable(name: str, value: Expr) -> tuple[list[loop.Statement], Expr]:
-    """The statements that declare a local with a value, and the load of it."""
-    declaration = loop.LocalOp.of(name, TensorType.of(value.dtype, ()))
-    return [declaration, _store(name, (), value)], scalar.load(name, (), value.dtype)
-
-
 def _accumulate(total: Expr, name: str) -> tuple[list[loop.Statement], Expr]:
     """A reduction's loops. Each part of its guard stands just inside the last loop that it depends on."""
-    start, result = _variable(name, scalar.identity(total.attr, total.dtype))
+    start, result = loop.variable(name, scalar.identity(total.attr, total.dtype))
     guard, term = scalar.guarded_term(total)
     if guard.reads:
         guard, term = index.TRUE, total.args[0]
     waiting = scalar.conjuncts(guard)
     (term,) = rewrite([term], given=dict.fromkeys(waiting, index.TRUE))
-    body: list[loop.Statement] = [_store(name, (), scalar.apply(total.attr, result, term))]
+    body = [loop.store(name, (), scalar.apply(total.attr, result, term))]
     for axis in (*reversed(total.args[1:]), None):
         if due := [condition for condition in waiting if axis is None or axis in condition.vars]:
             body = [loop.IfOp.of(scalar.all_of(due), body)]
@@ -51,55 +41,54 @@ def _accumulate(total: Expr, name: str) -> tuple[list[loop.Statement], Expr]:
 
 
 def compute_body(op: ComputeOp) -> Body:
+    """Parallel loops around `_one_point`. The operands are called x or, if they are constants, w, and the results y."""
     writes = op.writes
     read = list(dict.fromkeys(load.attr for load in find([arg for write in writes for arg in write.args], "load")))
     names = {value: f"{'x' if constant_of(value) is None else 'w'}{n}" for n, value in enumerate(read)}
     shapes = [tensor_type(result).shape for result in op.results]
     values = flattened([write.args[0] for write in writes], names)
     places = flattened([index.flatten(scalar.subscripts(w), shape) for w, shape in zip(writes, shapes)], names)
+    parameters = [loop.Parameter(names[value], tensor_type(value)) for value in read]
+    variables = {names[value]: tensor_type(value) for value in read if constant_of(value) is None}
     loads = find([*values, *places], "load")
+    for n, (result, place) in enumerate(zip(map(tensor_type, op.results), places)):
+        whole = op.destination(n) is None and index.points(op.axes) == result.size
+        read_elsewhere = {load.attr for load in loads if scalar.address(load) is not place}
+        reuses = [x for x, own in variables.items() if whole and own.dtype is result.dtype and x not in read_elsewhere]
+        parameters.append(loop.Parameter(f"y{n}", result, written=True, reuses=tuple(reuses)))
+    nest = [] if 0 in index.extents(op.axes) else loop.nest(op.axes, _one_point(places, values), "parallel")
+    return Body(parameters, [*read, *op.results], nest, op.macs)
 
+
+def _one_point(places: Sequence[Expr], values: Sequence[Expr]) -> list[loop.Statement]:
+    """The loops of each reduction, and then a store for each result."""
     statements: list[loop.Statement] = []
     known: dict[Expr, Expr] = {}
     for n, total in enumerate(find(values, "reduce")):
         loops, known[total] = _accumulate(total, f"acc{n or ''}")
         statements += loops
-    if len(writes) > 1:  # every load comes before the first store, so that a result may replace an operand
+    if len(values) > 1:  # every load comes before the first store, so that a result may replace an operand
         for value in walk(values):
             if value in values and value not in known:
-                assignment, known[value] = _variable(f"r{values.index(value)}", rewrite([value], given=known)[0])
+                assignment, known[value] = loop.variable(f"r{values.index(value)}", rewrite([value], given=known)[0])
                 statements += assignment
-    statements += [_store(f"y{n}", [at], v) for n, (at, v) in enumerate(zip(places, rewrite(values, given=known)))]
-
-    parameters = [loop.Parameter(names[value], tensor_type(value)) for value in read]
-    for n, (result, place) in enumerate(zip(map(tensor_type, op.results), places)):
-        whole = op.destination(n) is None and index.size(map(index.extent, op.axes)) == result.size
-        reuses = [
-            parameter.name
-            for parameter in parameters
-            if whole
-            and parameter.name.startswith("x")
-            and parameter.type.dtype is result.dtype
-            and all(load.args[0] is place for load in loads if load.attr == parameter.name)
-        ]
-        parameters.append(loop.Parameter(f"y{n}", result, written=True, reuses=tuple(reuses)))
-    empty = any(index.extent(axis) == 0 for axis in op.axes)
-    return Body(parameters, [*read, *op.results], [] if empty else loop.nest(op.axes, statements, "parallel"), op.macs)
+    results = rewrite(values, given=known)
+    return statements + [loop.store(f"y{n}", [place], value) for n, (place, value) in enumerate(zip(places, results))]
 
 
 def routine_body(op: RoutineOp) -> Body:
-    used = {expr.attr for expr in walk(loop.expressions_in(op.statements())) if expr.op in ACCESSES}
+    used = loop.buffers_in(op.statements())
     pairs = [(p, v) for p, v in zip(op.parameters(), [*op.operands, *op.results]) if p.name in used]
     return Body([parameter for parameter, _ in pairs], [value for _, value in pairs], loop.copied(op.statements()))
 
 
 def shape_body(op: ShapeOp) -> Body:
     own = tensor_type(op.result)
-    stores = [_store("y0", [index.lift(n)], scalar.cast(item, own.dtype)) for n, item in enumerate(op.expressions())]
-    return Body([loop.Parameter("y0", own, written=True)], [op.result], list(stores))
+    stores = [loop.store("y0", [n], scalar.cast(item, own.dtype)) for n, item in enumerate(op.expressions())]
+    return Body([loop.Parameter("y0", own, written=True)], [op.result], stores)
 
 
 def copy_body(own: TensorType) -> Body:
     i = index.var("i0", own.size)
-    statements = loop.nest([i], [_store("y0", [i], scalar.load("x0", [i], own.dtype))], "parallel")
-    return Body([loop.Parameter("x0", own), loop.Parameter("y0", own, True)], [], statements if own.size != 0 else [])
+    nest = loop.nest([i], [loop.store("y0", [i], scalar.load("x0", [i], own.dtype))], "parallel")
+    return Body([loop.Parameter("x0", own), loop.Parameter("y0", own, written=True)], [], nest if own.size != 0 else [])

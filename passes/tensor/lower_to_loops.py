@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
@@ -21,6 +20,7 @@ from onnx_strata.dialects.core import (
     graph_of,
     label_of,
     name_of,
+    operands_within,
     returned,
 )
 from onnx_strata.dialects.diagnostics import CompileError
@@ -30,6 +30,7 @@ from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import Pass
 from onnx_strata.passes.tensor import kernel_bodies
 from onnx_strata.passes.tensor.kernel_bodies import Body
+from onnx_strata.passes.tensor.kernel_names import KernelNames
 
 MOST_ELEMENTS = (1 << 31) - 1
 
@@ -60,9 +61,8 @@ def _refuse_unbounded(graph: GraphOp) -> None:
                     f"dimension '{symbol.attr[0]}' of input '{name}', {value.type}, has no upper bound",
                     help=f"fix it with --dim {symbol.attr[0]}=N, or bound it with --dim {symbol.attr[0]}=1..N",
                 )
-    typed = [(graph, own) for own in graph.block.arg_types] + [
-        (op, own) for op in graph.walk() for own in op.result_types
-    ]
+    typed: list[tuple[Operation, object]] = [(graph, own) for own in graph.block.arg_types]
+    typed += [(op, own) for op in graph.walk() for own in op.result_types]
     for op, own in typed:
         assert isinstance(own, TensorType)
         if own.capacity > MOST_ELEMENTS or any(index.largest(dim) >= scalar.INDEX_LIMIT for dim in own.shape):
@@ -75,35 +75,15 @@ def _refuse_unbounded(graph: GraphOp) -> None:
             raise error
 
 
-_PRODUCTS = re.compile("Conv|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN|^Linear|DFT|STFT")
-_REDUCTIONS = re.compile("Pool|Reduce|Softmax|Normalization|^Arg|TopK|CumSum|LRN")
-_LOOKUPS = re.compile("Gather|Scatter|Resize")
-
-
-def _worker(nodes: Sequence[Node], multiplies: bool, done: Container[Node]) -> Node:
-    """The node that does a kernel's work. Of one that is `done`, only a view or an epilogue is likely to be left."""
-    kinds = (_PRODUCTS, _REDUCTIONS, _LOOKUPS) if multiplies else (_REDUCTIONS, _LOOKUPS, _PRODUCTS)
-    for kind in kinds:
-        if found := [node for node in nodes if kind.search(node.op_type)]:
-            return next((node for node in found if node not in done), found[-1])
-    return nodes[-1]
-
-
-def _kernel_name(node: Node) -> str:
-    return (
-        "_".join(re.findall(r"[a-z0-9]+", f"op_{node.op_type}_{node.index}".lower())[1:])[:48].lstrip("0123456789_")
-        or "op"
-    )
-
-
 class _Lowering:
+    """What the blocks of a graph share: each value's buffer, and the kernels and weights so far."""
+
     def __init__(self) -> None:
         self.buffers: dict[SSAValue, str] = {}
         self.kernels: list[loop.KernelOp] = []
         self.weights: list[loop.WeightOp] = []
-        self._names: Counter[str] = Counter()
-        self._workers: dict[bool, set[Node]] = {False: set(), True: set()}
-        """The nodes that have named a kernel, by whether that one multiplies."""
+        self._counts: Counter[str] = Counter()
+        self._kernel_names = KernelNames()
 
     def lower_into(self, block: Block, targets: Sequence[str], carried: Sequence[str] = ()) -> list[loop.Statement]:
         """The statements of a block that leave its results in `targets`, and then in `carried`, its last arguments."""
@@ -113,42 +93,46 @@ class _Lowering:
         lowering.move(returned(block), [*targets, *carried])
         return lowering.statements
 
-    def fresh(self, stem: str) -> str:
-        self._names[stem] += 1
-        return f"{stem}{self._names[stem] - 1}"
+    def fresh_buffer(self, stem: str) -> str:
+        self._counts[stem] += 1
+        return f"{stem}{self._counts[stem] - 1}"
 
-    def kernel(self, body: Body, nodes: Sequence[Node]) -> str:
-        stem = "kernel"
-        if nodes:
-            done = self._workers[body.macs > 0]
-            done.add(worker := _worker(nodes, body.macs > 0, done))
-            stem = _kernel_name(worker)
-        self._names[stem] += 1
-        name = stem if self._names[stem] == 1 else f"{stem}__{self._names[stem]}"
+    def add_kernel(self, body: Body, nodes: Sequence[Node]) -> str:
+        name = self._kernel_names.fresh(nodes, multiplies=body.macs > 0)
         self.kernels.append(loop.KernelOp(name, body.parameters, body.statements, body.macs))
         return name
 
 
 class _BlockLowering:
+    """Lowers one block's ops in order, with few copies.
+
+    A result is computed in the buffer where it must end up. It takes over the buffer of the tensor that it is written
+    into, if that is not needed again.
+    """
+
     def __init__(self, outer: _Lowering, block: Block, targets: Sequence[str], carried: Sequence[SSAValue]) -> None:
         self.outer, self.block, self.carried = outer, block, carried
         self.buffers = outer.buffers
         self.statements: list[loop.Statement] = []
-        self.last_user = {value: op for op in block.ops for inner in op.walk() for value in inner.operands}
+        self.last_user = {value: op for op in block.ops for value in operands_within(op)}
         self.wanted: dict[SSAValue, str] = {}
         """Where a value has to end up, so that it is computed there."""
         for value, target in zip(returned(block), targets):
-            while value not in self.wanted and isinstance(op := value.owner, tensor.TensorOp) and op.parent is block:
-                self.wanted[value] = target
-                start = self._start(op, op.results.index(value))
-                if start is None or not self._is_expendable(start, op):
-                    break
-                value = start
+            self._want(value, target)
         if isinstance(block.parent_op(), tensor.LoopOp):
             order = {op: position for position, op in enumerate(block.ops)}
             for value, argument in zip(returned(block), carried):
                 if value.type == argument.type and self._is_over_before(argument, value.owner, order):
                     self.wanted.setdefault(value, self.buffers[argument])
+
+    def _want(self, value: SSAValue, target: str) -> None:
+        """Notes the target for a value, and for the tensors that it is written into, as far as they may be changed."""
+        while value not in self.wanted and isinstance(op := value.owner, tensor.TensorOp) and op.parent is self.block:
+            self.wanted[value] = target
+            start = self._start(op, op.results.index(value))
+            if start is None or not self._is_expendable(start, op):
+                break
+            value = start
 
     @staticmethod
     def _is_over_before(argument: SSAValue, op: Operation | Block, order: Mapping[Operation, int]) -> bool:
@@ -164,6 +148,7 @@ class _BlockLowering:
 
     @staticmethod
     def _start(op: Operation, position: int) -> SSAValue | None:
+        """The tensor that a result starts as."""
         if isinstance(op, tensor.LoopOp) and op.initial[position].type == op.result_types[position]:
             return op.initial[position]
         return op.destination(position) if isinstance(op, tensor.ComputeOp | tensor.RoutineOp) else None
@@ -173,19 +158,16 @@ class _BlockLowering:
         owner = value.owner
         if isinstance(op, tensor.LoopOp) and owner is self.block and isinstance(self.block.parent_op(), GraphOp):
             return False  # a run that fails must leave the state as it was
-        owned = value in self.carried or (
-            isinstance(owner, Operation) and owner.parent is self.block and not isinstance(owner, ConstantOp)
-        )
-        uses = sum(operand is value for inner in op.walk() for operand in inner.operands)
-        if isinstance(op, tensor.ComputeOp):
+        made_here = isinstance(owner, Operation) and owner.parent is self.block and not isinstance(owner, ConstantOp)
+        if isinstance(op, tensor.ComputeOp):  # it has one operand for all its accesses to a tensor
             writes = op.writes
-            uses = sum(w.attr is value for w in writes) + any(
-                load.attr is value for load in find([arg for w in writes for arg in w.args], "load")
-            )
-        return owned and uses == 1 and self.last_user[value] is op
+            uses = sum(access.attr is value for access in [*writes, *find(writes, "load")])
+        else:
+            uses = sum(operand is value for operand in operands_within(op))
+        return (made_here or value in self.carried) and uses == 1 and self.last_user[value] is op
 
     def _declare(self, own: TensorType) -> str:
-        self.statements.append(buffer := loop.BufferOp.of(self.outer.fresh("t"), own))
+        self.statements.append(buffer := loop.BufferOp.of(self.outer.fresh_buffer("t"), own))
         return buffer.buffer
 
     def _place(self, op: Operation, result: SSAValue, start: SSAValue | None) -> None:
@@ -204,7 +186,7 @@ class _BlockLowering:
 
     def _call(self, body: Body, buffers: Sequence[str], op: StrataOp | None) -> None:
         if body.statements:
-            call = loop.CallOp.of(self.outer.kernel(body, op.nodes if op else ()), buffers)
+            call = loop.CallOp.of(self.outer.add_kernel(body, op.nodes if op else ()), buffers)
             written = [value for parameter, value in zip(body.parameters, body.values) if parameter.written]
             self.statements.append(call.tag(op.nodes if op else (), [name_of(value) for value in written]))
 
@@ -220,6 +202,7 @@ class _BlockLowering:
             self._copy(*move)
 
     def _scalars(self, op: tensor.TensorOp) -> list[Expr]:
+        """The op's expressions, reading buffers."""
         return tensor.flattened(op.bound(), {value: self.buffers[value] for value in op.operands})
 
     def _bind(self, values: Mapping[Expr, int | Expr]) -> list[loop.Statement]:
@@ -228,7 +211,7 @@ class _BlockLowering:
 
     def lower(self, op: Operation) -> None:
         if isinstance(op, ConstantOp):
-            self.buffers[op.result] = self.outer.fresh("w")
+            self.buffers[op.result] = self.outer.fresh_buffer("w")
             self.outer.weights.append(loop.WeightOp.of(self.buffers[op.result], op.value.data))
         elif isinstance(op, tensor.CheckOp):
             self.statements.append(loop.CheckOp.of(self._scalars(op)[0], *op.failure).tag(op.nodes))
@@ -258,6 +241,7 @@ class _BlockLowering:
         self.statements.append(loop.IfOp.of(self._scalars(op)[0], *branches))
 
     def _lower_loop(self, op: tensor.LoopOp) -> None:
+        """done = 0; while done < trips { step = done; body; done = step + 1 }. Each carried value has one buffer."""
         trips, step, done = self._scalars(op)[:3]
         for result, argument, start in zip(op.results, op.block.args, op.initial):
             self._place(op, result, start)

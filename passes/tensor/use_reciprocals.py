@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
@@ -10,10 +11,11 @@ from onnx_strata.dialects import scalar
 from onnx_strata.dialects.dtypes import F32
 from onnx_strata.dialects.expr import Expr, find, rewrite, walk
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.tensor import ComputeOp
+from onnx_strata.dialects.tensor import ComputeOp, formula_of
 from onnx_strata.passes.base import Pass, replace
 
 _SMOOTH = {"add", "sub", "mul", "div", "neg", "abs", "min", "max", "sqrt", "exp", "erf", "tanh", "select", "reduce"}
+"""The operations that turn a small error in an operand into no jump in the result."""
 _APPROXIMATE = ("exp", "erf", "tanh")
 _LEAST_NORMAL = 2.0**-126
 _LIFT = 2.0**24
@@ -46,31 +48,32 @@ def _products(op: ComputeOp) -> dict[Expr, Expr]:
     nodes, products = list(walk(op.writes)), {}
     for quotient in (expr for expr in nodes if expr.op == "div" and expr.dtype is F32):
         x, divisor = quotient.args
-        after = {quotient}
-        for expr in nodes:
-            if not after.isdisjoint(expr.args):
-                after.add(expr)
-        if any(expr.op not in _SMOOTH and expr.op != "write" for expr in after):
+        later = _operations_on(quotient, nodes)
+        if not later <= _SMOOTH:
             continue
         if divisor.op == "const":
-            inexact = any(expr.op in _APPROXIMATE for expr in after) or (x.op == "reduce" and x.args[0].op == "mul")
+            inexact = not later.isdisjoint(_APPROXIMATE) or (x.op == "reduce" and x.args[0].op == "mul")
             if inexact and _LEAST_NORMAL <= abs(divisor.attr) <= 1 / _LEAST_NORMAL:
                 products[quotient] = x * (1 / divisor.attr)
         elif op.axes[-1] in x.vars - divisor.vars and not op.reductions and (formula := _from_sum(divisor)) is not None:
             # The reciprocal of a subnormal number may overflow. No square root is one.
-            lift = 1.0 if formula.op == "sqrt" else scalar.select(abs(divisor) < _LEAST_NORMAL, _float(_LIFT), 1.0)
+            lift = 1.0 if formula.op == "sqrt" else scalar.select(abs(divisor) < _LEAST_NORMAL, _LIFT, 1.0)
             products[quotient] = x * lift * (1.0 / (divisor * lift))
     return products
 
 
-def _float(value: float) -> Expr:
-    return scalar.const(value, F32)
+def _operations_on(value: Expr, nodes: Sequence[Expr]) -> set[str]:
+    """What is done to a value on its way to the results. `nodes` has operands first."""
+    reached = {value}
+    for expr in nodes:
+        if not reached.isdisjoint(expr.args):
+            reached.add(expr)
+    return {expr.op for expr in reached} - {"write"}
 
 
 def _from_sum(divisor: Expr) -> Expr | None:
     """The formula of the divisor, if it is read from a tensor whose elements are computed from sums."""
-    owner = divisor.attr.owner if divisor.op == "load" else None
-    if not isinstance(owner, ComputeOp) or len(owner.results) > 1 or not owner.is_plain():
+    write = formula_of(divisor.attr) if divisor.op == "load" else None
+    if write is None or not any(total.attr == "add" for total in find([write], "reduce")):
         return None
-    formula = owner.writes[0].args[0]
-    return formula if any(total.attr == "add" for total in find([formula], "reduce")) else None
+    return write.args[0]

@@ -1,1 +1,1 @@
-"""The `use-dot-products` pass: gathering an integer product's rows, and the tiles that multiply them."""
+"""The passes for products with integer weights, and the ways in which `use-dot-products` gathers activations."""

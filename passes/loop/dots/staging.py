@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,10 +15,11 @@ from onnx_strata.dialects.expr import Dim, Expr, find, rewrite, substitute
 from onnx_strata.dialects.loop import Statement
 from onnx_strata.dialects.targets import Dot, Target
 from onnx_strata.dialects.types import TensorType
-from onnx_strata.passes.loop.dots.patch import copied_run
-from onnx_strata.passes.loop.merge_loops import joined
+from onnx_strata.passes.loop.building import counted
+from onnx_strata.passes.loop.dots.copies import copied_run
+from onnx_strata.passes.loop.dots.patch import Activations
 from onnx_strata.passes.loop.products import Product
-from onnx_strata.passes.loop.rewriting import counted
+from onnx_strata.passes.loop.rewriting import joined
 
 STAGED = "staged"
 
@@ -39,70 +41,89 @@ class _Dimension:
         steps = {s // factor if isinstance(s, int) and s % factor == 0 else None for s, factor in strides}
         return steps.pop() if len(steps) == 1 else None
 
+    def restrict(self, margin: Expr) -> bool:
+        """Makes padding of all where `margin` is negative. False if that does not go by this dimension's index."""
+        if not (step := self.step_of(margin)):
+            return False
+        at_start = int(substitute([margin], dict.fromkeys(self.axes, index.ZERO))[0])
+        if step > 0:
+            self.first = min(max(self.first, -(at_start // step)), self.extent)
+        else:
+            self.end = min(self.end, at_start // -step + 1)
+        self.end = max(self.end, self.first)
+        return True
+
 
 class Staged(NamedTuple):
     """The product as it reads the copy, and what makes that. A dot product may read a little past any run of it."""
 
     product: Product
-    value: Expr
+    x: Activations
     statements: list[Statement]
     type: TensorType
 
 
-def staged(product: Product, dot: Dot, form: tuple[Expr, Expr], target: Target) -> Staged | None:
-    """None unless the input is read at fixed strides, and its copy stays in the cache."""
+def staged(product: Product, dot: Dot, x: Activations, target: Target) -> Staged | None:
+    """None unless the input is one load at fixed strides, and its copy stays in the cache."""
     axes = [*product.rows, *product.depth]
-    value, padding = (scalar.cast(each, dot.activations) for each in (form[0], -form[1]))
-    loads = [load for load in find([value], "load") if not load.vars.isdisjoint(axes)]
-    if len(loads) != 1 or loads[0].args[-1] is not index.TRUE or index.symbols([*axes, value, product.guard]):
+    loads = [load for load in find([x.value], "load") if not load.vars.isdisjoint(axes)]
+    if len(loads) != 1 or loads[0].args[-1] is not index.TRUE or index.symbols([*axes, x.value, product.guard]):
         return None
-    (load,), element = loads, scalar.load("element", (), loads[0].dtype)
-    (formula,) = rewrite([value], given={load: element})
-    if not (formula.vars | padding.vars).isdisjoint(axes) or load.args[0].reads:
+    copy, source = _Copy(x, loads[0], target.lanes), scalar.address(loads[0])
+    if not (copy.formula.vars | x.padding.vars).isdisjoint(axes) or source.reads:
         return None
-    if (dimensions := _dimensions(product, load.args[0])) is None:
+    if (dimensions := _dimensions(product, source)) is None:
         return None
     shape = [dimension.extent for dimension in dimensions]
     size = math.prod(shape)
-    if size * dot.activations.bits > 8 * target.cache:
-        return None
-
-    def fill(start: Dim, count: int) -> list[Statement]:
-        return copied_run(STAGED, start, index.var("k", count), padding, target) if count else []
-
-    def copy(rest: Sequence[_Dimension], source: Expr, start: Dim) -> list[Statement]:
-        own, *inner = rest
-        slab, count = math.prod(each.extent for each in inner), own.end - own.first
-        borders = fill(start, own.first * slab) + fill(start + own.end * slab, (own.extent - own.end) * slab)
-        source, start = source + own.first * own.stride, start + own.first * slab
-        if count and _is_one_run(rest):
-            run = index.var("k", count * slab)
-            (read,) = rewrite(
-                [formula], given={element: scalar.load(load.attr, [source + run * rest[-1].stride], load.dtype)}
-            )
-            return borders + copied_run(STAGED, start, run, read, target)
-        return borders + counted(
-            f"z{len(inner)}", count, lambda z: copy(inner, source + z * own.stride, start + z * slab), "serial"
-        )
-
-    origin = substitute(load.args[:1], dict.fromkeys(axes, index.ZERO))[0]
     address = index.flatten([sum(axis * n for axis, n in each.axes.items()) for each in dimensions], shape)
+    if size * dot.activations.bits > 8 * target.cache or (reader := _reading(product, address, dot, x)) is None:
+        return None
+    reading, value = reader
+    slack = -int(index.extent(reading.depth[-1])) % dot.depth
+    origin = substitute([source], dict.fromkeys(axes, index.ZERO))[0]
+    statements = copy.block(dimensions, origin, 0) + copy.fill(size, slack)
+    return Staged(reading, x._replace(value=value), statements, TensorType.of(dot.activations, [size + slack]))
+
+
+def _reading(product: Product, address: Expr, dot: Dot, x: Activations) -> tuple[Product, Expr] | None:
+    """The product of the copy at `address`, and its load. The last axis of its sum is as long a run as can be had."""
     *outer, run = sorted(product.depth, key=lambda axis: -int(index.stride(address, axis) or 0))
     if index.stride(address, run) != 1:
         return None
-    weight = product.weight
-    while outer and joined(outer[-1], run, [scalar.load(STAGED, [address], dot.activations)]) is not None:
-        both = index.var(run.attr, index.extent(outer[-1]) * index.extent(run))
-        (address,) = substitute([address], {outer[-1]: index.ZERO, run: both})
-        (weight,) = substitute([weight], {outer.pop(): both // index.extent(run), run: both % index.extent(run)})
-        run = both
-    stored = scalar.load(STAGED, [address], dot.activations)
-    reading = replace(
-        product, depth=[*outer, run], guard=index.TRUE, x=scalar.cast(stored, I32) + form[1], weight=weight
-    )
-    slack = -int(index.extent(run)) % dot.depth
-    statements = copy(dimensions, origin, 0) + fill(size, slack)
-    return Staged(reading, stored, statements, TensorType.of(dot.activations, [size + slack]))
+    load, weight = scalar.load(STAGED, [address], dot.activations), product.weight
+    while outer and (values := joined(outer[-1], run, [load])) is not None:
+        (load,) = substitute([load], values)
+        (weight,) = substitute([weight], index.at_step(values[run], [outer.pop(), run]))
+        run = values[run]
+    value = scalar.cast(load, I32) + x.offset
+    return replace(product, depth=[*outer, run], guard=index.TRUE, x=value, weight=weight), load
+
+
+class _Copy:
+    """Makes the statements that write the copy. `formula` is what is stored, in terms of one `element` of the input."""
+
+    def __init__(self, x: Activations, load: Expr, lanes: int) -> None:
+        self.padding, self.load, self.lanes = x.padding, load, lanes
+        self.element = scalar.load("element", (), load.dtype)
+        (self.formula,) = rewrite([x.value], given={load: self.element})
+
+    def fill(self, start: Dim, count: int) -> list[Statement]:
+        return copied_run(STAGED, start, index.var("k", count), self.padding, self.lanes) if count else []
+
+    def block(self, dimensions: Sequence[_Dimension], source: Expr, start: Dim) -> list[Statement]:
+        """All elements of these dimensions, from the input's address `source` to the copy's address `start`."""
+        own, *inner = dimensions
+        slab, count = math.prod(each.extent for each in inner), own.end - own.first
+        borders = self.fill(start, own.first * slab) + self.fill(start + own.end * slab, (own.extent - own.end) * slab)
+        source, start = source + own.first * own.stride, start + own.first * slab
+        if count and _is_one_run(dimensions):
+            run = index.var("k", count * slab)
+            load = scalar.moved(self.load, self.load.attr, [source + run * dimensions[-1].stride])
+            (value,) = rewrite([self.formula], given={self.element: load})
+            return borders + copied_run(STAGED, start, run, value, self.lanes)
+        name = f"z{len(inner)}"
+        return borders + counted(name, count, lambda z: self.block(inner, source + z * own.stride, start + z * slab))
 
 
 def _is_one_run(dimensions: Sequence[_Dimension]) -> bool:
@@ -112,34 +133,33 @@ def _is_one_run(dimensions: Sequence[_Dimension]) -> bool:
 
 
 def _dimensions(product: Product, address: Expr) -> list[_Dimension] | None:
-    """In the input's order, but with those that are only summed over last."""
+    """The input's dimensions as the address shows them, in order but with those that are only summed over last."""
     strides = {axis: index.stride(address, axis) for axis in (*product.rows, *product.depth)}
     free = {axis: stride for axis, stride in strides.items() if isinstance(stride, int) and stride > 0}
     tests = scalar.conjuncts(product.guard)
     if len(free) < len(strides) or any(t.op != "nonneg" or t.reads or not t.vars <= set(free) for t in tests):
         return None
-    windows = []
-    for row, tap in ((row, tap) for row in product.rows for tap in product.depth):
-        unit = math.gcd(free[row], free[tap])
-        window = _Dimension({row: free[row] // unit, tap: free[tap] // unit}, unit)
-        share = window.extent / ((row.hi + 1) * (tap.hi + 1))
-        steps = [window.step_of(test.args[0]) for test in tests]
-        if None not in steps and (share < 1 or any(steps)):
-            windows.append((not any(steps), share, window))
-    dimensions = []
-    for *_, window in sorted(windows, key=lambda each: each[:2]):
+    margins, dimensions = [test.args[0] for test in tests], []
+    for window in _windows(product, free, margins):
         if all(axis in free for axis in window.axes):
             dimensions.append(window)
             free = {axis: stride for axis, stride in free.items() if axis not in window.axes}
     dimensions += [_Dimension({axis: 1}, stride) for axis, stride in free.items()]
-    for test in tests:
-        own = next((each for each in dimensions if test.vars <= set(each.axes)), None)
-        if own is None or not (step := own.step_of(test.args[0])):
+    for margin in margins:
+        own = next((each for each in dimensions if margin.vars <= set(each.axes)), None)
+        if own is None or not own.restrict(margin):
             return None
-        margin = int(substitute(test.args[:1], dict.fromkeys(own.axes, index.ZERO))[0])
-        if step > 0:
-            own.first = min(max(own.first, -(margin // step)), own.extent)
-        else:
-            own.end = min(own.end, margin // -step + 1)
-        own.end = max(own.end, own.first)
     return sorted(dimensions, key=lambda each: (each.axes.keys().isdisjoint(product.rows), -each.stride))
+
+
+def _windows(product: Product, strides: Mapping[Expr, int], margins: Sequence[Expr]) -> list[_Dimension]:
+    """The pairs of a row and a tap that could be one dimension: those with padding first, then by their overlap."""
+    ranked = []
+    for row, tap in itertools.product(product.rows, product.depth):
+        unit = math.gcd(strides[row], strides[tap])
+        window = _Dimension({row: strides[row] // unit, tap: strides[tap] // unit}, unit)
+        share = window.extent / index.most_points([row, tap])
+        steps = [window.step_of(margin) for margin in margins]
+        if None not in steps and (share < 1 or any(steps)):
+            ranked.append((not any(steps), share, window))
+    return [window for *_, window in sorted(ranked, key=lambda each: each[:2])]

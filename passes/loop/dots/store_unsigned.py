@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import loop, scalar
-from onnx_strata.dialects.core import PyAttr
 from onnx_strata.dialects.dtypes import I8, I32, U8
-from onnx_strata.dialects.expr import ACCESSES, Expr, find, rewrite, walk
+from onnx_strata.dialects.expr import Expr, find
 from onnx_strata.dialects.loop import KernelOp
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
@@ -35,30 +34,32 @@ class StoreUnsigned(Pass):
     def run(self, module: ModuleOp) -> None:
         if any(dot.activations is I8 for dot in Settings.of(module).machine.dots):
             return
-        kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
-        statements = list(loop.descend(loop.program_of(module).statements()))
-        calls = [op for op in statements if isinstance(op, loop.CallOp)]
+        kernels = loop.kernels_by_name(module)
+        program = loop.program_of(module).statements()
+        calls = loop.ops_in(program, loop.CallOp)
         callers = Counter(call.callee for call in calls)
-        buffers = {op.buffer: op for op in statements if isinstance(op, loop.BufferOp) and op.type.dtype is I8}
-        wanted, fixed = set(), {e.attr for op in statements for e in walk(op.expressions()) if e.op in ACCESSES}
+        signed = {op.buffer: op for op in loop.ops_in(program, loop.BufferOp) if op.type.dtype is I8}
+        multiplied, fixed = set[str](), loop.buffers_in(program)
         for call in calls:
             kernel = kernels[call.callee]
-            if given := {p.name: name for p, name in zip(kernel.parameters, call.buffers) if name in buffers}:
-                exprs = loop.expressions_in(kernel.statements())
-                wanted |= {given.get(name) for name in _multiplied(exprs)}
-                if callers[call.callee] > 1 or find(exprs, "vload") or find(exprs, "vwrite"):
+            if given := {p.name: name for p, name in kernel.arguments(call) if name in signed}:
+                multiplied |= {given[name] for name in _factors(kernel) if name in given}
+                has_vectors = any(access.dtype.lanes > 1 for access in loop.accesses_in(kernel.statements()))
+                if callers[call.callee] > 1 or has_vectors:
                     fixed |= set(given.values())
-        chosen = [name for name in buffers if name in wanted and name not in fixed]
+        chosen = multiplied - fixed
         for call in calls:
             kernel = kernels[call.callee]
-            if own := {p.name for p, name in zip(kernel.parameters, call.buffers) if name in chosen}:
+            if own := {p.name for p, name in kernel.arguments(call) if name in chosen}:
                 _convert(kernel, own)
         for name in chosen:
-            buffers[name].properties["fields"] = PyAttr((name, _unsigned(buffers[name].type), buffers[name].offset))
+            signed[name].set_type(_unsigned(signed[name].type))
 
 
-def _multiplied(exprs: list[Expr]) -> set[str]:
-    return {load.attr for load in find([e for e in walk(exprs) if e.op == "mul" and e.dtype is I32], "load")}
+def _factors(kernel: KernelOp) -> set[str]:
+    """The buffers whose elements go into a product of int32."""
+    products = [expr for expr in find(loop.expressions_in(kernel.statements()), "mul") if expr.dtype is I32]
+    return {load.attr for load in find(products, "load")}
 
 
 def _unsigned(signed: TensorType) -> TensorType:
@@ -66,6 +67,8 @@ def _unsigned(signed: TensorType) -> TensorType:
 
 
 def _convert(kernel: KernelOp, names: Collection[str]) -> None:
+    """x[i]  ->  x[i] - 128,  and  y[i] = v  ->  y[i] = v + 128,  with the 128 merged into any literal beside it"""
+
     def rule(expr: Expr) -> Expr | None:
         if expr.op == "load" and expr.attr in names and expr.dtype is I8:  # u8(x + 128) simplifies to the new load
             stored = scalar.cast(scalar.load(expr.attr, scalar.subscripts(expr), U8, expr.args[-1]), I32)
@@ -77,7 +80,7 @@ def _convert(kernel: KernelOp, names: Collection[str]) -> None:
             return _widened(expr.args[0])
         return _plus(expr, 0) if expr.op in ("add", "sub") and expr.dtype is I32 else None
 
-    loop.replace_body(kernel.body.block, [op.mapped(lambda exprs: rewrite(exprs, rule)) for op in kernel.statements()])
+    kernel.set_statements(loop.rewritten(kernel.statements(), rule))
     kernel.set_parameters(replace(p, type=_unsigned(p.type)) if p.name in names else p for p in kernel.parameters)
 
 

@@ -11,19 +11,20 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.dtypes import F32, I8, I32
-from onnx_strata.dialects.expr import Dim, Expr, rewrite, substitute, to_dim
+from onnx_strata.dialects.expr import Dim, Expr, substitute, to_dim
 from onnx_strata.dialects.loop import ForOp, IfOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass
+from onnx_strata.passes.loop.building import counted, unrolled
 from onnx_strata.passes.loop.products import Product, Replacement, replace_products
-from onnx_strata.passes.loop.rewriting import counted, unrolled_over
 from onnx_strata.passes.register_tiles import product_tile, smaller_heights
 from onnx_strata.passes.tensor.quantized.linear import split_offset
 
 _CODES, _SCALES, _ZEROS, _DECODED = "codes", "scales", "zeros", "decoded"
 _PER_WORD = 8
 _BLOCKS = (256, 128, 64, 32, 16, 8)
+"""The numbers of weights that may share a scale."""
 _FEW_ROWS = 16
 """Up to this many, decoding the weights for each tile costs less than storing them."""
 _AT_ONCE = 1 << 20
@@ -61,23 +62,29 @@ class _Nibbles(NamedTuple):
 
 
 def _as_nibbles(product: Product) -> _Nibbles | None:
-    shape = [index.extent(axis) for axis in product.depth]
-    depth, factors = int(index.size(shape)), sorted(product.weight.args, key=lambda factor: not _is_integer(factor))
-    if product.groups or product.guard is not index.TRUE or product.weight.op != "mul" or not _is_integer(factors[0]):
+    """Finds the largest blocks within which the weight is f32(code + offset) * scale with one offset and scale."""
+    if product.groups or product.guard is not index.TRUE or product.weight.op != "mul":
         return None
+    converted, factor = sorted(product.weight.args, key=lambda factor: not _is_integer(factor))
+    if not _is_integer(converted):
+        return None
+    depth = int(index.points(product.depth))
     for size in (size for size in _BLOCKS if depth % size == 0 < depth):
         block, step = index.var("block", depth // size), index.var("step", size)
-        places = dict(zip(product.depth, index.unflatten(block * size + step, shape)))
-        integer, scale = substitute([scalar.cast(factors[0].args[0], I32), factors[1]], places)
+        place = index.at_step(block * size + step, product.depth)
+        integer, scale = substitute([scalar.cast(converted.args[0], I32), factor], place)
         code, offset = split_offset(integer, lambda expr: all(v.attr != "step" for v in expr.vars))
-        if step not in scale.vars and (packed := _packed(product, code, block, step)) is not None:
-            zeros, scales = -product.evaluate(offset, [block])[0] - packed[1], product.evaluate(scale, [block])[0]
-            plain = np.isfinite(scales).all() and np.abs(zeros).max() <= I8.limits[1]
-            return _Nibbles(packed[0], zeros.astype(np.int8), scales) if plain else None
+        if step in scale.vars or (packed := _packed(product, code, block, step)) is None:
+            continue
+        words, least = packed
+        zeros, scales = -product.evaluate(offset, [block])[0] - least, product.evaluate(scale, [block])[0]
+        ordinary = np.isfinite(scales).all() and np.abs(zeros).max() <= I8.limits[1]
+        return _Nibbles(words, zeros.astype(np.int8), scales) if ordinary else None
     return None
 
 
 def _is_integer(factor: Expr) -> bool:
+    """Whether it is a float made from an integer that int32 holds."""
     source = factor.args[0].dtype if factor.op == "cast" else F32
     return source is I32 or (source.is_integer and source.bits < 32)
 
@@ -100,21 +107,17 @@ def _packed(product: Product, code: Expr, block: Expr, step: Expr) -> tuple[Any,
     return ((np.concatenate(words) ^ signs).view(np.int32), -8 if low < 0 else 0) if high - low > 3 else None
 
 
-def _store(name: str, position: Dim, value: Expr) -> list[Statement]:
-    return [loop.StoreOp.of(scalar.write(name, [position], value))]
-
-
 def _held(name: str, position: Expr) -> Expr:
     return scalar.load(name, [position], F32)
 
 
 def _added(name: str, position: Expr, term: Expr) -> list[Statement]:
-    return _store(name, position, _held(name, position) + term)
+    return [loop.store(name, [position], _held(name, position) + term)]
 
 
 def _cleared(name: str, count: int) -> list[Statement]:
-    local = loop.LocalOp.of(name, TensorType.of(F32, [count]))
-    return [local, *unrolled_over("v", count, lambda n: _store(name, n, scalar.zero(F32)))]
+    """Declares a local array of zeros."""
+    return [loop.local(name, F32, [count]), *unrolled("v", count, lambda n: [loop.store(name, [n], scalar.zero(F32))])]
 
 
 class _Columns(NamedTuple):
@@ -129,37 +132,42 @@ class _Columns(NamedTuple):
 def _each_sum(columns: _Columns, height: int, body: Callable[[Expr, Expr, Expr], list[Statement]]) -> list[Statement]:
     """`body` is given the row within the tile, the vector, and the number of their sum."""
     count = columns.vectors
-    return unrolled_over("u", height, lambda r: unrolled_over("v", count, lambda v: body(r, v, r * count + v)))
+    return unrolled("u", height, lambda r: unrolled("v", count, lambda v: body(r, v, r * count + v)))
 
 
 class _Kernel:
+    """The columns go in panels of `vectors` vectors, and the depth in `blocks` of `words` words of eight weights."""
+
     def __init__(self, product: Product, weights: _Nibbles, settings: Settings) -> None:
         self.product, self.weights, self.target = product, weights, settings.machine
         self.columns, self.blocks, self.words = weights.words.shape
         self.depth, self.lanes = self.blocks * self.words * _PER_WORD, self.target.lanes
-        self.rows = index.size(map(index.extent, product.rows))
+        self.rows = index.points(product.rows)
         self.vectors = min(4, int(index.ceildiv(self.columns, self.lanes)))
-        """In a panel."""
         fitting = self.target.cache // 2 // (4 * self.lanes * self.depth)
         self.decoded = min(self.vectors, 4 if fitting >= 4 and self.target.registers > 16 else 2)
         """The vectors that are decoded together."""
         self.stores = self.target.cache > 0 and settings.ram_limit is None
+        """Whether there is room for decoded weights in the arena."""
         self.constants = {_CODES: self._in_panels(weights.words), _SCALES: self._in_panels(weights.scales)}
         if (weights.zeros != weights.zeros.flat[0]).any():
             self.constants[_ZEROS] = self._in_panels(weights.zeros)
 
     def _in_panels(self, array: Any) -> Any:
+        """From columns by steps, to panels by steps by the columns of a panel."""
         width = self.vectors * self.lanes
         padded = np.pad(array.reshape(self.columns, -1), [(0, -self.columns % width), (0, 0)])
         return np.ascontiguousarray(padded.reshape(-1, width, padded.shape[1]).swapaxes(1, 2))
 
     def replacement(self) -> Replacement:
+        """Where the number of rows is not known until run time, the kernel has both forms."""
         few = index.lift(self.rows) <= _FEW_ROWS if self.stores else index.TRUE
-        paths = [(self.vectors, self._in_registers)] * (few is not index.FALSE)
-        paths += [(self.decoded, self._through_arena)] * (few is not index.TRUE)
-        bodies = [self._each_columns(*path) for path in paths]
-        scratch = {_DECODED: TensorType.of(F32, [self.depth, self.decoded * self.lanes])}
-        return Replacement(bodies[0] if len(bodies) == 1 else [IfOp.of(few, *bodies)], self.constants, scratch)
+        for_few = [] if few is index.FALSE else self._each_columns(self.vectors, self._in_registers)
+        for_many = [] if few is index.TRUE else self._each_columns(self.decoded, self._through_arena)
+        body: list[Statement] = for_few + for_many if few.op == "const" else [IfOp.of(few, for_few, for_many)]
+        return Replacement(
+            body, self.constants, {_DECODED: TensorType.of(F32, [self.depth, self.decoded * self.lanes])}
+        )
 
     def _each_columns(self, most: int, body: Callable[[_Columns], list[Statement]]) -> list[Statement]:
         """In sets of `most` vectors, then the whole vectors that are left, and then the part of one."""
@@ -186,10 +194,10 @@ class _Kernel:
 
     def _centred(self, columns: _Columns, block: Expr, word: Expr, nibble: int, v: Expr) -> Expr:
         """code - zero, exactly. The code stays where it is, as part of a float in which that place counts one."""
-        bits = self._constant(_CODES, columns, block * self.words + word, v) >> nibble // 4 * 16
+        bits = self._constant(_CODES, columns, block * self.words + word, v) >> (nibble // 4 * 16)
         place = nibble % 4 * 4
         base = np.float32(2.0 ** (23 - place))
-        raised = scalar.bitcast(bits & 15 << place | int(base.view(np.int32)), F32)
+        raised = scalar.bitcast((bits & (15 << place)) | int(base.view(np.int32)), F32)
         if _ZEROS not in self.constants:
             return raised - (float(base) + int(self.weights.zeros.flat[0]))
         return raised - (scalar.cast(scalar.cast(self._constant(_ZEROS, columns, block, v), I32), F32) + float(base))
@@ -201,23 +209,19 @@ class _Kernel:
 
         def nibble(word: Expr, n: int) -> list[Statement]:
             k = (block * self.words + word) * _PER_WORD + n
-            return unrolled_over("v", columns.vectors, lambda v: body(k, v, self._centred(columns, block, word, n, v)))
+            return unrolled("v", columns.vectors, lambda v: body(k, v, self._centred(columns, block, word, n, v)))
 
-        return counted("k", self.words, lambda word: [s for n in range(_PER_WORD) for s in nibble(word, n)], "serial")
-
-    def _place(self, row: Expr) -> dict[Expr, Expr]:
-        return dict(zip(self.product.rows, index.unflatten(row, [index.extent(axis) for axis in self.product.rows])))
+        return counted("k", self.words, lambda word: [s for n in range(_PER_WORD) for s in nibble(word, n)])
 
     def _x(self, row: Expr, k: Expr) -> Expr:
-        steps = index.unflatten(k, [index.extent(axis) for axis in self.product.depth])
-        return substitute([self.product.x], self._place(row) | dict(zip(self.product.depth, steps)))[0]
+        place = index.at_step(row, self.product.rows) | index.at_step(k, self.product.depth)
+        return substitute([self.product.x], place)[0]
 
     def _finish(self, columns: _Columns, top: Expr, height: int) -> list[Statement]:
         def element(r: Expr, v: Expr, n: Expr) -> list[Statement]:
             column = (columns.panel * self.vectors + columns.first + v) * self.lanes + columns.lane
-            values, given = self._place(top + r) | {self.product.column: column}, {self.product.total: _held("sums", n)}
-            ending = self.product.epilogue
-            return [op.mapped(lambda exprs: rewrite(substitute(exprs, values), given=given)) for op in ending]
+            place = index.at_step(top + r, self.product.rows) | {self.product.column: column}
+            return self.product.finish(place, _held("sums", n))
 
         return _each_sum(columns, height, element)
 
@@ -225,7 +229,7 @@ class _Kernel:
         """`body` is given the first row and the number of rows."""
 
         def strips(start: Dim, count: Dim, height: int) -> list[Statement]:
-            return counted("row", count, lambda n: body(start + n * height, height), "serial")
+            return counted("row", count, lambda n: body(start + n * height, height))
 
         smaller = [self.rows % tallest] if isinstance(self.rows, int) else smaller_heights(tallest, self.rows)
         statements, left = [], self.rows
@@ -235,9 +239,11 @@ class _Kernel:
         return statements
 
     def _in_registers(self, columns: _Columns) -> list[Statement]:
+        """For each strip and block:  part = the sum of x * (code - zero);  sums += part * scale"""
+
         def one_block(top: Expr, height: int, block: Expr) -> list[Statement]:
             def multiplied(k: Expr, v: Expr, weight: Expr) -> list[Statement]:
-                return unrolled_over(
+                return unrolled(
                     "u", height, lambda r: _added("part", r * columns.vectors + v, self._x(top + r, k) * weight)
                 )
 
@@ -249,18 +255,21 @@ class _Kernel:
 
         def tile(top: Expr, height: int) -> list[Statement]:
             body = _cleared("sums", height * columns.vectors)
-            body += counted("b", self.blocks, lambda block: one_block(top, height, block), "serial")
+            body += counted("b", self.blocks, lambda block: one_block(top, height, block))
             return [ForOp.of(columns.lane, body + self._finish(columns, top, height), "vector")]
 
         return self._each_strip(self.target.registers // 2 // self.vectors if self.vectors > 2 else 4, tile)
 
     def _through_arena(self, columns: _Columns) -> list[Statement]:
+        """decoded = (code - zero) * scale;  then for each strip:  sums = the sum of x * decoded"""
+
         def position(k: Expr, v: Expr) -> Expr:
             return (k * columns.vectors + v) * self.lanes + columns.lane
 
         def decode(block: Expr) -> list[Statement]:
             def store(k: Expr, v: Expr, centred: Expr) -> list[Statement]:
-                return _store(_DECODED, position(k, v), centred * self._constant(_SCALES, columns, block, v))
+                scale = self._constant(_SCALES, columns, block, v)
+                return [loop.store(_DECODED, [position(k, v)], centred * scale)]
 
             return [ForOp.of(columns.lane, self._each_weight(columns, block, store), "vector")]
 
@@ -271,9 +280,9 @@ class _Kernel:
 
                 return _each_sum(columns, height, multiplied)
 
-            body = _cleared("sums", height * columns.vectors) + counted("k", self.depth, step, "serial")
+            body = _cleared("sums", height * columns.vectors) + counted("k", self.depth, step)
             return [ForOp.of(columns.lane, body + self._finish(columns, top, height), "vector")]
 
         width = columns.vectors * self.lanes
         tallest = product_tile(self.target, [self.rows], width, width).height
-        return counted("b", self.blocks, decode, "serial") + self._each_strip(tallest, tile)
+        return counted("b", self.blocks, decode) + self._each_strip(tallest, tile)

@@ -1,1 +1,1 @@
-"""What `order-kernels` and `plan-buffers` work with."""
+"""What `order-kernels` and `plan-buffers` work with: lifetimes, slots, overlaps, offsets and orders."""

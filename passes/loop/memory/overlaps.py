@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from onnx_strata.dialects import index, loop
+from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.dtypes import DType
-from onnx_strata.dialects.expr import ACCESSES, WRITES, Expr, walk
+from onnx_strata.dialects.expr import Expr, accesses
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.loop.memory.ranges import Range, Ranges
 
@@ -52,12 +52,12 @@ class Overlaps:
     """Answers for the kernels of a module, as they are when first asked about."""
 
     def __init__(self, module: ModuleOp) -> None:
-        self._kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
+        self._kernels = loop.kernels_by_name(module)
         self._outlines: dict[str, list[_Outline]] = {}
         self._clashes: dict[tuple[str, Side, Side], Clash] = {}
 
     def side(self, call: loop.CallOp, buffers: Collection[str], size: int) -> Side:
-        pairs = zip(self._kernels[call.callee].parameters, call.buffers)
+        pairs = self._kernels[call.callee].arguments(call)
         return Side(frozenset(parameter.name for parameter, buffer in pairs if buffer in buffers), size)
 
     def clash(self, callee: str, old: Side, new: Side) -> Clash:
@@ -99,21 +99,17 @@ class _Outline(NamedTuple):
 
 
 def _outline(op: loop.Statement) -> _Outline:
-    accesses = [e for e in walk(op.expressions(), lambda e: e.reads or e.op in WRITES) if e.op in ACCESSES]
-    inner = [_outline(each) for region in range(len(op.regions)) for each in op.statements(region)]
-    atoms = [(e.attr, atom) for e in accesses for atom in index.atoms(_address(e)) if atom.op != "var"]
+    own = accesses(op.expressions())
+    inner = [_outline(each) for branch in op.branches() for each in branch]
+    flat = [access for access in own if len(access.args) > 1]  # a single local has no address
+    atoms = [(e.attr, atom) for e in flat for atom in index.atoms(scalar.address(e)) if atom.op != "var"]
     return _Outline(
         op,
-        accesses,
+        own,
         inner,
-        frozenset(e.attr for e in accesses).union(*(each.buffers for each in inner)),
+        frozenset(e.attr for e in own).union(*(each.buffers for each in inner)),
         frozenset((name, v) for name, atom in atoms for v in atom.vars).union(*(each.tangled for each in inner)),
     )
-
-
-def _address(access: Expr) -> Expr:
-    """The first element, for a buffer that is flat. Otherwise some other operand."""
-    return access.args[access.op in WRITES and len(access.args) > 1]
 
 
 class _Trace(NamedTuple):
@@ -169,16 +165,16 @@ class _Tracer:
     def _statement(self, outline: _Outline, ranges: Ranges, shape: tuple[int, ...]) -> _Trace:
         """The branches of an `if` count as running one after the other."""
         own = [self._access(access, ranges) for access in outline.accesses if access.attr in self.names]
-        inner = (
-            self._loop(outline, outline.op.var, ranges, shape)
-            if isinstance(outline.op, loop.ForOp)
-            else self.block(outline.inner, ranges, shape)
-        )
+        if isinstance(outline.op, loop.ForOp):
+            inner = self._loop(outline, outline.op.var, ranges, shape)
+        else:
+            inner = self.block(outline.inner, ranges, shape)
         if own or isinstance(outline.op, loop.WhileOp):
             return _sequence([*own, inner] if outline.inner else own).in_any_order()
         return inner
 
     def _loop(self, outline: _Outline, counter: Expr, ranges: Ranges, shape: tuple[int, ...]) -> _Trace:
+        """Its steps are cut into runs of equal length. One run will do if their order cannot matter."""
         extent = ranges(index.lift(index.extent(counter))).hi
         if (trips := int(np.max(extent))) <= 0:
             return _Trace()
@@ -197,7 +193,7 @@ class _Tracer:
         """What lies outside the buffer is masked, and so is left out."""
         side, width = self.old if access.attr in self.old.parameters else self.new, access.dtype.element.bits // 8
         count = ranges(access.args[1 + (access.op == "vwrite")]).hi if access.op in ("vload", "vwrite") else 1
-        lo, hi = ranges(_address(access))
+        lo, hi = ranges(scalar.address(access))
         start, end = np.maximum(lo * width, 0), np.minimum((hi + count) * width, side.size)
         start, end = np.where(start < end, start, math.inf), np.where(start < end, end, -math.inf)
         return _Trace(old_start=start, old_end=end) if side is self.old else _Trace(new_start=start, new_end=end)

@@ -145,28 +145,33 @@ class _Search:
         return order[::-1], beam[0].peak
 
     def _extensions(self, partial: _Partial, bound: int) -> list[_Partial]:
+        """The order with one more task, for each task in the window that is ready and stays under `bound`."""
         peak, live, front, ahead, trail = partial
         found = []
         for distance in range(min(_WINDOW, len(self.base) - front)):
-            if ahead >> distance & 1 or self.before[front + distance] >> _WINDOW - distance & ~ahead:
+            needed = self.before[front + distance] >> (_WINDOW - distance)
+            if (ahead >> distance) & 1 or needed & ~ahead:
                 continue
             task, done = self.base[front + distance], ahead | 1 << distance
             ending = [value for value in task.values if self._ends(value, front, done)]
             grown = live + _size(task.starts)
             need = grown + task.extra
-            if (need if need <= peak else (need := need - self.saving(task, ending))) < bound:
-                finished = (~done & done + 1).bit_length() - 1
+            if need > peak:  # a saving is costly to work out, and matters only then
+                need -= self.saving(task, ending)
+            if need < bound:
+                finished = (~done & (done + 1)).bit_length() - 1  # the ones at its low end
                 left = grown - _size(ending)
                 found.append(_Partial(max(peak, need), left, front + finished, done >> finished, (task, trail)))
         return found
 
     def _ends(self, value: Value, front: int, done: int) -> bool:
+        """Whether all its users are before `front` or have their bits in `done`."""
         if value.kept:
             return False
         last, users = self.users[value]
-        return last - front < _WINDOW and not users >> _WINDOW - (last - front) & ~done
+        return last - front < _WINDOW and not (users >> (_WINDOW - (last - front))) & ~done
 
 
 def _near(places: Sequence[int], place: int) -> int:
     """A bit for each of the places in the window that ends at `place`, whose own bit is number `_WINDOW`."""
-    return sum(1 << each - place + _WINDOW for each in set(places) if each > place - _WINDOW)
+    return sum(1 << (each - place + _WINDOW) for each in set(places) if each > place - _WINDOW)

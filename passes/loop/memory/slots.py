@@ -10,7 +10,7 @@ from itertools import accumulate
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import loop
-from onnx_strata.passes.loop.liveness import Liveness
+from onnx_strata.passes.loop.memory.liveness import Liveness
 from onnx_strata.passes.loop.memory.overlaps import Clash, Overlaps
 
 MOST_OVERLAPPED = 4
@@ -29,7 +29,7 @@ class Slot:
 
 def replaceable(kernel: loop.KernelOp, call: loop.CallOp) -> Iterator[tuple[str, str]]:
     """Each (operand, result) of a call that may be the very same memory, if the operand is not needed again."""
-    pairs = list(zip(kernel.parameters, call.buffers))
+    pairs = kernel.arguments(call)
     for parameter, result in pairs:
         for operand in (buffer for each, buffer in pairs if each.name in parameter.reuses):
             if all(each.name in parameter.reuses for each, buffer in pairs if buffer == operand):
@@ -48,7 +48,7 @@ class Slots:
         lifetimes = self.liveness.lifetimes
         self.of_buffer = {name: Slot(life.size, life.first, life.last, {name}) for name, life in lifetimes.items()}
         if in_place:
-            self._merge({kernel.symbol: kernel for kernel in loop.kernels_of(module)})
+            self._merge(loop.kernels_by_name(module))
         self.all = list(dict.fromkeys(self.of_buffer.values()))
         changes = [0] * (len(self.liveness.steps) + 1)
         for slot in self.all:
@@ -61,6 +61,7 @@ class Slots:
         self._clashes: dict[tuple[Slot, Slot], Clash] = {}
 
     def _merge(self, kernels: dict[str, loop.KernelOp]) -> None:
+        """Gives each result that starts at a call the slot of a `replaceable` operand that ends there."""
         lifetimes = self.liveness.lifetimes
         for step, call in enumerate(self.liveness.steps):
             for operand, result in replaceable(kernels[call.callee], call) if isinstance(call, loop.CallOp) else ():

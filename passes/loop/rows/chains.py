@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnx_strata.dialects import index, loop
-from onnx_strata.dialects.expr import ACCESSES, Dim, Expr, find, rename_buffers, to_dim, walk
+from onnx_strata.dialects import index, loop, scalar
+from onnx_strata.dialects.expr import Dim, Expr, find, rename_buffers, to_dim
 from onnx_strata.dialects.loop import CallOp, ForOp, KernelOp, Statement
 from onnx_strata.passes.loop.rewriting import perfect_nest
 
@@ -16,26 +16,20 @@ _FARTHEST = 48
 """Statements from a chain's first call to its last."""
 
 
-def address(access: Expr) -> Expr:
-    return access.args[access.op == "write"]
-
-
-def accesses_in(statements: Sequence[Statement]) -> list[Expr]:
-    return [expr for expr in walk(loop.expressions_in(statements)) if expr.op in ACCESSES]
-
-
 @dataclass(eq=False)
 class Link:
-    """A call of one nest of parallel loops. `accesses` and `hot`, the loads within its reductions, go by buffer."""
+    """A call of a kernel that is one nest of parallel loops over `axes`."""
 
     call: CallOp
     kernel: KernelOp
     axes: list[Expr]
     body: list[Statement]
     buffers: dict[str, str]
-    """For each parameter."""
+    """The buffer that the call passes for each parameter."""
     accesses: dict[str, list[Expr]]
+    """The loads and writes of each of those buffers."""
     hot: list[Expr]
+    """The loads within its reductions."""
     _widths: dict[tuple[str, int], Dim | None] = field(default_factory=dict)
 
     @staticmethod
@@ -45,14 +39,14 @@ class Link:
         loops = [op for op in loop.descend(body) if isinstance(op, ForOp | loop.WhileOp)]
         if not axes or any(not isinstance(op, ForOp) or op.kind != "reduce" for op in loops):
             return None
-        buffers = {p.name: buffer for p, buffer in zip(kernel.parameters, call.buffers)}
+        buffers = {p.name: buffer for p, buffer in kernel.arguments(call)}
         hot = [load for load in find(loop.expressions_in(loops), "load") if load.attr in buffers]
         if any(buffers[load.attr] in weights for load in hot):
             return None
         if any(p.scratch or p.type.dtype.is_packed or not p.type.dtype.bits for p in kernel.parameters):
             return None
         accesses: dict[str, list[Expr]] = {buffer: [] for buffer in call.buffers}
-        for access in accesses_in(body):
+        for access in loop.accesses_in(body):
             if access.attr in buffers:
                 accesses[buffers[access.attr]].append(access)
         return Link(call, kernel, axes, body, buffers, accesses, hot)
@@ -62,16 +56,16 @@ class Link:
         return {self.buffers[p.name] for p in self.kernel.parameters if p.written}
 
     def extents(self, depth: int) -> list[Dim]:
-        return [index.extent(axis) for axis in self.axes[:depth]]
+        return index.extents(self.axes[:depth])
 
     def row(self, depth: int) -> Expr:
         """The number of the row, when the first `depth` axes count the rows."""
-        return index.flatten(self.axes[:depth], self.extents(depth))
+        return index.step_number(self.axes[:depth])
 
     def width(self, buffer: str, depth: int) -> Dim | None:
         """w, if row r touches only the w elements from r * w on."""
         if (buffer, depth) not in self._widths:
-            found = [self._width(address(access), depth) for access in self.accesses[buffer]]
+            found = [self._width(scalar.address(access), depth) for access in self.accesses[buffer]]
             self._widths[buffer, depth] = found[0] if found and all(each == found[0] for each in found) else None
         return self._widths[buffer, depth]
 
@@ -87,7 +81,7 @@ class Link:
         if len(self.axes) != depth:
             return len(self.axes) > depth and not any(set(self.axes) & axis.args[0].vars for axis in self.axes)
         streams = [load for load in self.hot if any(v.op == "var" for v in load.vars - set(self.axes))]
-        return all(index.usual_stride(address(load), self.axes[-1]) != 1 for load in streams)
+        return all(index.usual_stride(scalar.address(load), self.axes[-1]) != 1 for load in streams)
 
     def renamed(self, names: Mapping[str, str]) -> list[Statement]:
         """Its body, with `names` for the buffers."""
@@ -136,7 +130,7 @@ class Chain:
     def can_follow(self, op: Statement, kernels: Mapping[str, KernelOp]) -> bool:
         """Whether the chain may run after a statement that stands after it."""
         if isinstance(op, CallOp):
-            written = {buffer for p, buffer in zip(kernels[op.callee].parameters, op.buffers) if p.written}
+            written = {buffer for p, buffer in kernels[op.callee].arguments(op) if p.written}
             return self.written.isdisjoint(op.buffers) and written.isdisjoint(self.buffers)
         if isinstance(op, loop.BindOp):
             used = index.symbols(loop.expressions_in(s for link in self.links for s in link.kernel.statements()))
@@ -144,7 +138,7 @@ class Chain:
                 return False
         elif not isinstance(op, loop.BufferOp | loop.WeightOp | loop.CheckOp):
             return False
-        return self.written.isdisjoint(access.attr for access in accesses_in([op]))
+        return self.written.isdisjoint(loop.buffers_in([op]))
 
 
 def chains_in(
@@ -152,9 +146,9 @@ def chains_in(
 ) -> Iterator[Chain]:
     """Every chain of two calls or more. All its calls can move to the place of its last."""
     for start, first in enumerate(map(links.get, statements)):
-        for depth in range(1, len(first.axes) + 1) if first else ():
-            if first is None or not first.suits(depth):
-                continue
+        if first is None:
+            continue
+        for depth in filter(first.suits, range(1, len(first.axes) + 1)):
             chain = Chain([first], depth, {})
             for op in statements[start + 1 : start + _FARTHEST]:
                 if op in links and len(chain.links) < _MOST_CALLS and (longer := chain.extended(links[op])):

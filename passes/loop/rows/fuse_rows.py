@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.core import PyAttr, nodes_of
-from onnx_strata.dialects.expr import ACCESSES, Dim, Expr, rewrite, to_dim, walk
+from onnx_strata.dialects.core import nodes_of
+from onnx_strata.dialects.expr import ACCESSES, Dim, Expr, to_dim
 from onnx_strata.dialects.loop import BufferOp, CallOp, KernelOp, Parameter, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass, blocks_of, erase, insert_before
-from onnx_strata.passes.loop.rows.chains import Chain, Link, address, chains_in
+from onnx_strata.passes.loop.rows.chains import Chain, Link, chains_in
 
 _NEAREST = 16 << 10
 """Bytes of a block's widest tensor that leave room for the others in the first-level cache."""
@@ -39,30 +39,40 @@ class FuseRows(Pass):
         program, cache = loop.program_of(module), Settings.of(module).machine.cache
         if loop.has_threads(module) or not cache:
             return
-        kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
-        everything = list(loop.descend(program.statements()))
-        weights = {op.buffer for op in everything if isinstance(op, loop.WeightOp)}
-        uses = Counter(buffer for op in everything if isinstance(op, CallOp) for buffer in set(op.buffers))
-        uses.update(e.attr for op in everything for e in walk(op.expressions()) if e.op in ACCESSES)
-        callers = Counter(op.callee for op in everything if isinstance(op, CallOp))
+        kernels = loop.kernels_by_name(module)
+        weights = {op.buffer for op in loop.ops_in(program.statements(), loop.WeightOp)}
+        calls = loop.ops_in(program.statements(), CallOp)
+        callers = Counter(call.callee for call in calls)
+        uses = Counter(buffer for call in calls for buffer in set(call.buffers))
+        uses.update(loop.buffers_in(program.statements()))
+        links: dict[Statement, Link] = {
+            call: link
+            for call in calls
+            if callers[call.callee] == 1 and (link := Link.of(call, kernels[call.callee], weights))
+        }
         for block in blocks_of(program):
             statements = loop.statements_of(block)
             declared = {op.buffer: op for op in statements if isinstance(op, BufferOp) and op.offset is None}
-            calls = [op for op in statements if isinstance(op, CallOp) and callers[op.callee] == 1]
-            links: dict[Statement, Link] = {
-                call: link for call in calls if (link := Link.of(call, kernels[call.callee], weights))
-            }
             fusions = [_Fusion(chain, declared, uses, cache) for chain in chains_in(statements, links, kernels)]
-            position, taken = {op: n for n, op in enumerate(statements)}, set[int]()
-            for fusion in sorted((each for each in fusions if each.pays()), key=_Fusion.saving, reverse=True):
-                span = range(position[fusion.chain.links[0].call], position[fusion.chain.links[-1].call] + 1)
-                if taken.isdisjoint(span):
-                    taken.update(span)
-                    fusion.install()
+            for fusion in _best(fusions, statements):
+                fusion.install()
+
+
+def _best(fusions: Iterable[_Fusion], statements: Sequence[Statement]) -> Iterator[_Fusion]:
+    """Those that pay, the greatest saving first, and no two from the same stretch of the statements."""
+    position, taken = {op: n for n, op in enumerate(statements)}, set[int]()
+    for fusion in sorted(filter(_Fusion.pays, fusions), key=_Fusion.saving, reverse=True):
+        span = range(position[fusion.chain.links[0].call], position[fusion.chain.links[-1].call] + 1)
+        if taken.isdisjoint(span):
+            taken.update(span)
+            yield fusion
 
 
 class _Fusion:
-    """`private` has the buffers that nothing outside the chain uses, and `height` is the rows in a block."""
+    """The kernel that would replace a chain: for each block of `height` rows, every link's loops over that block.
+
+    `private` has the buffers that nothing outside the chain uses, and `row_bytes` is the widest row of any buffer.
+    """
 
     def __init__(self, chain: Chain, declared: Mapping[str, BufferOp], uses: Mapping[str, int], cache: int) -> None:
         self.chain, self.declared, self.cache = chain, declared, cache
@@ -75,19 +85,21 @@ class _Fusion:
             for buffer in link.accesses
             if (width := link.width(buffer, chain.depth)) is not None
         )
-        # Each block reads anew the operand of a product that is the same for all rows.
-        rereads = any(link.axes[chain.depth - 1] not in load.vars for link in chain.links for load in link.hot)
-        fitting = int(_NEAREST // max(self.row_bytes, 1))
-        if rereads:
-            height = max(fitting // _PRODUCT_UNIT, 2) * _PRODUCT_UNIT
-        else:
-            height = fitting // _UNIT * _UNIT or (_UNIT if _UNIT * self.row_bytes <= cache // 4 else 1)
-        self.height = int(min(height, index.largest(chain.extents[-1])))
+        self.height = int(min(self._best_height(), index.largest(chain.extents[-1])))
+
+    def _best_height(self) -> int:
+        """As many rows as stay in the first-level cache, in whole register tiles."""
+        fitting, depth = int(_NEAREST // max(self.row_bytes, 1)), self.chain.depth
+        # Each block reads anew the operand of a product that is the same for all rows, which calls for more of them.
+        if any(link.axes[depth - 1] not in load.vars for link in self.chain.links for load in link.hot):
+            return max(fitting // _PRODUCT_UNIT, 2) * _PRODUCT_UNIT
+        return fitting // _UNIT * _UNIT or (_UNIT if _UNIT * self.row_bytes <= self.cache // 4 else 1)
 
     def _bytes(self, buffer: str, elements: Dim) -> int:
         return index.largest(elements) * self.types[buffer].dtype.bits // 8
 
     def pays(self) -> bool:
+        """Whether there are several blocks of rows of a good width, in tensors too large to stay near anyway."""
         several = 0 < self.height < self.rows and self.rows * self.row_bytes > 2 * _NEAREST
         return several and _NARROWEST <= self.row_bytes <= self.cache // 4
 
@@ -135,11 +147,9 @@ class _Fusion:
         def within_block(access: Expr) -> Expr | None:
             if access.op not in ACCESSES or access.attr not in widths:
                 return None
-            args = list(access.args)
-            args[access.op == "write"] = address(access) - start * widths[access.attr]
-            return scalar.rebuild(access, tuple(args))
+            return scalar.shifted(access, -start * widths[access.attr])
 
-        body = [op.mapped(lambda exprs: rewrite(exprs, within_block)) for op in link.renamed(names)]
+        body = loop.rewritten(link.renamed(names), within_block)
         inner = [index.var(f"j{n}", index.extent(axis)) for n, axis in enumerate(link.axes[depth:])]
         values = dict(zip(link.axes, [*outer, first + row, *inner]))
         return loop.nest([row, *inner], loop.copied(body, values), "parallel")
@@ -160,9 +170,11 @@ class _Fusion:
         return loop.nest([*outer, strip], body, "parallel")
 
     def install(self) -> None:
+        """Puts one kernel and one call in the place of the last link's, and erases the links."""
         links, homes = self.chain.links, self._homes()
         kept = [buffer for buffer in self.chain.buffers if homes[buffer] == buffer]
-        names = self._names(kept, self.chain.written)
+        kept.sort(key=lambda buffer: (buffer in self.private, buffer in self.chain.written))
+        names = self._names(kept)
         parameters = [self._parameter(buffer, names) for buffer in kept]
         body = self._body({buffer: names[home] for buffer, home in homes.items()})
         heaviest = max(reversed(links), key=lambda link: link.kernel.macs)
@@ -178,17 +190,16 @@ class _Fusion:
         insert_before(links[-1].call, call)
         for buffer, parameter in zip(kept, parameters):
             if parameter.scratch:
-                self.declared[buffer].properties["fields"] = PyAttr((buffer, parameter.type, None))
+                self.declared[buffer].set_type(parameter.type)
         for op in [*(self.declared[b] for b in self.private if b not in kept), *(link.call for link in links)]:
             erase(op)
         for link in links:
             erase(link.kernel)
 
-    def _names(self, kept: list[str], written: Collection[str]) -> dict[str, str]:
-        """Sorts the buffers into operands, results and scratch, and names them by their place."""
-        kept.sort(key=lambda buffer: (buffer in self.private, buffer in written))
+    def _names(self, kept: Sequence[str]) -> dict[str, str]:
+        """The new parameters' names: x or w for an operand, y for a result and s for scratch, and then the place."""
         letters = {link.buffers[p.name]: p.name[0] for link in self.chain.links for p in link.kernel.parameters}
-        letters |= dict.fromkeys(written, "y") | dict.fromkeys(self.private, "s")
+        letters |= dict.fromkeys(self.chain.written, "y") | dict.fromkeys(self.private, "s")
         return {buffer: f"{letters[buffer]}{n}" for n, buffer in enumerate(kept)}
 
     def _parameter(self, buffer: str, names: Mapping[str, str]) -> Parameter:

@@ -24,6 +24,7 @@ class _Use(Flag):
 
 
 def _clash(before: _Use, after: _Use) -> bool:
+    """Whether a barrier must come between them: unless one thread does both, or neither writes."""
     return bool(before and after) and before | after not in (_Use.FIRST, _Use.READ)
 
 
@@ -34,6 +35,7 @@ class Barriers:
         self.shared = shared
 
     def _own(self, op: Statement) -> _Use:
+        """What the op does itself, apart from the statements in it."""
         if isinstance(op, loop.StoreOp):
             raise CompileError("use-threads needs every loop.store to be in a kernel")
         if isinstance(op, loop.CallOp):

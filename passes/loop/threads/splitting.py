@@ -8,14 +8,12 @@ from typing import NamedTuple
 
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.dtypes import INDEX
-from onnx_strata.dialects.expr import ACCESSES, WRITES, Expr, walk
+from onnx_strata.dialects.expr import WRITES, Expr, walk
 from onnx_strata.dialects.loop import ForOp, IfOp, KernelOp, Statement
-from onnx_strata.passes.register_tiles import at_share
+from onnx_strata.passes.register_tiles import USUAL_SHARE, at_share
 
 _PER_CYCLE = 8
-"""Nodes of expressions. A multiply-add with its operands has five."""
-_USUAL = 1 / 4
-"""The share of their bounds that run-time extents are taken at."""
+"""The nodes of expressions that a core gets through in a cycle. A multiply-add with its operands has five."""
 
 
 def cycles(statements: Sequence[Statement]) -> float:
@@ -23,8 +21,8 @@ def cycles(statements: Sequence[Statement]) -> float:
     total = 0.0
     for op in statements:
         own = sum(expr.dtype is not INDEX for expr in walk(op.expressions())) / _PER_CYCLE
-        inner = max((cycles(op.statements(n)) for n in range(len(op.regions))), default=0)
-        total += own + inner * (max(at_share(op.extent, _USUAL), 1) if isinstance(op, ForOp) else 1)
+        inner = max(map(cycles, op.branches()), default=0)
+        total += own + inner * (max(at_share(op.extent, USUAL_SHARE), 1) if isinstance(op, ForOp) else 1)
     return total
 
 
@@ -35,25 +33,28 @@ class Split(NamedTuple):
 
 
 class Splitter:
-    """What only writes locals and scratch buffers is done by every thread that comes to it."""
+    """Rewrites a kernel's statements into what the thread numbered `thread` does of them.
+
+    Only statements that write results are shared out. What writes only locals and scratch buffers is done by every
+    thread that comes to it.
+    """
 
     def __init__(self, kernel: KernelOp, thread: Expr) -> None:
         self.thread, self.count = thread, int(index.extent(thread))
         self.results = {p.name for p in kernel.parameters if p.written and not p.scratch}
-        accesses = [e for e in walk(loop.expressions_in(kernel.statements())) if e.op in ACCESSES]
-        self.rereads = any(e.attr in self.results and e.op not in WRITES for e in accesses)
+        self.rereads = any(e.attr in self.results and e.op not in WRITES for e in loop.accesses_in(kernel.statements()))
         self.scratch = {p.name for p in kernel.parameters if p.scratch}
         self.overwritten = self.results.union(*(p.reuses for p in kernel.parameters))
         self._turn = 0
 
-    def _writes(self, op: Statement) -> bool:
-        return any(isinstance(each, loop.StoreOp) and each.write.attr in self.results for each in loop.descend([op]))
+    def _writes_results(self, op: Statement) -> bool:
+        return any(store.write.attr in self.results for store in loop.ops_in([op], loop.StoreOp))
 
     def _are_entangled(self, statements: Sequence[Statement], writing: Sequence[bool]) -> bool:
         """Whether a shared statement fills scratch for a later one, or writes over what an unshared one reads."""
         partial: set[str] = set()
         for op, shared in zip(statements, writing) if len(statements) > 1 else ():
-            accesses = [e for e in walk(loop.expressions_in([op])) if e.op in ACCESSES]
+            accesses = loop.accesses_in([op])
             first = {access.attr: access for access in reversed(accesses)}
             needed = {name for name, access in first.items() if access.op not in WRITES}
             if needed & partial or (not shared and needed & self.overwritten):
@@ -63,7 +64,7 @@ class Splitter:
 
     def block(self, statements: Sequence[Statement]) -> Split | None:
         """None if some write is in no parallel loop, or if a statement may read what another wrote."""
-        writing = [self._writes(op) for op in statements]
+        writing = [self._writes_results(op) for op in statements]
         if (self.rereads and sum(writing) > 1) or self._are_entangled(statements, writing):
             return None
         parts = [self._one(op) if w else Split(loop.copied([op]), cycles([op])) for op, w in zip(statements, writing)]
@@ -73,18 +74,19 @@ class Splitter:
         return Split([op for part in found for op in part.statements], sum(part.cycles for part in found))
 
     def _one(self, op: Statement) -> Split | None:
+        """Shares out a parallel loop, or each branch of an `if` that all threads take alike."""
         if isinstance(op, ForOp) and op.kind == "parallel":
             return self._loop(op)
         if not isinstance(op, IfOp) or op.condition.reads:
             return None
-        branches = [part for n in range(len(op.regions)) if (part := self.block(op.statements(n))) is not None]
+        branches = [part for part in map(self.block, op.branches()) if part is not None]
         if len(branches) < len(op.regions):
             return None
         return Split([IfOp.of(op.condition, *(b.statements for b in branches))], max(b.cycles for b in branches))
 
     def _loop(self, op: ForOp) -> Split:
         """Its own steps are shared out, unless sharing those inside it balances clearly better."""
-        steps, body = max(at_share(op.extent, _USUAL), 1), op.statements()
+        steps, body = max(at_share(op.extent, USUAL_SHARE), 1), op.statements()
         longest = math.ceil(steps / self.count) * cycles(body)
         uneven = math.ceil(steps / self.count) * self.count > 1.1 * steps
         if uneven and (inside := self.block(body)) is not None and 1.05 * steps * inside.cycles < longest:

@@ -15,19 +15,25 @@ from onnx_strata.dialects.expr import Dim, Expr, find, walk
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.loop.products import Product
 from onnx_strata.passes.loop.winograd.transforms import PAIRS, Filter
-from onnx_strata.passes.register_tiles import at_share, step_cycles, tiles_that_fit
+from onnx_strata.passes.register_tiles import USUAL_SHARE, at_share, step_cycles, tiles_that_fit
 
 _FAR, _NEAR = 4.5, 24
 """Bytes of weights that a core reads per cycle, from memory and from its cache."""
 _TRANSFORM = 3.0
 """Cycles to take a vector to or from one point."""
+_DIRECT = 0.55
+"""Cycles for a multiply-add of vectors in the direct form."""
 _WORTH_IT = 0.85
-_SHARES = (1 / 4, 1)
+"""The share of the direct form's time that a plan must stay under."""
+_SHARES = (USUAL_SHARE, 1)
 """The shares of their bounds at which run-time extents are tried."""
 
 
 def find_windows(product: Product) -> list[tuple[Expr, Expr]]:
-    """Each (row, tap) of which the activations depend only on the sum, if those are all but contiguous channels."""
+    """The windows of stride 1: each (row, tap) where the activations depend only on row + tap.
+
+    Empty unless there are one or two, and the only other axis of the sum runs over contiguous channels.
+    """
     *taps, channel = product.depth
     nodes = [expr for expr in walk([product.x, product.guard]) if expr.dtype is not INDEX]
     indices = [arg for expr in nodes for arg in expr.args if arg.dtype is INDEX]
@@ -45,6 +51,8 @@ def find_windows(product: Product) -> list[tuple[Expr, Expr]]:
 
 @dataclass(frozen=True)
 class Plan:
+    """A filter for each window, and how the patches that they cut the output into are grouped."""
+
     filters: Sequence[Filter]
     height: int
     width: int
@@ -56,16 +64,13 @@ class Plan:
 
 
 def patch_counts(product: Product, windows: Sequence[tuple[Expr, Expr]], filters: Sequence[Filter]) -> list[Dim]:
-    """For each of the product's rows."""
+    """How many patches there are along each of the product's rows."""
     outputs = {row: each.outputs for (row, _), each in zip(windows, filters)}
     return [index.ceildiv(index.extent(row), outputs.get(row, 1)) for row in product.rows]
 
 
-def _count(axes: Sequence[Expr]) -> int:
-    return math.prod(axis.hi + 1 for axis in axes)
-
-
 def _overlapped(arithmetic: float, reading: float) -> float:
+    """The cycles for both, which mostly go on at the same time."""
     return max(arithmetic, reading) + 0.2 * min(arithmetic, reading)
 
 
@@ -73,9 +78,9 @@ def choose_plan(
     product: Product, windows: Sequence[tuple[Expr, Expr]], settings: Settings, resident: bool
 ) -> Plan | None:
     """The best plan, if it beats the direct product. With `resident`, weights stay in the cache from run to run."""
-    weights, speed = _count([product.column, *product.depth]), _NEAR if resident else _FAR
-    target, rows = settings.machine, index.size(map(index.extent, product.rows))
-    direct = [_overlapped(weights * at_share(rows, n) / target.lanes * 0.55, 4 * weights / speed) for n in _SHARES]
+    weights, speed = index.most_points([product.column, *product.depth]), _NEAR if resident else _FAR
+    target, rows = settings.machine, index.points(product.rows)
+    direct = [_overlapped(weights * at_share(rows, n) / target.lanes * _DIRECT, 4 * weights / speed) for n in _SHARES]
     taps = [int(index.extent(tap)) for _, tap in windows]
     options = [[Filter(points - n + 1, n) for points in PAIRS if points > n > 2] for n in taps]
     plans = [p for filters in itertools.product(*options) for p in _plans(product, windows, filters, settings, speed)]
@@ -90,10 +95,11 @@ def choose_plan(
 def _plans(
     product: Product, windows: Sequence[tuple[Expr, Expr]], filters: Sequence[Filter], settings: Settings, speed: float
 ) -> Iterator[Plan]:
+    """A plan for each register tile. `speed` is the bytes of weights per cycle when they are first read."""
     target = settings.machine
     counts = [at_share(index.size(patch_counts(product, windows, filters)), n) for n in _SHARES]
-    points, channels = math.prod(each.points for each in filters), _count(product.depth[-1:])
-    vectors = math.ceil(_count([product.column]) / target.lanes)
+    points, channels = math.prod(each.points for each in filters), index.most_points(product.depth[-1:])
+    vectors = math.ceil(index.most_points([product.column]) / target.lanes)
     transforms = points * (math.ceil(channels / target.lanes) + vectors) * _TRANSFORM
     for height, across in tiles_that_fit(target, counts[-1], range(1, min(vectors, 4) + 1)):
         panels = math.ceil(vectors / across)

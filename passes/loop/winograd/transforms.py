@@ -62,12 +62,13 @@ class Filter:
         """From the products at the points to the results."""
         first, *paired, last = products
         halves = [list(map(op, paired[::2], paired[1::2])) for op in (operator.add, operator.sub)]
-        return [
-            _combination(
-                [(n == 0, first), (n == self.outputs - 1, last), *zip(np.power(PAIRS[self.points], n), halves[n % 2])]
-            )
-            for n in range(self.outputs)
-        ]
+
+        def result(n: int) -> Expr:
+            """The sum of point ** n * product. A pair gives its sum for an even n, and else its difference."""
+            ends = [(n == 0, first), (n == self.outputs - 1, last)]
+            return _combination([*ends, *zip(np.power(PAIRS[self.points], n), halves[n % 2])])
+
+        return list(map(result, range(self.outputs)))
 
 
 def transformed_weights(weights: Any, filters: Sequence[Filter]) -> Any:

@@ -1,24 +1,32 @@
-"""The `use-winograd` pass."""
+"""The `use-winograd` pass. The kernel that it builds is:
+
+for each block of patches:
+    factors[point, patch, channel] = the transform of each patch of the input
+    for each panel of columns:
+        products[point, patch, column] = the sum over channels of factors * transformed weights
+        the result = the epilogue of each patch's products, transformed back
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.dtypes import F32
-from onnx_strata.dialects.expr import Dim, Expr, rewrite, substitute, to_dim
+from onnx_strata.dialects.expr import Dim, Expr, substitute, to_dim
 from onnx_strata.dialects.loop import ForOp, IfOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass
+from onnx_strata.passes.loop.building import counted, one_vector
 from onnx_strata.passes.loop.products import Product, Replacement, replace_products
-from onnx_strata.passes.loop.rewriting import counted
 from onnx_strata.passes.loop.winograd.plan import Plan, choose_plan, find_windows, patch_counts
 from onnx_strata.passes.loop.winograd.transforms import Filter, transformed_weights
 
@@ -40,10 +48,10 @@ class UseWinograd(Pass):
 
     def run(self, module: ModuleOp) -> None:
         settings = Settings.of(module)
-        target, statements = settings.machine, loop.descend(loop.program_of(module).statements())
+        target, stored = settings.machine, loop.ops_in(loop.program_of(module).statements(), loop.WeightOp)
         if settings.strict_float or settings.compact or settings.ram_limit is not None or not target.cache:
             return
-        resident = sum(op.constant.array.nbytes for op in statements if isinstance(op, loop.WeightOp)) <= target.cache
+        resident = sum(op.constant.array.nbytes for op in stored) <= target.cache
 
         def rule(product: Product) -> Replacement | None:
             windows = find_windows(product)
@@ -55,30 +63,30 @@ class UseWinograd(Pass):
         replace_products(module, F32, rule)
 
 
-def _local(name: str, *shape: int) -> Statement:
-    return loop.LocalOp.of(name, TensorType.of(F32, shape))
+class _Step(NamedTuple):
+    """A linear map along one axis of a patch, from `before` elements to `after`."""
+
+    apply: Callable[[Sequence[Expr]], list[Expr]]
+    before: int
+    after: int
 
 
-def _store(name: str, indices: Sequence[Dim], value: Expr) -> Statement:
-    return loop.StoreOp.of(scalar.write(name, indices, value))
-
-
-def _transform(
-    sizes: Sequence[tuple[int, int]],
-    steps: Sequence[Callable[[Sequence[Expr]], list[Expr]]],
-    source: Callable[[list[Expr]], Expr],
-) -> tuple[list[Statement], str]:
-    """Applies each step along its axis, which takes that from one size to the other. The result is in a local."""
-    shape, statements, name = [before for before, _ in sizes], list[Statement](), ""
-    for axis, (step, (before, after)) in enumerate(zip(steps, sizes)):
+def _transform(steps: Sequence[_Step], source: Callable[[list[Expr]], Expr]) -> tuple[list[Statement], str]:
+    """Applies the steps to the axes in turn. `source` gives the element at a place, and the result is in a local."""
+    shape, statements, name = [step.before for step in steps], list[Statement](), ""
+    for axis, (apply, before, after) in enumerate(steps):
         shape[axis], name = after, f"stage{axis}"
         others = [index.var(f"q{n}", extent) for n, extent in enumerate(shape) if n != axis]
         places = [[*others[:axis], index.lift(n), *others[axis:]] for n in range(max(before, after))]
-        body = [_local("line", before), *(_store("line", [n], source(places[n])) for n in range(before))]
-        results = step([scalar.load("line", [n], F32) for n in range(before)])
-        body += [_store(name, place, value) for place, value in zip(places, results)]
-        statements += [_local(name, *shape), *loop.nest(others or [index.var("once", 1)], body, "serial", True)]
-        source = lambda place, name=name: scalar.load(name, place, F32)  # type: ignore[misc]  # noqa: E731
+        body = [loop.local("line", F32, [before])]
+        body += [loop.store("line", [n], source(places[n])) for n in range(before)]
+        results = apply([scalar.load("line", [n], F32) for n in range(before)])
+        body += [loop.store(name, place, value) for place, value in zip(places, results)]
+        lines = loop.nest(
+            others or [index.var("once", 1)], body, "serial", unroll=True
+        )  # a loop is the scope of `line`
+        statements += [loop.local(name, F32, shape), *lines]
+        source = partial(scalar.load, name, dtype=F32)
     return statements, name
 
 
@@ -90,6 +98,7 @@ class _Kernel:
         self.channels, self.columns = (int(index.extent(axis)) for axis in (product.depth[-1], product.column))
         self.points = math.prod(each.points for each in plan.filters)
         self.planes = {_FACTORS: plan.block * self.channels + _SKEW, _PRODUCTS: plan.block * plan.width + _SKEW}
+        """The elements that each scratch buffer has for each point."""
 
     def build(self, weights: Any) -> Replacement:
         plan, patches = self.plan, index.size(self.counts)
@@ -97,15 +106,15 @@ class _Kernel:
 
         def block(number: Expr) -> list[Statement]:
             first = number * plan.block
-            count = to_dim(scalar.apply("min", patches - first, plan.block))
+            count = to_dim(scalar.minimum(patches - first, plan.block))
             tiles = index.ceildiv(count, plan.height)
 
             def panel(n: Expr) -> list[Statement]:
-                body = counted("point", self.points, lambda point: self._multiply(n, point, tiles), "serial")
-                return body + counted("patch", count, lambda t: self._gather(first, t, n * plan.width), "serial")
+                body = counted("point", self.points, lambda point: self._multiply(n, point, tiles))
+                return body + counted("patch", count, lambda t: self._gather(first, t, n * plan.width))
 
             # The last tile is filled up with the last patch.
-            body = counted("patch", tiles * plan.height, lambda t: self._spread(first, t, count - 1), "serial")
+            body = counted("patch", tiles * plan.height, lambda t: self._spread(first, t, count - 1))
             return body + counted("panel", panels, panel, "parallel")
 
         padded = np.pad(transformed_weights(weights, self.filters), [(0, -self.columns % plan.width), (0, 0), (0, 0)])
@@ -125,14 +134,12 @@ class _Kernel:
         return index.flatten(place, [each.points for each in self.filters])
 
     def _vectors(self, count: Dim, body: Callable[[Expr], list[Statement]]) -> list[Statement]:
-        def vector(n: Expr) -> list[Statement]:
-            lane = index.var("l", scalar.apply("min", count - n * self.lanes, self.lanes))
-            return [ForOp.of(lane, body(n * self.lanes + lane), "vector")]
-
-        return counted("v", index.ceildiv(count, self.lanes), vector, "serial")
+        vectors = index.ceildiv(count, self.lanes)
+        return counted("v", vectors, lambda n: one_vector(n, count, self.lanes, body))
 
     def _spread(self, first: Expr, slot: Expr, last: Dim) -> list[Statement]:
-        product, corner = self.product, self._corner(first + scalar.apply("min", slot, last))
+        """Transforms the input of the patch in one `slot` of the block that starts with patch `first`."""
+        product, corner = self.product, self._corner(first + scalar.minimum(slot, last))
 
         def channel(c: Expr) -> list[Statement]:
             def source(place: list[Expr]) -> Expr:
@@ -143,16 +150,16 @@ class _Kernel:
                 x, guard = substitute([product.x, product.guard], values)
                 return scalar.masked(x, inside & guard, scalar.zero(F32))
 
-            sizes = [(each.points, each.points) for each in self.filters]
-            statements, result = _transform(sizes, [each.spread for each in self.filters], source)
+            statements, result = _transform([_Step(f.spread, f.points, f.points) for f in self.filters], source)
             place = [index.var(f"q{n}", each.points) for n, each in enumerate(self.filters)]
             position = self._point(place) * self.planes[_FACTORS] + slot * self.channels + c
-            kept = _store(_FACTORS, [position], scalar.load(result, place, F32))
-            return statements + loop.nest(place, [kept], "serial", True)
+            kept = loop.store(_FACTORS, [position], scalar.load(result, place, F32))
+            return statements + loop.nest(place, [kept], "serial", unroll=True)
 
         return self._vectors(self.channels, channel)
 
     def _multiply(self, panel: Expr, point: Expr, tiles: Dim) -> list[Statement]:
+        """The matrix product at one point, in register tiles."""
         height, width = self.plan.height, self.plan.width
         row, vector = index.var("u", height), index.var("v", width // self.lanes)
         lane, k, total = index.var("l", self.lanes), index.var("k", self.channels), scalar.load("acc", (), F32)
@@ -162,16 +169,17 @@ class _Kernel:
             x = scalar.load(_FACTORS, [point * self.planes[_FACTORS] + slot * self.channels + k], F32)
             w = scalar.load(_WEIGHTS, [((panel * self.points + point) * self.channels + k) * width + column], F32)
             body = [
-                _local("acc"),
-                _store("acc", (), scalar.zero(F32)),
-                ForOp.of(k, [_store("acc", (), total + x * w)], "reduce"),
-                _store(_PRODUCTS, [point * self.planes[_PRODUCTS] + slot * width + column], total),
+                loop.local("acc", F32),
+                loop.store("acc", (), scalar.zero(F32)),
+                ForOp.of(k, [loop.store("acc", (), total + x * w)], "reduce"),
+                loop.store(_PRODUCTS, [point * self.planes[_PRODUCTS] + slot * width + column], total),
             ]
             return loop.nest([row, vector], [ForOp.of(lane, body, "vector")], "jam")
 
-        return counted("tile", tiles, tile, "serial")
+        return counted("tile", tiles, tile)
 
     def _gather(self, first: Expr, slot: Expr, left: Expr) -> list[Statement]:
+        """Transforms a patch's products back for the panel that starts at column `left`, and runs the epilogue."""
         product, corner = self.product, self._corner(first + slot)
 
         def column(c: Expr) -> list[Statement]:
@@ -179,15 +187,11 @@ class _Kernel:
                 position = self._point(place) * self.planes[_PRODUCTS] + slot * self.plan.width + c
                 return scalar.load(_PRODUCTS, [position], F32)
 
-            sizes = [(each.points, each.outputs) for each in self.filters]
-            statements, result = _transform(sizes, [each.gather for each in self.filters], source)
+            statements, result = _transform([_Step(f.gather, f.points, f.outputs) for f in self.filters], source)
             place = [index.var(f"q{n}", each.outputs) for n, each in enumerate(self.filters)]
             rows = {row: corner[row] + step for (row, _), step in zip(self.windows, place)}
-            values, given = corner | rows | {product.column: left + c}, {product.total: scalar.load(result, place, F32)}
-            ending = [
-                op.mapped(lambda exprs: rewrite(substitute(exprs, values), given=given)) for op in product.epilogue
-            ]
+            ending = product.finish(corner | rows | {product.column: left + c}, scalar.load(result, place, F32))
             inside = scalar.all_of(position < index.extent(row) for row, position in rows.items())
-            return statements + loop.nest(place, [IfOp.of(inside, ending)], "serial", True)
+            return statements + loop.nest(place, [IfOp.of(inside, ending)], "serial", unroll=True)
 
-        return self._vectors(to_dim(scalar.apply("min", self.columns - left, self.plan.width)), column)
+        return self._vectors(to_dim(scalar.minimum(self.columns - left, self.plan.width)), column)

@@ -28,7 +28,10 @@ _BITS = int(np.float32(_ROUNDER).view(np.int32))
 
 
 class Rounding:
-    """round(form) + zero. Where the scales are exact in binary, ties go to even as the specification asks."""
+    """round(form) + zero. Where the scales are exact in binary, ties go to even as the specification asks.
+
+    `offset` and each of `scales` is an array over `axes`. `reach` is the most that the form's magnitude can be.
+    """
 
     def __init__(self, form: Linear, zero: int, space: Workspace) -> None:
         self.zero, self.space = zero, space
@@ -50,6 +53,7 @@ class Rounding:
         return self.space.table(array, self.axes, dtype)
 
     def in_integers(self) -> Expr | None:
+        """The cheapest form that is close enough: 32-bit products, the high half of one, or 64-bit products."""
         if not math.isfinite(self.reach):
             return None
         if not self.integers:
@@ -60,7 +64,8 @@ class Rounding:
         return None
 
     def in_floats(self) -> Expr | None:
-        if not self.reach < 1e38 or (self.integers and self._is_whole()) or not self.integers:
+        """A float multiply-add per term, rounded by adding `_ROUNDER`. Whole scales need no floats."""
+        if not self.integers or not self.reach < 1e38 or self._is_whole():
             return self.in_integers()
         integers, offset = self._with_bias()
         terms = [scalar.cast(a, F32) * self._table(scale, F32) for a, scale in zip(integers, self.scales)]
@@ -82,7 +87,7 @@ class Rounding:
         return all((np.rint(array) == array).all() for array in (self.offset, *self.scales))
 
     def _shifted(self, dtype: DType, tolerance: float) -> Expr | None:
-        """(a * A + b * B + C) >> n"""
+        """(a * A + b * B + C) >> bits, with as many bits of fraction as the type has room for."""
         room = self.reach + abs(self.zero) + 2
         bits = math.floor(math.log2((dtype.limits[1] - sum(self.magnitudes)) / room)) if self._fits(dtype) else -1
         if bits < 0:
@@ -93,12 +98,14 @@ class Rounding:
         if error > tolerance:
             return None
         offset, *factors = (np.rint(array).astype(np.int64) for array in exact)
+        # Exact scales need no more bits than they have.
         while bits and not error and not any((array & 1).any() for array in (offset, *factors)):
             bits, offset, factors = bits - 1, offset >> 1, [factor >> 1 for factor in factors]
         total = reduce(add, (scalar.cast(a, dtype) * self._table(f, dtype) for a, f in zip(self.integers, factors)))
         if bits and not error:
             total += self._table(offset, dtype)
-            total = ((total + ((total >> bits) & 1) + ((1 << bits - 1) - 1)) >> bits) + self.zero
+            odd, almost_half = (total >> bits) & 1, (1 << (bits - 1)) - 1
+            total = ((total + odd + almost_half) >> bits) + self.zero
         else:
             total = (total + self._table(offset + (self.zero << bits) + (1 << bits >> 1), dtype)) >> bits
         return narrowed(total)
@@ -127,7 +134,7 @@ def narrowed(whole: Expr) -> Expr:
     """As an int32, saturated."""
     if whole.dtype is I32:
         return whole
-    return scalar.cast(scalar.apply("min", scalar.apply("max", whole, -SATURATED), SATURATED), I32)
+    return scalar.cast(scalar.clipped(whole, -SATURATED, SATURATED), I32)
 
 
 def quotient(top: Expr, bottom: Expr, scale: Expr, zero: int, space: Workspace) -> Expr | None:
@@ -138,4 +145,4 @@ def quotient(top: Expr, bottom: Expr, scale: Expr, zero: int, space: Workspace) 
     if bits < 10 or np.ldexp(np.abs(factor), bits).min(initial=math.inf) < SATURATED:
         return None
     scaled = scalar.cast(top, I64) * space.table(np.rint(np.ldexp(factor, bits)), axes, I64)
-    return narrowed((scaled / scalar.cast(bottom, I64) + (1 << bits - 1)) >> bits) + zero
+    return narrowed((scaled / scalar.cast(bottom, I64) + (1 << (bits - 1))) >> bits) + zero

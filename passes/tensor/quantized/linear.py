@@ -85,8 +85,9 @@ def _linear(expr: Expr) -> Linear | None:
         return Linear({source if source.dtype is I64 else scalar.cast(source, I32): ONE}) if wanted else None
     if expr.op not in ("add", "sub", "neg", "mul", "div", "select", "max"):
         return None
-    forms = [form for arg in expr.args[expr.op == "select" :] if (form := linear(arg)) is not None]
-    if len(forms) < len(expr.args) - (expr.op == "select"):
+    operands = expr.args[1:] if expr.op == "select" else expr.args
+    forms = [form for form in map(linear, operands) if form is not None]
+    if len(forms) < len(operands):
         return None
     a, b = forms[0], forms[-1]
     match expr.op:
@@ -101,7 +102,7 @@ def _linear(expr: Expr) -> Linear | None:
         case "select" if a.single and b == Linear({}) and not expr.args[0].reads:
             return Linear({scalar.select(expr.args[0], a.single[0], 0): a.single[1]})
         case "max" if b.single and a == Linear({}) and b.single[1].lo > 0:
-            return Linear({scalar.apply("max", b.single[0], 0): b.single[1]})
+            return Linear({scalar.maximum(b.single[0], 0): b.single[1]})
     return None
 
 

@@ -17,11 +17,11 @@ from xdsl.ir import SSAValue
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import Node, constant_of
 from onnx_strata.dialects.dtypes import F32, I32, I64
-from onnx_strata.dialects.expr import Expr, find, rewrite, substitute, walk
+from onnx_strata.dialects.expr import Expr, find, rewrite, walk
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.tensor import ComputeOp
+from onnx_strata.dialects.tensor import ComputeOp, element_at, writers_of
 from onnx_strata.dialects.types import TensorType, tensor_type
-from onnx_strata.passes.base import Pass, erase_dead, insert_before, replace_results
+from onnx_strata.passes.base import Pass, erase_dead, insert_for, replace_results
 from onnx_strata.passes.tensor.quantized.float_nodes import quantizes, record_float_nodes
 from onnx_strata.passes.tensor.quantized.linear import is_constant, is_narrow
 from onnx_strata.passes.tensor.quantized.rounded import Quantizer
@@ -30,6 +30,7 @@ from onnx_strata.passes.tensor.quantized.sums import integer_reduction
 from onnx_strata.passes.tensor.quantized.workspace import Workspace
 
 _LARGEST_FORMULA = 200
+"""Nodes. A longer formula is not followed into its readers."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class LowerQuantized(Pass):
 
 
 class _Formula(NamedTuple):
+    """A tensor's elements in terms of quantised tensors and constants, and the nodes that this stands for."""
+
     write: Expr
     nodes: Sequence[Node]
 
@@ -69,9 +72,11 @@ class _Lowering:
         self.fixed_point = fixed_point
         self.formulas: dict[SSAValue, _Formula] = {}
         self.magnitudes: dict[SSAValue, int] = {}
+        """For each integer sum that has been made, the most that it can be."""
         self.uniform: dict[SSAValue, bool] = {}
 
     def visit(self, op: ComputeOp) -> None:
+        """Rewrites an op that quantises or reduces, and notes the formula of one that later ops may need."""
         if len(op.results) > 1:
             return
         (write,) = op.writes
@@ -101,9 +106,7 @@ class _Lowering:
             if load.op != "load":
                 return None
             if load.attr in self.formulas:
-                write = self.formulas[load.attr].write
-                pairs = zip(scalar.subscripts(write), scalar.subscripts(load))
-                (value,) = substitute(write.args[:1], {axis: i for axis, i in pairs if axis.op == "var"})
+                value = element_at(self.formulas[load.attr].write, scalar.subscripts(load))
             elif self._is_uniform(load.attr):
                 value = scalar.const(constant_of(load.attr).flat[0], load.dtype)
             else:
@@ -113,6 +116,7 @@ class _Lowering:
         return rewrite([expr], rule)[0]
 
     def _is_uniform(self, value: SSAValue) -> bool:
+        """Whether it is a constant that holds one integer throughout, as most zero points do."""
         if value not in self.uniform:
             array = constant_of(value)
             integers = array is not None and tensor_type(value).dtype.is_integer
@@ -144,8 +148,7 @@ class _Lowering:
         for piece in chain:
             (write,) = piece.writes
             own = scalar.write(result, scalar.subscripts(write), rewrite([value], given={load: write.args[0]})[0])
-            insert_before(op, new := ComputeOp.of(piece.axes, [own], op.result_types).tag([*piece.nodes, *nodes]))
-            new.location = op.location
+            insert_for(op, new := ComputeOp.of(piece.axes, [own], op.result_types), [*piece.nodes, *nodes])
             self.visit(new)
             assert op.prev_op is not None  # `new`, or what took its place
             result = op.prev_op.results[0]
@@ -155,8 +158,7 @@ class _Lowering:
 
     def _replace(self, op: ComputeOp, write: Expr, value: Expr, nodes: Sequence[Node]) -> ComputeOp:
         new = ComputeOp.of(op.axes, [scalar.write(write.attr, scalar.subscripts(write), value)], op.result_types)
-        insert_before(op, new.tag(nodes, op.names))
-        new.location = op.location
+        insert_for(op, new, nodes, op.names)
         replace_results(op, new.results)
         return new
 
@@ -169,10 +171,5 @@ def _pieces(value: Expr, indices: Sequence[Expr], op: ComputeOp) -> list[Compute
     (bare,) = rewrite([value], given={loads[0]: scalar.load("element", (), loads[0].dtype)})
     if bare.vars or tensor_type(loads[0].attr) != TensorType.of(F32, tensor_type(op.results[0]).shape):
         return []
-    chain, source = list[ComputeOp](), loads[0].attr
-    while source is not None:
-        if not isinstance(piece := source.owner, ComputeOp) or len(piece.results) > 1 or piece.reductions:
-            return []
-        chain.insert(0, piece)
-        source = piece.destination(0)
-    return chain if len(chain) > 1 else []
+    chain = writers_of(loads[0].attr)
+    return chain if len(chain) > 1 and not any(piece.reductions for piece in chain) else []

@@ -14,7 +14,10 @@ from onnx_strata.passes.tensor.quantized.workspace import Workspace, evaluate
 
 
 class Quantizer:
-    """Without `fixed_point`, scales stay floats, and what would need a table or a division is left as it is."""
+    """Works inwards through cast(clamp(round(x / scale) + zero)), until it meets a `Linear` of integers.
+
+    Without `fixed_point`, scales stay floats, and what would need a table or a division is left as it is.
+    """
 
     def __init__(self, space: Workspace, fixed_point: bool) -> None:
         self.space, self.fixed_point = space, fixed_point
@@ -31,7 +34,7 @@ class Quantizer:
         return as_table(cast, self.space, exact=not quantizes) if self.fixed_point else None
 
     def _whole(self, expr: Expr, zero: int) -> Expr | None:
-        """expr + zero, for a float that is a whole number within limits that are."""
+        """expr + zero as an int32, for a rounded float with whole numbers added to it and whole limits around it."""
         if expr.op == "const":
             return scalar.const(expr.attr + zero, I32) if expr.attr % 1 == 0 and abs(expr.attr) < SATURATED else None
         if expr.op == "add" and expr.args[1].op == "const" and (more := self._whole(expr.args[1], zero)) is not None:
@@ -57,7 +60,7 @@ class Quantizer:
         return self._ratio(expr, factor, zero) if expr.op == "div" and self.fixed_point else None
 
     def _ratio(self, expr: Expr, factor: Expr, zero: int) -> Expr | None:
-        """By a count of elements, or by the sum of a softmax."""
+        """`_rounded` for a division by a count of elements, or by the sum of a softmax."""
         top, bottom = (form and form.single for form in map(linear, expr.args))
         if not top or not bottom:
             return None

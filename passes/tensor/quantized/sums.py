@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx_strata.dialects import scalar
+from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.dtypes import F32, I8, I16, I32, I64, U8, DType
 from onnx_strata.dialects.expr import Expr
-from onnx_strata.passes.tensor.axes import steps
 from onnx_strata.passes.tensor.quantized.linear import is_constant, is_narrow, linear, split_offset
 from onnx_strata.passes.tensor.quantized.workspace import Workspace, evaluate
 
 _WIDEST_FACTOR = 1 << 17
+"""In a sum that is of integers already, a larger factor is no quantised value less its zero point."""
 _WORTH_A_ROW_SUM = 4
 """Filters that must share a sum of their input, for it to cost less than weights of twice the size."""
 
@@ -52,6 +52,7 @@ def _extreme(op: str, axes: Sequence[Expr], guard: Expr, integer: Expr, space: W
 
 
 def _sum(axes: Sequence[Expr], guard: Expr, term: Expr, space: Workspace) -> Expr | None:
+    """The sum of an integer, or of a product of two, over the points where the guard holds."""
     factors = [_narrowed(factor) for factor in (term.args if term.op == "mul" else [term])]
     for n, factor in enumerate(factors):
         while factor.op == "select" and factor.args[2] == 0 and not factor.args[0].reads:  # explicit padding
@@ -60,10 +61,11 @@ def _sum(axes: Sequence[Expr], guard: Expr, term: Expr, space: Workspace) -> Exp
     factors.sort(key=is_constant)
     if len(factors) == 2 and is_constant(factors[1]):
         return _weighted_sum(axes, guard, factors[0], factors[1], space)
-    return _stored_sum(axes, guard, factors, steps(axes) * space.magnitude(term), space)
+    return _stored_sum(axes, guard, factors, index.most_points(axes) * space.magnitude(term), space)
 
 
 def _narrowed(integer: Expr) -> Expr:
+    """Without its cast from int32, if it has one."""
     return integer.args[0] if integer.op == "cast" and integer.args[0].dtype is I32 else integer
 
 
@@ -83,19 +85,19 @@ def _weighted_sum(axes: Sequence[Expr], guard: Expr, x: Expr, weight: Expr, spac
     """The weights lose their zero point, and are stored as int8 wherever they were bytes."""
     used, (values,) = evaluate([weight])
     along = tuple(d for d, axis in enumerate(used) if axis in axes)
-    repeats = steps([axis for axis in axes if axis not in used])
+    repeats = index.most_points([axis for axis in axes if axis not in used])
     heaviest = int(np.abs(values).sum(along, np.int64).max(initial=0)) * repeats
     core, offset = split_offset(weight, lambda expr: expr.vars.isdisjoint(axes))
     held = core.args[0].dtype if core.op == "cast" else I32
     dtype = next((each for each in (I8, I16) if _fits(values, each)), I32)
-    sharing = steps([axis for axis in used if axis not in x.vars | guard.vars])
+    sharing = index.most_points([axis for axis in used if axis not in x.vars | guard.vars])
     if dtype is not I8 and held in (I8, U8) and sharing >= _WORTH_A_ROW_SUM:
         # sum(x * (w + middle + offset)) = sum(x * w) + (middle + offset) * sum(x)
         middle = 128 if held is U8 else 0
         bytes_, row = _weighted_sum(axes, guard, x, core - middle, space), _sum(axes, guard, x, space)
         if bytes_ is None or row is None:
             return None
-        wide = I32 if 3 * steps(axes) * space.magnitude(x) * 256 <= I32.limits[1] else I64
+        wide = I32 if 3 * index.most_points(axes) * space.magnitude(x) * 256 <= I32.limits[1] else I64
         shift = scalar.cast(space.tabulated(offset + middle, I16), wide)
         return scalar.cast(bytes_, wide) + shift * scalar.cast(row, wide)
     if not held.is_packed and not (held is dtype and offset == 0):

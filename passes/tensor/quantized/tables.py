@@ -15,6 +15,7 @@ from onnx_strata.passes.tensor.quantized.workspace import Workspace, evaluate
 _WHOLE = 512
 """A table of up to this many entries has every value. A longer one is interpolated."""
 _LONGEST = 1 << 17
+"""The most values that the integer may take."""
 
 
 def as_table(expr: Expr, space: Workspace, exact: bool) -> Expr | None:
@@ -33,12 +34,15 @@ def as_table(expr: Expr, space: Workspace, exact: bool) -> Expr | None:
 
 
 def look_up(values: Any, position: Expr, tolerance: Any, dtype: DType, space: Workspace) -> Expr:
-    """values[position], with entries of `dtype`. The runs of equal values at both ends are stored once."""
+    """values[position], with entries of `dtype`. The runs of equal values at both ends are stored once.
+
+    A long table keeps every 2 ** bits-th value, as sparsely as linear interpolation stays within `tolerance`.
+    """
     changes = np.flatnonzero(np.diff(values))
     if not changes.size:
         return scalar.const(int(values[0]), dtype)
     first, last = int(changes[0]), int(changes[-1]) + 1
-    position = scalar.apply("min", scalar.apply("max", position, first), last) - first
+    position = scalar.clipped(position, first, last) - first
     values, tolerance = values[first : last + 1], np.broadcast_to(tolerance, values.shape)[first : last + 1]
     for bits in reversed(range(1, 10 if len(values) > _WHOLE else 1)):
         places = np.arange(len(values))
@@ -54,4 +58,4 @@ def look_up(values: Any, position: Expr, tolerance: Any, dtype: DType, space: Wo
 
 def _between(left: Any, right: Any, position: Any, bits: int) -> Any:
     """On arrays or on expressions, so that what is checked is what runs."""
-    return left + (((right - left) * (position & (1 << bits) - 1) + (1 << bits - 1)) >> bits)
+    return left + (((right - left) * (position & ((1 << bits) - 1)) + (1 << (bits - 1))) >> bits)

@@ -15,7 +15,7 @@ from onnx_strata.dialects.evaluation import Evaluator
 from onnx_strata.dialects.expr import Expr, rewrite
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import TensorType
-from onnx_strata.passes.base import insert_before
+from onnx_strata.passes.base import insert_before, insert_for
 
 
 def evaluate(exprs: Sequence[Expr]) -> tuple[list[Expr], list[Any]]:
@@ -44,15 +44,15 @@ class Workspace:
         return scalar.load(constant.result, kept, dtype)
 
     def tabulated(self, constant: Expr, dtype: DType) -> Expr:
+        """A constant expression as one load, or as a literal."""
         axes, (array,) = evaluate([constant])
         return self.table(array, axes, dtype)
 
     def stored(self, value: Expr, magnitude: int | None = None) -> Expr:
         """The load of `value`, which may hold a reduction, from an op of its own."""
         axes = [axis for axis in self.op.axes if axis in value.vars]
-        own = TensorType.of(value.dtype, map(index.extent, axes))
-        insert_before(self.op, op := ComputeOp.of(axes, [scalar.write(None, axes, value)], [own]).tag(self.nodes))
-        op.location = self.op.location
+        own = TensorType.of(value.dtype, index.extents(axes))
+        insert_for(self.op, op := ComputeOp.of(axes, [scalar.write(None, axes, value)], [own]), self.nodes)
         if magnitude is not None:
             self.magnitudes[op.results[0]] = magnitude
         return scalar.load(op.results[0], axes, value.dtype)
@@ -64,10 +64,11 @@ class Workspace:
             if expr.op != "load" or expr.attr not in self.magnitudes:
                 return None
             most = self.magnitudes[expr.attr]
-            return scalar.apply("min", scalar.apply("max", expr, -most), most)
+            return scalar.clipped(expr, -most, most)
 
         return rewrite([integer], rule)[0]
 
     def magnitude(self, integer: Expr) -> int:
+        """The most that its absolute value can be."""
         bounded = self.bounded(integer)
         return max(-bounded.lo, bounded.hi)

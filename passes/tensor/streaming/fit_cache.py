@@ -15,7 +15,7 @@ from onnx_strata.dialects.targets import Target
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import tensor_type
 from onnx_strata.passes.base import Pass
-from onnx_strata.passes.tensor.axes import Nest, steps
+from onnx_strata.passes.tensor.axes import Nest
 from onnx_strata.passes.tensor.streaming.plans import Planner
 from onnx_strata.passes.tensor.streaming.rows import Stage
 from onnx_strata.passes.tensor.streaming.runs import Layers, Run, ops_of
@@ -29,6 +29,7 @@ _STRIPS = (4, 7, 14, 28, 56, 112)
 _FAR_BYTE = 0.05
 """What it adds to write, or to read, a byte of a tensor that is larger than the cache."""
 _NEAR_BYTE = 0.04
+"""Of the weights and the kept rows, which each step goes through again."""
 _CALL = 100
 _SLOWER = 0.03
 """The share of its time that a kernel loses when its bounds are not literals."""
@@ -59,7 +60,7 @@ class FitCache(Pass):
 
 def _windows(op: ComputeOp) -> list[bool]:
     """For each index that slides a window: whether it steps by one over channels that a product sums contiguously."""
-    nest, found = Nest(op.axes, op.writes), []
+    nest, found = Nest.of(op), []
     for load in nest.hot_loads():
         indices = scalar.subscripts(load)
         dense = bool(indices) and op.axes[-1] not in load.vars and indices[-1].vars.isdisjoint(op.axes)
@@ -109,8 +110,9 @@ def _footprint(run: Run) -> float:
 
 
 def _cost(track: Track, is_read: bool, target: Target) -> float:
+    """The cycles that strips add to an op, less those that they save. With `is_read`, the run reads its result."""
     stage, size = track.stage, _bytes(track.stage)
-    work = steps([*stage.op.axes, *Nest(stage.op.axes, stage.op.writes).reduced]) / (2 * target.lanes)
+    work = Nest.of(stage.op).steps / (2 * target.lanes)
     moved = 2 * track.kept * size / stage.rows + _weights(stage)
     trips = is_read + (not track.whole) if size > target.cache else 0
     return _SLOWER * work + (_CALL + _NEAR_BYTE * moved) * track.steps - _FAR_BYTE * size * trips

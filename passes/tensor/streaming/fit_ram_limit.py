@@ -15,7 +15,7 @@ from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import StrataContext
 from onnx_strata.passes.base import Pass
-from onnx_strata.passes.loop.liveness import Liveness, arena_size
+from onnx_strata.passes.loop.memory.liveness import Liveness, arena_size
 from onnx_strata.passes.loop.plan_buffers import peak_of
 from onnx_strata.passes.tensor.streaming.plans import Plan, Planner
 from onnx_strata.passes.tensor.streaming.runs import Layers

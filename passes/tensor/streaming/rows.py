@@ -13,7 +13,7 @@ from onnx_strata.dialects.core import constant_of
 from onnx_strata.dialects.expr import Expr, find, substitute, walk
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import tensor_type
-from onnx_strata.passes.tensor.axes import Nest, steps
+from onnx_strata.passes.tensor.axes import Nest
 
 _MOST_PROBES = 512
 """An index that is not affine is bounded for this many blocks of rows."""
@@ -84,9 +84,9 @@ def stages_of(op: Operation, reassociates: bool) -> list[Stage]:
 
     With `reassociates`, a reduction of floats may be taken in parts.
     """
-    if not isinstance(op, ComputeOp) or len(op.results) != 1 or steps(op.axes) == 0:
+    if not isinstance(op, ComputeOp) or len(op.results) != 1 or index.most_points(op.axes) == 0:
         return []
-    nest, shape = Nest(op.axes, op.writes), tensor_type(op.results[0]).shape
+    nest, shape = Nest.of(op), tensor_type(op.results[0]).shape
     loads: dict[SSAValue, list[Expr]] = {}
     for load in find(nest.writes, "load"):
         loads.setdefault(load.attr, []).append(load)

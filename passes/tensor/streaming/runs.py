@@ -11,17 +11,18 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from onnx_strata.dialects import index
-from onnx_strata.dialects.core import ConstantOp, GraphOp, Node, constant_of, nodes_of, returned
+from onnx_strata.dialects.core import ConstantOp, GraphOp, Node, constant_of, nodes_of, operands_within, returned
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import TensorType, tensor_type
-from onnx_strata.passes.loop.liveness import byte_size
-from onnx_strata.passes.tensor.axes import Nest, steps
+from onnx_strata.passes.loop.memory.liveness import byte_size
+from onnx_strata.passes.tensor.axes import Nest
 from onnx_strata.passes.tensor.streaming.rows import Stage, stages_of
 from onnx_strata.passes.tensor.streaming.schedule import MOST_STEPS, Track, earlier_track, last_track, released
 
 _LONGEST_RUN = 32
 _SLOWEST_RATES = (1 / 32, 1 / 16, 1 / 9, 1 / 8, 1 / 4, 1 / 3, 1 / 2)
+"""Rows a step. After strides, a run's last op has fewer rows than there are steps."""
 
 # Costs, in about one instruction each.
 _CALL = 60
@@ -40,7 +41,7 @@ class Recycling(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The ops from `first` on, one for each track."""
+    """The ops from `first` on as one loop, with a track for each, and the bytes and the time that this takes."""
 
     first: int
     tracks: tuple[Track, ...]
@@ -76,10 +77,10 @@ class Layers:
         self.scratch = [scratch.get(tuple(nodes_of([op])), 0) for op in self.ops]
         self.users: dict[SSAValue, list[int]] = {value: [] for value in self.positions}
         for position, op in enumerate([*self.ops, *list(graph.block.ops)[-1:]]):
-            for value in dict.fromkeys(value for inner in op.walk() for value in inner.operands):
+            for value in dict.fromkeys(operands_within(op)):
                 self.users.get(value, []).append(position)
         ports = [*graph.block.args, *returned(graph.block)]
-        states = graph.block.args[len(graph.block.args) - graph.grouping.states :]
+        states = graph.state_arguments
         outside = set(states if settings.io_in_arena else ports)
         self.bytes = {value: 0 if value in outside else self._size(value) for value in self.positions}
         born: dict[SSAValue, int] = {result: n + 1 for n, op in enumerate(self.ops) for result in op.results}
@@ -101,7 +102,7 @@ class Layers:
         if not isinstance(op, ComputeOp):
             return 0, 0
         weights = [array.size for array in map(constant_of, op.operands) if array is not None]
-        return steps([*op.axes, *Nest(op.axes, op.writes).reduced]), sum(weights)
+        return Nest.of(op).steps, sum(weights)
 
     def _dies_by(self, value: SSAValue, position: int) -> bool:
         return value in self.users and max(self.users[value], default=0) <= position
@@ -121,6 +122,7 @@ class Layers:
         return self.waiting[position] + written - min(max(saved), written) + self.scratch[position]
 
     def _overlap(self, stage: Stage, value: SSAValue) -> float:
+        """The bytes that a result can share with an operand, if both are gone through from first row to last."""
         dim = _leading_dimension(tensor_type(value))
         if dim is None or stage.dim is None or stage.dim != _leading_dimension(tensor_type(stage.result)):
             return 0
@@ -129,6 +131,7 @@ class Layers:
         return min(written - ahead.max(), size)
 
     def runs(self) -> Iterator[Run]:
+        """For each op as the last, along a few of its axes and at several rates, the runs of every length."""
         for position, stages in enumerate(self.stages):
             parallel = [stage for stage in stages if stage.dim is not None]
             longest = [stage for stage in parallel if stage.rows >= 2 * parallel[0].rows]
@@ -183,11 +186,12 @@ class Layers:
         """The bytes that a track holds from step to step."""
         stage = track.stage
         if stage.dim is None:
-            totals = TensorType.of(stage.op.reductions[0].dtype, map(index.extent, stage.op.axes))
+            totals = TensorType.of(stage.op.reductions[0].dtype, index.extents(stage.op.axes))
             return 2 * byte_size(totals, self.settings)
         return self.bytes[stage.result] if track.whole else track.kept * self._row_bytes(stage)
 
     def _cost(self, position: int, track: Track) -> float:
+        """What an op takes in strips beyond what it takes whole."""
         work, weights = self._work[position]
         if track.stage.dim is None:
             return work + _CALL * track.steps

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -10,11 +11,11 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from onnx_strata.dialects import index, scalar
-from onnx_strata.dialects.core import ConstantOp, GraphOp, ReturnOp, StrataOp, name_of, nodes_of
+from onnx_strata.dialects.core import ConstantOp, GraphOp, ReturnOp, name_of, nodes_of, symbols_within
 from onnx_strata.dialects.dtypes import INDEX
 from onnx_strata.dialects.expr import Dim, Expr, find, rewrite, substitute, to_dim
 from onnx_strata.dialects.tensor import ComputeOp, ExtentOp, LoopOp
-from onnx_strata.dialects.types import TensorType, dims_of, tensor_type
+from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import erase, insert_before
 from onnx_strata.passes.tensor.streaming.plans import Plan
 from onnx_strata.passes.tensor.streaming.runs import Run, ops_of, values_of
@@ -32,15 +33,16 @@ def apply_plan(graph: GraphOp, plan: Plan) -> None:
 
 
 def _unused_prefixes(graph: GraphOp) -> Iterator[str]:
-    dims = dims_of(graph.block.arg_types)
-    for op in graph.walk():
-        dims = [*dims, *dims_of(op.result_types), *(op.expressions() if isinstance(op, StrataOp) else ())]
-    taken = {symbol.attr[0].partition("_")[0] for symbol in index.symbols(dims)}
+    taken = {symbol.attr[0].partition("_")[0] for symbol in symbols_within(graph)}
     return (f"run{n}" for n in count() if f"run{n}" not in taken)
 
 
 def _replaced(items: Sequence[Any], position: int, item: Any) -> list[Any]:
     return [*items[:position], item, *items[position + 1 :]]
+
+
+def _shifted(dim: int, rows: Dim) -> Place:
+    return lambda indices: _replaced(indices, dim, indices[dim] + rows)
 
 
 def _load(value: SSAValue, indices: Sequence[Expr]) -> Expr:
@@ -54,11 +56,13 @@ def _filled(
     place: Place = list,
     into: SSAValue | None = None,
 ) -> ComputeOp:
+    """For all indices within `extents`: result[place(indices)] = element(indices)"""
     axes = [index.var(f"c{n}", extent) for n, extent in enumerate(extents)]
     return ComputeOp.of(axes, [scalar.write(into, place(axes), element(axes))], [own])
 
 
 def _undefined(own: TensorType) -> ComputeOp:
+    """A tensor of which nothing is written."""
     return _filled(own, [0, *own.shape[1:]], lambda _: scalar.zero(own.dtype))
 
 
@@ -70,7 +74,11 @@ class _Strip(NamedTuple):
 
 
 class _Loop:
-    """`moved` says where in the loop's body the elements of each of the original tensors are."""
+    """The loop for one run, while it is built. `before` has the ops that go ahead of it.
+
+    For each value that it carries, `initial` has what that starts as and `final` what a step leaves. `moved` says where
+    in its body the elements of each of the original tensors are.
+    """
 
     def __init__(self, run: Run, ops: Sequence[Operation], recycled: SSAValue | None, prefix: str) -> None:
         self.run, self.recycled, self.prefix = run, recycled, prefix
@@ -119,11 +127,13 @@ class _Loop:
         return op.results[0]
 
     def _carry(self, track: Track, start: SSAValue) -> SSAValue:
+        """Has the loop carry one more value from step to step. Gives the argument of its body for that."""
         self.slots[track.last_writer] = len(self.initial)
         self.initial.append(start)
         return self.body.insert_arg(start.type, len(self.body.args))
 
     def _define(self, name: str, value: Expr, lo: int, hi: int) -> Expr:
+        """A symbol that has the value in each step."""
         if lo == hi:
             return index.lift(lo)
         symbol = index.symbol(f"{self.prefix}_{name}{len(self.strips)}", lo, hi)
@@ -141,7 +151,7 @@ class _Loop:
                 table = self._outside(ConstantOp(done.astype(np.min_scalar_type(done[-1]))))
                 first, end = (scalar.cast(_load(table, [self.step + n]), INDEX) for n in (0, 1))
             if not fixed:
-                first, end = scalar.apply("min", first, rows), scalar.apply("min", end, rows)
+                first, end = scalar.minimum(first, rows), scalar.minimum(end, rows)
             start = self._define("first", first, 0, int(done[-2]))
             self.strips[key] = _Strip(start, self._define("rows", end - start, int(heights.min()) * fixed, track.most))
         return self.strips[key]
@@ -150,17 +160,15 @@ class _Loop:
         if expr.op != "load" or expr.attr not in self.moved:
             return None
         value, place = self.moved[expr.attr]
-        return scalar.load(value, place(scalar.subscripts(expr)), expr.dtype, expr.args[-1])
+        return scalar.moved(expr, value, place(scalar.subscripts(expr)))
 
     def _compute(self, track: Track, op: ComputeOp) -> None:
+        """Computes this step's rows: into the whole result, or into a window after the rows that are kept."""
         strip, dim, own = self._strip(track), track.stage.dim or 0, tensor_type(op.results[0])
         recycles = self.recycled is not None and op is self.ops[-1]
         windowed = recycles or not track.whole
         stored = TensorType.of(own.dtype, _replaced(own.shape, dim, track.window)) if windowed else own
         kept = TensorType.of(own.dtype, _replaced(own.shape, dim, track.kept))
-
-        def shifted(rows: Dim) -> Place:
-            return lambda indices: _replaced(indices, dim, indices[dim] + rows)
 
         into = op.destination(0)
         if into in self.moved:
@@ -173,33 +181,35 @@ class _Loop:
 
         row = index.var("row", strip.height)
         (write,) = rewrite(substitute(op.writes, {track.stage.axis: strip.first + row}), self._relocated)
-        place = shifted(track.kept - strip.first if windowed else 0)
+        place = _shifted(dim, track.kept - strip.first if windowed else 0)
         axes = [row if axis is track.stage.axis else axis for axis in op.axes]
-        write = scalar.write(into, place(scalar.subscripts(write)), write.args[0])
+        write = scalar.moved(write, into, place(scalar.subscripts(write)))
         result = self._inside(ComputeOp.of(axes, [write], [stored]).counting(op.macs), op)
         self.moved[op.results[0]] = result, place
 
         if recycles:
-            memory, extents = self.body.args[self.slots[track]], _replaced(own.shape, dim, to_dim(strip.height))
-            below = shifted(strip.first)
-            copy = _filled(
-                tensor_type(memory),
-                extents,
-                lambda at: _load(result, at),
-                lambda at: [index.flatten(below(at), own.shape)],
-                memory,
-            )
-            self.final[self.slots[track]] = self._inside(copy, op)
+            self._store_strip(track, op, result)
         elif track.whole:
             self.final[self.slots[track.last_writer]] = result
         elif track.kept and track.successor is None:
-            last_rows = _filled(kept, kept.shape, lambda at: _load(result, shifted(strip.height)(at)))
+            last_rows = _filled(kept, kept.shape, lambda at: _load(result, _shifted(dim, strip.height)(at)))
             self.final[self.slots[track]] = self._inside(last_rows, op)
+
+    def _store_strip(self, track: Track, op: ComputeOp, window: SSAValue) -> None:
+        """Copies this step's rows of the last op to their place in the flat tensor of `_share_memory`."""
+        strip, dim, shape = self._strip(track), track.stage.dim or 0, tensor_type(op.results[0]).shape
+        memory, extents = self.body.args[self.slots[track]], _replaced(shape, dim, to_dim(strip.height))
+
+        def place(indices: Sequence[Expr]) -> list[Expr]:
+            return [index.flatten(_shifted(dim, strip.first)(indices), shape)]
+
+        copy = _filled(tensor_type(memory), extents, partial(_load, window), place, memory)
+        self.final[self.slots[track]] = self._inside(copy, op)
 
     def _accumulate(self, track: Track, op: ComputeOp) -> None:
         """Combines this step's rows with a running total. What follows the reduction is left for `_ending`."""
         strip, (total,) = self._strip(track), find(op.writes, "reduce")
-        own = TensorType.of(total.dtype, map(index.extent, op.axes))
+        own = TensorType.of(total.dtype, index.extents(op.axes))
         start = _filled(own, own.shape, lambda _: scalar.identity(total.attr, total.dtype))
         running = self._carry(track, self._outside(start.tag(op.nodes)))
         row = index.var("row", strip.height)

@@ -14,7 +14,7 @@ from onnx_strata.dialects.core import MODEL, Port, module_entry
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
-from onnx_strata.passes.loop.liveness import arena_alignment, arena_size, byte_size
+from onnx_strata.passes.loop.memory.liveness import arena_alignment, arena_size, byte_size
 
 
 class Argument(NamedTuple):

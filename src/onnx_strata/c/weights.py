@@ -14,7 +14,7 @@ from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import C64, C128, F32, F64, STRING, U8, U16, DType
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.passes.loop.liveness import arena_alignment, byte_size
+from onnx_strata.passes.loop.memory.liveness import arena_alignment, byte_size
 
 INLINE_LIMIT = 2_000_000
 """Bytes. Literals cost a C compiler about a second and 100 MB for each megabyte."""

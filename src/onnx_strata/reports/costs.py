@@ -12,7 +12,7 @@ from onnx_strata.dialects import loop
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.driver.pass_manager import PassManager
-from onnx_strata.passes.loop.liveness import Liveness, byte_size
+from onnx_strata.passes.loop.memory.liveness import Liveness, byte_size
 from onnx_strata.passes.loop.plan_buffers import peak_of
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops

@@ -19,7 +19,7 @@ from onnx_strata.dialects.core import MODEL, module_entry
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.text import levels_of, print_module
 from onnx_strata.driver.pass_manager import Instrument, Step
-from onnx_strata.passes.loop.liveness import Liveness, byte_size
+from onnx_strata.passes.loop.memory.liveness import Liveness, byte_size
 from onnx_strata.passes.loop.plan_buffers import slots_of
 from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
 from onnx_strata.reports.costs import costs_of

@@ -21,7 +21,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.dialects.types import OptionalType, SequenceType
 from onnx_strata.passes.base import insert_before
-from onnx_strata.passes.loop.liveness import arena_alignment, arena_size, byte_size
+from onnx_strata.passes.loop.memory.liveness import arena_alignment, arena_size, byte_size
 from onnx_strata.passes.loop.plan_buffers import PlanBuffers, is_planned
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.tensor.kernel_bodies import copy_body

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.expr import ACCESSES, walk
+from onnx_strata.dialects.expr import accesses
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 
@@ -71,10 +71,10 @@ class Liveness:
             elif not isinstance(op, loop.WeightOp):
                 start = len(self.steps)
                 self.steps.append(op)
-                names = [e.attr for e in walk(op.expressions()) if e.op in ACCESSES]
+                names = [access.attr for access in accesses(op.expressions())]
                 names += op.buffers if isinstance(op, loop.CallOp) else ()
                 self._use(names, start)
-                inner = set(names).union(*(self._visit(op.statements(n)) for n in range(len(op.regions))))
+                inner = set(names).union(*map(self._visit, op.branches()))
                 if isinstance(op, loop.WhileOp | loop.ForOp):  # what it uses from outside lasts through all its runs
                     self.steps.append(op)
                     self._use(sorted(inner), start)

@@ -1,0 +1,45 @@
+"""Copies runs of activations, by a block move, in vectors or in an unrolled loop."""
+
+from __future__ import annotations
+
+from onnx_strata.dialects import index, loop, scalar
+from onnx_strata.dialects.expr import Dim, Expr, find, substitute
+from onnx_strata.dialects.loop import Statement
+from onnx_strata.passes.loop.building import Body, partly_unrolled, tiles, within_tile
+
+
+def is_run(value: Expr, axis: Expr) -> bool:
+    """Whether it is a plain load of consecutive elements along the axis."""
+    return value.op == "load" and value.args[-1] is index.TRUE and index.stride(scalar.address(value), axis) == 1
+
+
+def vector_load(first: Expr, count: int) -> Expr:
+    """The element that `first` loads, and those after it."""
+    return scalar.vload(first.attr, scalar.address(first), count, first.dtype.vector(count))
+
+
+def block_move(buffer: str, start: Dim, first: Expr, count: int) -> list[Statement]:
+    """Copies the element that `first` loads, and those after it."""
+    return [loop.StoreOp.of(scalar.vwrite(buffer, start, count, vector_load(first, count)))]
+
+
+def in_vectors(run: Expr, lanes: int, body: Body) -> list[Statement]:
+    return tiles(run, 4 * lanes, lanes, "v", lambda k, inner: within_tile(inner, body(k)))
+
+
+def value_at(value: Expr, run: Expr, step: Dim) -> Expr:
+    return substitute([value], {run: index.lift(step)})[0]
+
+
+def copied_run(buffer: str, start: Dim, run: Expr, value: Expr, lanes: int) -> list[Statement]:
+    """buffer[start + run] = value, for each step of `run`."""
+    count = int(index.extent(run))
+
+    def element(k: Expr) -> list[Statement]:
+        return [loop.store(buffer, [start + k], value_at(value, run, k))]
+
+    if is_run(value, run):
+        return block_move(buffer, start, value_at(value, run, 0), count)
+    if count > 2 and all(index.stride(scalar.address(load), run) in (0, 1) for load in find([value], "load")):
+        return in_vectors(run, lanes, element)
+    return partly_unrolled(run.attr, count, 4, element)

@@ -1,0 +1,1 @@
+"""The `tile` pass, and the partial sums that let its vectors run along a reduction."""

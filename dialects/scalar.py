@@ -221,6 +221,14 @@ def exact_range(op: str, args: Sequence[Expr]) -> tuple[Any, Any] | None:
     return (lo, hi) if dtype.limits[0] <= lo and hi <= dtype.limits[1] else None
 
 
+def split_offset(value: Expr, is_offset: Callable[[Expr], bool]) -> tuple[Expr, Expr]:
+    """(core, offset) with value = core + offset, where the offset is the addends that `is_offset` accepts."""
+    if value.op in ("add", "sub") and is_offset(value.args[1]):
+        core, offset = split_offset(value.args[0], is_offset)
+        return core, apply(value.op, offset, value.args[1])
+    return value, zero(value.dtype)
+
+
 def conjuncts(condition: Expr) -> list[Expr]:
     """The conditions that an `and` joins."""
     parts = []

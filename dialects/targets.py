@@ -47,7 +47,7 @@ class Target:
     cflags: tuple[str, ...] = ()
     """What the C compiler needs to build for it."""
     headers: tuple[str, ...] = ()
-    """Its vector operations, in `runtime_c`."""
+    """Its vector operations, in `runtime_c`. Of two definitions of a name, the earlier header's is taken."""
     macros: tuple[str, ...] = ()
     """What the C compiler predefines on a host that can run it."""
     dots: tuple[Dot, ...] = ()
@@ -101,7 +101,7 @@ def _with_vnni(base: Target, flag: str, macro: str, header: str) -> Target:
         base,
         name=f"{base.name}-vnni",
         cflags=(*base.cflags, flag),
-        headers=(header, *base.headers),
+        headers=(header, "vnni.h", *base.headers),
         macros=(*base.macros, macro),
         dots=(replace(pairs, activations=U8, weights=I8, depth=4), pairs),
     )
@@ -120,7 +120,7 @@ TARGETS = {
             registers=32,
             cache=1 << 19,
             cflags=("-march=armv8.2-a+dotprod",),
-            headers=("neon_dot.h", "neon.h"),
+            headers=("neon_dot.h", "neon.h", "arm_vectors.h"),
             macros=(*_NEON, "__ARM_FEATURE_DOTPROD"),
             dots=(Dot(I8, I8, depth=4, lanes=4, sums=20, tile=(10, 4)), _NEON_HALFWORDS),
             by_element=True,
@@ -131,7 +131,7 @@ TARGETS = {
             lanes=4,
             registers=32,
             cache=1 << 19,
-            headers=("neon.h",),
+            headers=("neon.h", "arm_vectors.h"),
             macros=_NEON,
             dots=(Dot(I8, I8, depth=2, lanes=4, sums=20, tile=(10, 4)), _NEON_HALFWORDS),
             by_element=True,
@@ -146,7 +146,7 @@ TARGETS = {
             "cortex-m4",
             registers=32,
             cflags=("-mcpu=cortex-m4", *_ARM),
-            headers=("arm_dsp.h",),
+            headers=("arm_dsp.h", "cortex_m.h"),
             dots=(Dot(I16, I8, depth=4, lanes=1, sums=6, tile=(6, 1), unroll=4, order=(0, 2, 1, 3), reach=1020),),
             board="mps2-an386",
         ),
@@ -155,7 +155,7 @@ TARGETS = {
             lanes=4,
             registers=8,
             cflags=("-mcpu=cortex-m55", *_ARM),
-            headers=("helium.h",),
+            headers=("helium.h", "arm_vectors.h", "cortex_m.h"),
             dots=tuple(Dot(each, I8, 128 // each.bits, lanes=1, sums=4, tile=(1, 4), unroll=4) for each in (I8, I16)),
             board="mps3-an547",
         ),

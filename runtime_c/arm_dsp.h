@@ -5,15 +5,6 @@
 #endif
 #define STRATA_INLINE static inline __attribute__((always_inline))
 
-/* GCC's first scheduler moves an unrolled loop's loads to its start, where they push the sums out of the registers. */
-#ifndef STRATA_TUNING
-#ifdef __clang__
-#define STRATA_TUNING
-#else
-#define STRATA_TUNING __attribute__((optimize("no-schedule-insns", "no-tree-pre", "no-tree-loop-distribute-patterns")))
-#endif
-#endif
-
 typedef uint32_t strata_word __attribute__((aligned(1), may_alias));
 
 typedef uint64_t strata_word_pair __attribute__((aligned(4), may_alias));

@@ -8,15 +8,6 @@
 
 #define STRATA_LANES 4
 
-/* GCC's first scheduler moves an unrolled loop's loads to its start, and there are only eight vector registers. */
-#ifndef STRATA_TUNING
-#ifdef __clang__
-#define STRATA_TUNING
-#else
-#define STRATA_TUNING __attribute__((optimize("no-schedule-insns", "no-tree-pre", "no-tree-loop-distribute-patterns")))
-#endif
-#endif
-
 /* These move bytes, since they serve int32 too and the compiler takes an intrinsic's element type for the memory's. */
 STRATA_INLINE strata_f32v strata_load_first_f32v(const float *p, ptrdiff_t n) {
     return (strata_f32v)vldrbq_z_u8((const uint8_t *)p, vctp32q((uint32_t)n));
@@ -71,14 +62,6 @@ STRATA_INLINE int32_t strata_dot_i16_i8(int32_t sum, const int16_t *x, const int
 
 STRATA_INLINE strata_i32v strata_mul_high_i32v(strata_i32v a, strata_i32v b) { return (strata_i32v)vrmulhq_s32((int32x4_t)a, (int32x4_t)b); }
 
-STRATA_INLINE strata_i32v strata_max_i32v(strata_i32v a, strata_i32v b) { return (strata_i32v)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
-
-STRATA_INLINE strata_i32v strata_min_i32v(strata_i32v a, strata_i32v b) { return (strata_i32v)vminq_s32((int32x4_t)a, (int32x4_t)b); }
-
-STRATA_INLINE strata_f32v strata_fma_f32v(strata_f32v a, strata_f32v b, strata_f32v c) {
-    return (strata_f32v)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
-}
-
 /* Defines a comparison. GCC 12 does C's own lane by lane, and can then lose all lanes but the first. The operands change
  * places because Helium's "less than" is true for NaN. */
 #define STRATA_HELIUM_COMPARE(name, test, vector, own) \
@@ -102,9 +85,6 @@ STRATA_INLINE strata_i32v strata_nan_f32v(strata_f32v x) { return (INT32_C(0x7f8
 
 STRATA_INLINE strata_f32v strata_f32v_from_i32v(strata_i32v x) { return (strata_f32v)vcvtq_f32_s32((int32x4_t)x); }
 
-/* Towards zero, saturating, and NaN as 0. */
-STRATA_INLINE strata_i32v strata_i32v_from_f32v(strata_f32v x) { return (strata_i32v)vcvtq_s32_f32((float32x4_t)x); }
-
 /* a > b ? a : b, so b where either is NaN. */
 STRATA_INLINE strata_f32v strata_greater_f32v(strata_f32v a, strata_f32v b) {
     return (strata_f32v)vpselq_f32((float32x4_t)a, (float32x4_t)b, vcmpgtq_f32((float32x4_t)a, (float32x4_t)b));
@@ -115,9 +95,3 @@ STRATA_INLINE strata_f32v strata_lesser_f32v(strata_f32v a, strata_f32v b) {
 }
 
 STRATA_INLINE strata_f32v strata_sqrt_f32v(strata_f32v x) { return (strata_f32v){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
-
-STRATA_INLINE strata_f32v strata_round_f32v(strata_f32v x) { return (strata_f32v)vrndnq_f32((float32x4_t)x); }
-
-STRATA_INLINE strata_f32v strata_floor_f32v(strata_f32v x) { return (strata_f32v)vrndmq_f32((float32x4_t)x); }
-
-STRATA_INLINE strata_f32v strata_ceil_f32v(strata_f32v x) { return (strata_f32v)vrndpq_f32((float32x4_t)x); }

@@ -66,11 +66,6 @@ STRATA_NARROW(strata_load_i16v, strata_store_i16v, int16_t, s16, (int16x4_t)half
 
 STRATA_NARROW(strata_load_u16v, strata_store_u16v, uint16_t, u16, (uint16x4_t)half)
 
-/* Compilers fold a splat into the instruction's by-element form. */
-STRATA_INLINE strata_f32v strata_fma_f32v(strata_f32v a, strata_f32v b, strata_f32v c) {
-    return (strata_f32v)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
-}
-
 /* a > b ? a : b, so b where either is NaN. */
 STRATA_INLINE strata_f32v strata_greater_f32v(strata_f32v a, strata_f32v b) { return strata_select_f32v(a > b, a, b); }
 
@@ -81,20 +76,7 @@ STRATA_INLINE strata_f32v strata_max_f32v(strata_f32v a, strata_f32v b) { return
 
 STRATA_INLINE strata_f32v strata_min_f32v(strata_f32v a, strata_f32v b) { return (strata_f32v)vminq_f32((float32x4_t)a, (float32x4_t)b); }
 
-STRATA_INLINE strata_i32v strata_max_i32v(strata_i32v a, strata_i32v b) { return (strata_i32v)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
-
-STRATA_INLINE strata_i32v strata_min_i32v(strata_i32v a, strata_i32v b) { return (strata_i32v)vminq_s32((int32x4_t)a, (int32x4_t)b); }
-
 STRATA_INLINE strata_f32v strata_sqrt_f32v(strata_f32v x) { return (strata_f32v)vsqrtq_f32((float32x4_t)x); }
-
-STRATA_INLINE strata_f32v strata_round_f32v(strata_f32v x) { return (strata_f32v)vrndnq_f32((float32x4_t)x); }
-
-STRATA_INLINE strata_f32v strata_floor_f32v(strata_f32v x) { return (strata_f32v)vrndmq_f32((float32x4_t)x); }
-
-STRATA_INLINE strata_f32v strata_ceil_f32v(strata_f32v x) { return (strata_f32v)vrndpq_f32((float32x4_t)x); }
-
-/* Towards zero, saturating, and NaN as 0. */
-STRATA_INLINE strata_i32v strata_i32v_from_f32v(strata_f32v x) { return (strata_i32v)vcvtq_s32_f32((float32x4_t)x); }
 
 /* Adds x[0] w[2 l] + x[1] w[2 l + 1] to each lane l. Each product fits 16 bits, and a pair is summed in 32. */
 STRATA_INLINE strata_i32v strata_dot_i8_i8(strata_i32v sums, const int8_t *x, const int8_t *w) {

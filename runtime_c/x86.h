@@ -58,9 +58,3 @@ STRATA_INLINE strata_i32v strata_splat_bytes(const void *p) {
 STRATA_INLINE strata_i32v strata_dot_i16_i16(strata_i32v sums, const int16_t *x, const int16_t *w) {
     return strata_add_pairs_i32v(sums, strata_splat_bytes(x), strata_load_i32v((const int32_t *)(const void *)w, STRATA_LANES));
 }
-
-/* Adds x[0] w[4 l] + ... + x[3] w[4 l + 3] to each lane l. */
-STRATA_INLINE strata_i32v strata_dot_u8_i8(strata_i32v sums, const uint8_t *x, const int8_t *w) {
-    STRATA_VNNI("vpdpbusd", sums, strata_splat_bytes(x), strata_load_i32v((const int32_t *)(const void *)w, STRATA_LANES));
-    return sums;
-}

@@ -66,8 +66,6 @@ def test_no_definition_of_the_runtime_has_a_warning(target, tmp_path):
     names = ["scalar.h", "formats.h", "strings.h", "plain_math.h", *target.headers]
     names += ["vector.h", "vector_math.h"] * (target.lanes > 1)
     everything = "".join((resources.files("onnx_strata.runtime_c") / name).read_text() for name in names)
-    if "x86.h" in names and "vnni" not in target.name:
-        everything = everything.replace("strata_dot_u8_i8", "")
     lines = [f"#include <{name}.h>" for name in ("math", "stddef", "stdint", "string")]
     (tmp_path / "all.c").write_text(
         "\n".join([*lines, "#define STRATA_STRING_SIZE 9", *support_for(everything, target)])

@@ -15,7 +15,6 @@ from onnx_strata.passes.loop.building import counted, partly_unrolled
 from onnx_strata.passes.loop.dots.copies import block_move, in_vectors, is_run, value_at
 from onnx_strata.passes.loop.products import Product
 from onnx_strata.passes.loop.rewriting import joined, lowest
-from onnx_strata.passes.tensor.quantized.linear import split_offset
 
 PATCH, _HELD = "patch", "held"
 _MOST_UNROLLED = 16
@@ -33,7 +32,7 @@ class Activations(NamedTuple):
 def activations_for(product: Product, dot: Dot) -> Activations | None:
     """None if the dot product's type cannot hold them. It is tried without their zero point first."""
     lowest_held, highest_held = dot.activations.limits
-    without_zero_point = split_offset(product.x, lambda e: e.vars.isdisjoint(product.depth))
+    without_zero_point = scalar.split_offset(product.x, lambda e: e.vars.isdisjoint(product.depth))
     for core, offset in (without_zero_point, (product.x, scalar.zero(I32))):
         parts = [core] if product.guard is index.TRUE else [core, -offset]
         low, high = min(part.lo for part in parts), max(part.hi for part in parts)

@@ -15,7 +15,6 @@ from onnx_strata.dialects.loop import KernelOp
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass
-from onnx_strata.passes.tensor.quantized.linear import split_offset
 
 _MIDDLE = 128
 
@@ -93,5 +92,5 @@ def _widened(byte: Expr) -> Expr:
 
 def _plus(value: Expr, amount: int) -> Expr:
     """With the literals that are added to it as one."""
-    core, offset = split_offset(value, lambda expr: expr.op == "const")
+    core, offset = scalar.split_offset(value, lambda expr: expr.op == "const")
     return core + (offset + amount)

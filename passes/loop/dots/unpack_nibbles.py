@@ -19,7 +19,6 @@ from onnx_strata.passes.base import Pass
 from onnx_strata.passes.loop.building import counted, unrolled
 from onnx_strata.passes.loop.products import Product, Replacement, replace_products
 from onnx_strata.passes.register_tiles import product_tile, smaller_heights
-from onnx_strata.passes.tensor.quantized.linear import split_offset
 
 _CODES, _SCALES, _ZEROS, _DECODED = "codes", "scales", "zeros", "decoded"
 _PER_WORD = 8
@@ -73,7 +72,7 @@ def _as_nibbles(product: Product) -> _Nibbles | None:
         block, step = index.var("block", depth // size), index.var("step", size)
         place = index.at_step(block * size + step, product.depth)
         integer, scale = substitute([scalar.cast(converted.args[0], I32), factor], place)
-        code, offset = split_offset(integer, lambda expr: all(v.attr != "step" for v in expr.vars))
+        code, offset = scalar.split_offset(integer, lambda expr: all(v.attr != "step" for v in expr.vars))
         if step in scale.vars or (packed := _packed(product, code, block, step)) is None:
             continue
         words, least = packed

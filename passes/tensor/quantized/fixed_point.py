@@ -13,7 +13,7 @@ import numpy as np
 from onnx_strata.dialects import scalar
 from onnx_strata.dialects.dtypes import F32, F64, I32, I64, DType
 from onnx_strata.dialects.expr import Expr
-from onnx_strata.passes.tensor.quantized.linear import Linear, is_factor, split_offset
+from onnx_strata.passes.tensor.quantized.linear import Linear, is_factor
 from onnx_strata.passes.tensor.quantized.workspace import Workspace, evaluate
 
 SATURATED = 1 << 22
@@ -38,7 +38,7 @@ class Rounding:
         self.integers: list[Expr] = []
         offset = scalar.zero(F64) if form.offset is None else form.offset
         for integer, scale in form.terms.items():
-            core, constant = split_offset(integer, is_factor)
+            core, constant = scalar.split_offset(integer, is_factor)
             self.integers.append(core)
             offset += scalar.cast(constant, F64) * scale
         self.axes, (self.offset, *self.scales) = evaluate([offset, *form.terms.values()])

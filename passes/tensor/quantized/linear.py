@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnx_strata.dialects import index, scalar
@@ -26,14 +25,6 @@ def is_constant(expr: Expr) -> bool:
 def is_factor(expr: Expr) -> bool:
     """Whether it is a constant and no quantised weight, which is worth keeping as its integers."""
     return is_constant(expr) and not any(is_narrow(load.dtype) for load in find([expr], "load"))
-
-
-def split_offset(value: Expr, is_offset: Callable[[Expr], bool]) -> tuple[Expr, Expr]:
-    """(core, offset) with value = core + offset, where the offset is the addends that `is_offset` accepts."""
-    if value.op in ("add", "sub") and is_offset(value.args[1]):
-        core, offset = split_offset(value.args[0], is_offset)
-        return core, scalar.apply(value.op, offset, value.args[1])
-    return value, scalar.zero(value.dtype)
 
 
 def product(a: Expr, b: Expr) -> Expr | None:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.dtypes import F32, I8, I16, I32, I64, U8, DType
 from onnx_strata.dialects.expr import Expr
-from onnx_strata.passes.tensor.quantized.linear import is_constant, is_narrow, linear, split_offset
+from onnx_strata.passes.tensor.quantized.linear import is_constant, is_narrow, linear
 from onnx_strata.passes.tensor.quantized.workspace import Workspace, evaluate
 
 _WIDEST_FACTOR = 1 << 17
@@ -43,7 +43,7 @@ def _extreme(op: str, axes: Sequence[Expr], guard: Expr, integer: Expr, space: W
     """The result keeps its operand's narrow type. Where there is nothing to compare, it is that type's limit."""
     if integer.op == "select" and integer.args[0] is guard:  # the mask of its load
         integer = integer.args[1]
-    core, offset = split_offset(integer, lambda expr: expr.vars.isdisjoint(axes))
+    core, offset = scalar.split_offset(integer, lambda expr: expr.vars.isdisjoint(axes))
     if core.op != "cast" or not is_narrow(dtype := core.args[0].dtype) or dtype.is_packed:
         return None
     found = scalar.reduction(op, axes, scalar.select(guard, core, scalar.identity(op, I32)))
@@ -87,7 +87,7 @@ def _weighted_sum(axes: Sequence[Expr], guard: Expr, x: Expr, weight: Expr, spac
     along = tuple(d for d, axis in enumerate(used) if axis in axes)
     repeats = index.most_points([axis for axis in axes if axis not in used])
     heaviest = int(np.abs(values).sum(along, np.int64).max(initial=0)) * repeats
-    core, offset = split_offset(weight, lambda expr: expr.vars.isdisjoint(axes))
+    core, offset = scalar.split_offset(weight, lambda expr: expr.vars.isdisjoint(axes))
     held = core.args[0].dtype if core.op == "cast" else I32
     dtype = next((each for each in (I8, I16) if _fits(values, each)), I32)
     sharing = index.most_points([axis for axis in used if axis not in x.vars | guard.vars])

@@ -17,3 +17,7 @@ loop.kernel @bounded symbols(@n in 1 to 4) (in x: f32[@n * 4], out y: f32[@n * 4
 // CHECK: loop.if i < @n - 1
 // CHECK:   y[i * 4 + u] = x[i * 4 + u + 1]
 // CHECK: else
+// A loop that holds no tile is not split.
+loop.kernel @untiled (in x: f32[16], out y: f32[16]) { loop.for i < 16 parallel { loop.store y[i] = x[i - 1 if i >= 1] } }
+// CHECK: loop.for i < 16 parallel
+// CHECK:   y[i] = x[i - 1 if i >= 1]

@@ -22,3 +22,9 @@ loop.kernel @row (in x: f32[20], out y: f32[1]) {
 // CHECK:        part[] = part[] + x[k * 8 + l]
 // CHECK:        part[] = part[] + x[l + 16 if l < 4]
 // CHECK-NEXT:   acc[] = acc[] + part[]
+
+// A loop whose steps must run in order stays as it is.
+loop.kernel @scan (in x: f32[16], out y: f32[17]) { loop.for i < 16 { loop.store y[i + 1] = y[i] + x[i] } }
+// CHECK:      @scan
+// CHECK-NEXT:   loop.for i < 16 {
+// CHECK-NEXT:     y[i + 1] = y[i] + x[i]

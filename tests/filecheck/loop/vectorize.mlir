@@ -6,3 +6,10 @@ loop.kernel @k (in x: f32[10], in s: f32[1], out y: f32[5]) {
 // CHECK:      loop.for l < 5 {
 // CHECK-NEXT:   loop.store lanes1[l] = x[l * 2]
 // CHECK:      y[0 : 5 of 8] = fma(exp(x[0 : 5 of 8]), f32x8(s[0]), neg(lanes1[0 : 5 of 8]))
+
+// Where the lanes would take different branches, the loop stays a loop.
+loop.kernel @diverging (in x: f32[8], out y: f32[8]) {
+  loop.for l < 8 vector { loop.if x[l] < 0.0 { loop.store y[l] = x[l] } }
+}
+// CHECK:      loop.for l < 8 {
+// CHECK-NEXT:   loop.if x[l] < 0.0

@@ -72,6 +72,14 @@ def attribute_value(attribute: AttributeProto) -> Any:
         raise CompileError(f"cannot read attribute '{attribute.name}': {error}") from error
 
 
+def with_subgraphs(bodies: Iterable[GraphProto | FunctionProto]) -> list[Any]:
+    """These, and then all the subgraphs inside them, each after the one that holds it."""
+    found = list(bodies)
+    for body in found:
+        found += [each.g for node in body.node for each in node.attribute if each.HasField("g")]
+    return found
+
+
 def values_read(node: NodeProto) -> Iterable[str]:
     """Its inputs, and the outer values that its subgraphs use."""
     yield from node.input

@@ -95,3 +95,9 @@ class Settings:
         if unknown := [key for key in entries if key not in known]:
             raise CompileError(f"{KEY} has no entry '{unknown[0]}'", help=suggest(unknown[0], known))
         return Settings(**entries)
+
+
+def flag_of(key: str) -> str:
+    """The flag that sets a field of `Settings`."""
+    repeated = key in ("max_extents", "outputs", "input_values")
+    return "--" + (key.removesuffix("s") if repeated else key).replace("_", "-")

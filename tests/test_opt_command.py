@@ -124,6 +124,7 @@ def test_flags_on_ir_must_agree(model):
         assert opt(SEQ, "--dim=batch=1", "--input-shape=x=1,1..5,12", stdin=ir).ok().out == ir
         opt("--dim=batch=2", stdin=ir).refused("dimension 'batch' is 1 already")
         opt("--input-shape=x=1,3,12", stdin=ir).refused("dimension 1 of input 'x' is 1..5 already")
+        opt("--threads=2", stdin=ir).refused("--threads is too late")
         opt("--dim=sec=2", stdin=ir).refused("did you mean 'seq'?")
     opt("--target=x86-64-v3", stdin=opt(model, SEQ, "--default-pipeline", "--target=x86-64-v4").out).refused("too late")
 

@@ -7,6 +7,7 @@ and has no bound, it compiles for those values too. It never folds data.
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -100,8 +101,7 @@ class PreparedModel(base.BackendRep):
         if key not in self._sessions:
             model = self._model
             if fixed:
-                model = onnx.ModelProto()
-                model.CopyFrom(self._model)
+                model = deepcopy(model)
                 model.graph.initializer.extend(fixed)
             options: dict[str, Any] = bounds | self._options | {"input_shapes": shapes}
             self._sessions[key] = compile(model, **options).load(self._cflags)

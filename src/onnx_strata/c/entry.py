@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from onnx_strata.c import profile
 from onnx_strata.c.header import status_macro
 from onnx_strata.c.interface import Argument, Interface
-from onnx_strata.c.statements import StatementWriter, indented
+from onnx_strata.c.statements import INDENT, StatementWriter, indented
 from onnx_strata.c.text import c_type, comment, pointer_to, spell_nodes, wrapped_call
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import RANDOM
 from onnx_strata.dialects.diagnostics import CompileError, Status
 from onnx_strata.dialects.expr import Expr, find
+from onnx_strata.dialects.expr_printer import ATOM
 
 
 class EntryWriter(StatementWriter):
@@ -46,14 +47,19 @@ class EntryWriter(StatementWriter):
 
     def function(self, program: loop.ProgramOp, team: bool) -> list[str]:
         """With `team`, every thread runs the program."""
-        everything = list(loop.descend(program.statements()))
-        used = {name for op in everything if isinstance(op, loop.CallOp) for name in op.buffers}
-        used |= {load.attr for load in find(loop.expressions_in(program.statements()), "load")}
-        used |= {"arena" for op in everything if isinstance(op, loop.BufferOp)}
-        unused = [name for name in ("arena", *(a.name for a in self.interface.arguments)) if name not in used]
-        unused += ["state"] * (bool(self.interface.states) and used.isdisjoint(a.name for a in self.interface.states))
+        body = self._body(program, team)
+        lines = profile.spell_helpers(self.prefix) if self._timed else []
+        if team:
+            lines += [*self._function(f"static int {self.prefix}_run_share", body), ""]
+            body = self._start_team()
+        if not self.interface.settings.profile:
+            return [*lines, *self._function(f"int {self.prefix}_run", body), *self._reset()]
+        lines += self._function(f"int {self.prefix}_run_profiled", body)
+        return [*lines, *profile.spell_rest(self.prefix, self.interface, list(self._timed)), *self._reset()]
+
+    def _body(self, program: loop.ProgramOp, team: bool) -> list[str]:
         ports = [op for op in program.statements() if self._is_port(op)]
-        body = self.block(ports) + [f"(void){name};" for name in unused]
+        body = self.block(ports) + [f"(void){name};" for name in self._unused(program)]
         if self.interface.has_weights:
             body.append(f"if (!{self.prefix}_has_weights(weights)) return {status_macro(self.prefix, Status.WEIGHTS)};")
         if self.interface.settings.profile:
@@ -63,15 +69,16 @@ class EntryWriter(StatementWriter):
         body += self.block([op for op in program.statements() if not self._is_port(op)])
         ending = self._write_shapes()
         body += ["if (STRATA_THREAD == 0) {", *indented(ending), "}"] if team and ending else ending
-        body.append(f"return {status_macro(self.prefix, Status.OK)};")
-        lines = profile.spell_helpers(self.prefix) if self._timed else []
-        if team:
-            lines += [*self._function(f"static int {self.prefix}_run_share", body), ""]
-            body = self._start_team()
-        if not self.interface.settings.profile:
-            return [*lines, *self._function(f"int {self.prefix}_run", body), *self._reset()]
-        lines += self._function(f"int {self.prefix}_run_profiled", body)
-        return [*lines, *profile.spell_rest(self.prefix, self.interface, list(self._timed)), *self._reset()]
+        return [*body, f"return {status_macro(self.prefix, Status.OK)};"]
+
+    def _unused(self, program: loop.ProgramOp) -> list[str]:
+        """The arguments that the program never mentions, which a C compiler would warn of."""
+        everything, states = list(loop.descend(program.statements())), self.interface.states
+        used = {name for op in everything if isinstance(op, loop.CallOp) for name in op.buffers}
+        used |= {load.attr for load in find(loop.expressions_in(program.statements()), "load")}
+        used |= {"arena" for op in everything if isinstance(op, loop.BufferOp)}
+        unused = [name for name in ("arena", *(a.name for a in self.interface.arguments)) if name not in used]
+        return [*unused, "state"] if states and used.isdisjoint(state.name for state in states) else unused
 
     def _function(self, head: str, body: Sequence[str]) -> list[str]:
         first = [f"{self.prefix}_profile *profile"] * self.interface.settings.profile
@@ -136,15 +143,15 @@ class EntryWriter(StatementWriter):
             raise CompileError(f"buffer '{op.buffer}' has no place in the arena", help="run plan-buffers first")
         element = c_type(op.type.dtype)
         declaration = f"{element} *const {op.buffer} = ({element} *)(void *)((char *)arena + {op.offset});"
-        return f"{declaration} {chr(10).join(comment([str(op.type)]))}".splitlines()
+        first, *rest = comment([str(op.type)])
+        return [f"{declaration} {first}", *rest]
 
     def _call(self, op: loop.CallOp) -> list[str]:
-        arguments = [self.weights.get(name) or self.buffers.get(name, name) for name in op.buffers] + [
-            self.symbols[s] for s in self.passed[op.callee]
-        ]
-        described = comment([spell_nodes(op.nodes)], "    ") if op.nodes else []
-        call = [line[4:] for line in wrapped_call(f"{self.prefix}_{op.callee}", arguments, ";", "    ")]
-        return [line[4:] for line in described] + (profile.spell_timing(call, self._timed[op]) if self._timed else call)
+        arguments = [self.weights.get(name) or self.buffers.get(name, name) for name in op.buffers]
+        arguments += [self.symbols[symbol] for symbol in self.passed[op.callee]]
+        described = _unindented(comment([spell_nodes(op.nodes)], INDENT)) if op.nodes else []
+        call = _unindented(wrapped_call(f"{self.prefix}_{op.callee}", arguments, ";", INDENT))
+        return described + (profile.spell_timing(call, self._timed[op]) if self._timed else call)
 
     def _bind(self, op: loop.BindOp) -> list[str]:
         spelt = self.spell(list(op.values.values()))
@@ -160,4 +167,9 @@ class EntryWriter(StatementWriter):
         (condition,), (status, message) = op.expressions(), op.failure
         spelt = self.spell([condition])
         reason = comment([f"{spell_nodes(op.nodes)}: {message}" if op.nodes else message])
-        return [*reason, *spelt.lines, f"if (!{spelt(condition, 9)}) return {status_macro(self.prefix, status)};"]
+        return [*reason, *spelt.lines, f"if (!{spelt(condition, ATOM)}) return {status_macro(self.prefix, status)};"]
+
+
+def _unindented(lines: Sequence[str]) -> list[str]:
+    """Lines that were wrapped with room for the indent that the function's body adds."""
+    return [line.removeprefix(INDENT) for line in lines]

@@ -15,7 +15,7 @@ from onnx_strata.dialects.core import MODEL, RANDOM, module_entry
 from onnx_strata.dialects.diagnostics import Status
 from onnx_strata.dialects.dtypes import I64, STRING
 from onnx_strata.dialects.onnx import OPSETS
-from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.settings import Settings, flag_of
 from onnx_strata.dialects.state_pairs import EXTENT, STARTED
 from onnx_strata.dialects.strings import encoded
 from onnx_strata.dialects.types import MapType, dims_of
@@ -25,9 +25,10 @@ _SEQUENCES = (
     "A sequence is its tensors end to end, with their count and shapes in dims; -1 there stands for an axis that a "
     "tensor does not have. An optional tensor is a sequence of at most one; an optional sequence has a flag."
 )
-_STATE = (
-    "What the model keeps from call to call. Each tensor is row-major at the largest shape, which is given here, and "
-    "in use up to the current extents. The struct holds no pointer, so a copy of it is a checkpoint."
+_STATE = "What the model keeps from call to call."
+_STATE_LAYOUT = (
+    "Each tensor is row-major at the largest shape, which is given here, and in use up to the current extents. "
+    "The struct holds no pointer, so a copy of it is a checkpoint."
 )
 _AFTER_ERROR = (
     "An error leaves the state as it was, apart from single elements that the model overwrites, as a scatter does."
@@ -46,36 +47,29 @@ def banner(module: ModuleOp, file: str) -> str:
 def _provenance(module: ModuleOp, weights: str) -> list[str]:
     model, settings = module_entry(module, MODEL), Settings.of(module)
     options = {**settings.changed(), "weights": weights}
+    producer = f"{model.get('producer', '')} {model.get('producer_version', '')}".strip()
+    opsets = [f"{quoted(domain)} {version}" for domain, version in module_entry(module, OPSETS).items()]
+    metadata = [
+        f"{quoted(key)}: {quoted(value[:_LONGEST_METADATA])}" + "..." * (len(value) > _LONGEST_METADATA)
+        for key, value in model.get("metadata", {}).items()
+    ]
     rows = [
         ("sha256", model.get("sha256")),
-        (
-            "producer",
-            quoted(f"{model['producer']} {model.get('producer_version', '')}".strip()) if model.get("producer") else "",
-        ),
-        (
-            "opsets",
-            ", ".join(f"{quoted(domain)} {version}" for domain, version in module_entry(module, OPSETS).items()),
-        ),
+        ("producer", quoted(producer) if model.get("producer") else ""),
+        ("opsets", ", ".join(opsets)),
+        *(("metadata", entry) for entry in metadata),
+        ("options", " ".join(flag for key, value in options.items() for flag in _flags(flag_of(key), value))),
+        ("build", " ".join(["cc -O2", *settings.cflags, "-c, and link with -lm"])),
     ]
-    for key, value in model.get("metadata", {}).items():
-        rows.append(
-            (
-                "metadata",
-                f"{quoted(key)}: {quoted(value[:_LONGEST_METADATA])}" + "..." * (len(value) > _LONGEST_METADATA),
-            )
-        )
-    rows.append(("options", " ".join(flag for key, value in options.items() for flag in _flags(key, value))))
-    rows.append(("build", " ".join(["cc -O2", *settings.cflags, "-c, and link with -lm"])))
     return [f"  {label:<9} {text}" for label, text in rows if text]
 
 
-def _flags(key: str, value: object) -> list[str]:
+def _flags(flag: str, value: object) -> list[str]:
     if isinstance(value, dict):
-        spelt = {quoted(name): quoted(each) if isinstance(each, str) else each for name, each in value.items()}
-        return [f"--{key.replace('_', '-').rstrip('s')}={name}={each}" for name, each in spelt.items()]
+        return [f"{flag}={quoted(name)}={quoted(x) if isinstance(x, str) else x}" for name, x in value.items()]
     if isinstance(value, tuple):
-        return [f"--{key.rstrip('s')}={quoted(name)}" for name in value]
-    return [f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}")]
+        return [f"{flag}={quoted(name)}" for name in value]
+    return [flag if value is True else f"{flag}={value}"]
 
 
 def _row(argument: Argument) -> str:
@@ -117,16 +111,27 @@ def _contract(interface: Interface, macro: str) -> list[str]:
 def spell_header(
     module: ModuleOp, interface: Interface, prefix: str, file: str, weights: str, weight_macros: Sequence[str]
 ) -> list[str]:
+    guard = f"{prefix.upper()}_STRATA_H"
+    return [
+        *comment([banner(module, file), "", *_provenance(module, weights)]),
+        *[f"#ifndef {guard}", f"#define {guard}", "", "#include <stdint.h>", ""],
+        *_macros(interface, prefix, weight_macros),
+        *_types(interface, prefix),
+        *["", "#ifdef __cplusplus", 'extern "C" {', "#endif", ""],
+        *_functions(module, interface, prefix),
+        *["", "#ifdef __cplusplus", "}", "#endif", "", "#endif"],
+    ]
+
+
+def _macros(interface: Interface, prefix: str, weight_macros: Sequence[str]) -> list[str]:
     macro = prefix.upper()
-    lines = [*comment([banner(module, file), "", *_provenance(module, weights)])]
-    lines += [f"#ifndef {macro}_STRATA_H", f"#define {macro}_STRATA_H", "", "#include <stdint.h>", ""]
-    lines += [
+    lines = [
         f"#define {macro}_ARENA_SIZE {interface.arena_size}",
         f"#define {macro}_ARENA_ALIGN {interface.arena_alignment}",
     ]
     if any(argument.data.dtype is STRING for argument in interface.arguments):
         lines.append(
-            f"#define {macro}_STRING_SIZE {Settings.of(module).max_string + 1} /* a string's row, with its NUL */"
+            f"#define {macro}_STRING_SIZE {interface.settings.max_string + 1} /* a string's row, with its NUL */"
         )
     lines += [""] * bool(weight_macros) + list(weight_macros)
     lines += ["", "/* The most elements that each tensor has. */"]
@@ -136,6 +141,11 @@ def spell_header(
         lines += [f"#define {macro}_{name.upper()}_OFFSET {offset}" for name, offset in interface.offsets.items()]
     lines += ["", f"/* What {prefix}_run returns. */"]
     lines += [f"#define {status_macro(prefix, status)} {status.value} /* {status.meaning} */" for status in Status]
+    return lines
+
+
+def _types(interface: Interface, prefix: str) -> list[str]:
+    lines = []
     if interface.has_dims:
         lines += [
             "",
@@ -143,21 +153,25 @@ def spell_header(
             "typedef struct {",
         ]
         lines += [*indented(interface.dims_members()), f"}} {prefix}_dims;"]
-    lines += [line for argument in interface.arguments for line in _keys(argument, macro)]
+    lines += [line for argument in interface.arguments for line in _keys(argument, prefix.upper())]
     if interface.states:
-        members = zip(interface.state_members(), interface.states)
-        lines += ["", *comment([_STATE if interface.settings.state else _STATE.partition(". ")[0] + "."])]
+        lines += ["", *comment([_STATE + f" {_STATE_LAYOUT}" * bool(interface.settings.state)])]
         lines.append("typedef struct {")
-        lines += indented([line for member, state in members for line in (*comment([_purpose(state)]), member)])
+        for state in interface.states:
+            lines += indented([*comment([_purpose(state)]), interface.array_for(state)])
         lines.append(f"}} {prefix}_state;")
-    lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", "", *comment(_contract(interface, macro))]
+    return lines
+
+
+def _functions(module: ModuleOp, interface: Interface, prefix: str) -> list[str]:
+    lines = comment(_contract(interface, prefix.upper()))
     lines += wrapped_call(f"int {prefix}_run", interface.declarations(prefix), ";")
     if interface.states:
         lines += ["", "/* Starts a state: all zeros, with the seed of the random operators if there are any. */"]
         lines.append(f"void {prefix}_reset({prefix}_state *state, uint64_t seed);")
     if interface.settings.profile:
         lines += ["", *profile.spell_declarations(prefix, interface, len(profile.timed_calls(loop.program_of(module))))]
-    return [*lines, "", "#ifdef __cplusplus", "}", "#endif", "", "#endif"]
+    return lines
 
 
 def _purpose(state: Argument) -> str:

@@ -127,8 +127,10 @@ class Interface:
     def size_of(self, argument: Argument) -> int:
         return byte_size(argument.data, self.settings)
 
-    def state_members(self) -> list[str]:
-        return [f"{stored_type(a.data.dtype)} {a.name}[{max(self.size_of(a) // a.width, 1)}];" for a in self.states]
+    def array_for(self, argument: Argument) -> str:
+        """The declaration of an array that can hold it."""
+        count = max(self.size_of(argument) // argument.width, 1)
+        return f"{stored_type(argument.data.dtype)} {argument.name}[{count}];"
 
     def dims_members(self) -> list[str]:
         fields = {name: sizes for argument in self.arguments for name, sizes in argument.fields().items()}

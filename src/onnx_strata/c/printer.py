@@ -13,9 +13,8 @@ from onnx_strata.c.header import banner, spell_header
 from onnx_strata.c.interface import Interface
 from onnx_strata.c.runtime import support_for
 from onnx_strata.c.statements import StatementWriter, indented
-from onnx_strata.c.storage import to_memory
 from onnx_strata.c.text import c_type, comment, identifier, spell_nodes, wrapped_call
-from onnx_strata.c.weights import placement, spell_weights, weights_mode
+from onnx_strata.c.weights import constant_bytes, placement, spell_weights, weights_mode
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import STRING
@@ -90,10 +89,7 @@ def used_weights(program: loop.ProgramOp) -> list[loop.WeightOp]:
 
 def _refuse_long_literals(statements: Sequence[loop.Statement], settings: Settings) -> None:
     texts = [e.attr for e in walk(loop.expressions_in(statements)) if e.op == "const" and isinstance(e.attr, str)]
-    try:
-        to_memory(np.array(texts, object), STRING, settings.max_string)
-    except ValueError as error:
-        raise CompileError(f"a constant cannot be stored: {error}") from error
+    constant_bytes(np.array(texts, object), STRING, settings)
 
 
 def file_text(sections: Sequence[Sequence[str]]) -> bytes:

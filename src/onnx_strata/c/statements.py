@@ -11,6 +11,7 @@ from onnx_strata.c.text import c_type
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.expr_printer import ATOM
 
 INDENT = "    "
 
@@ -80,7 +81,7 @@ class StatementWriter:
         spelt = self.spell([op.condition])
         if not spelt.lines:
             return [f"while ({spelt(op.condition)}) {{", *indented(self.block(op.statements())), "}"]
-        test = [*spelt.lines, f"if (!{spelt(op.condition, 9)}) break;"]
+        test = [*spelt.lines, f"if (!{spelt(op.condition, ATOM)}) break;"]
         return ["for (;;) {", *indented(test + self.block(op.statements())), "}"]
 
     def _store(self, op: loop.StoreOp, lane: Expr | None = None) -> list[str]:

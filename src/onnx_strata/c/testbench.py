@@ -23,7 +23,7 @@ from onnx_strata.dialects.parts import to_parts
 from onnx_strata.dialects.types import MapType
 
 
-class Limits(NamedTuple):
+class Tolerance(NamedTuple):
     """The errors that one output may have."""
 
     share: float
@@ -39,7 +39,7 @@ class Vector(NamedTuple):
     expected: Sequence[Any]
     continues: bool
     """Whether it takes the state that the vector before it left."""
-    limits: Sequence[Limits]
+    tolerances: Sequence[Tolerance]
 
 
 class Testbench(NamedTuple):
@@ -147,11 +147,7 @@ class _Writer:
         lines = [f"static unsigned char arena_memory[{macro}_ARENA_SIZE + {macro}_ARENA_ALIGN];"]
         lines += [f"static {self.prefix}_dims dims;"] * interface.has_dims
         lines += [f"static {self.prefix}_state state;"] * bool(interface.states)
-        return lines + [
-            f"static {stored_type(a.data.dtype)} {a.name}[{max(interface.size_of(a) // a.width, 1)}];"
-            for a in interface.pointers
-            if a.written
-        ]
+        return lines + [f"static {interface.array_for(a)}" for a in interface.pointers if a.written]
 
     def main(self, testbench: Testbench) -> list[str]:
         count, profiled = len(testbench.vectors), self.interface.settings.profile
@@ -169,8 +165,8 @@ class _Writer:
         self._constants, self._name = [], f"test_{number}"
         try:
             body = self._run(vector.feeds, vector.continues)
-            for argument, value, limits in zip(self.interface.outputs, vector.expected, vector.limits):
-                body += self._check(argument, value, limits)
+            for argument, value, tolerance in zip(self.interface.outputs, vector.expected, vector.tolerances):
+                body += self._check(argument, value, tolerance)
         except (ValueError, RunError) as error:
             raise CompileError(f"test {number} of the testbench does not fit the model: {error}") from error
         return [*self._constants, "", f"static int {self._name}(void) {{", *indented([*body, "return failed;"]), "}"]
@@ -208,7 +204,7 @@ class _Writer:
         refusal = ['STRATA_PRINT("  the model returned error %d\\n", status);', "return 1;"]
         return [*lines, *wrapped_call(f"status = {function}", arguments, ";"), "if (status) {", *indented(refusal), "}"]
 
-    def _check(self, argument: Argument, value: Any, limits: Limits) -> list[str]:
+    def _check(self, argument: Argument, value: Any, tolerance: Tolerance) -> list[str]:
         """The shapes come first, since the elements mean nothing if those differ."""
         what, dtype, lines = f"output {quoted(argument.port.name)}", argument.data.dtype, []
         data, sizes, fields = _laid_out(argument, value)
@@ -220,7 +216,9 @@ class _Writer:
         if not data.size:
             return lines
         pair = [self._place(argument), self._constant(argument.name, data, dtype)]
-        if dtype is STRING or (dtype.is_integer and dtype.bits == 64 and not limits.largest):  # no double holds these
+        if dtype is STRING or (
+            dtype.is_integer and dtype.bits == 64 and not tolerance.largest
+        ):  # no double holds these
             width, text = (f"{self.macro}_STRING_SIZE", "1") if dtype is STRING else ("8", "0")
             return lines + wrapped_call(
                 "failed |= strata_unequal", [_text(what), *pair, str(data.size), width, text], ";"
@@ -228,8 +226,8 @@ class _Writer:
         parts, start = 2 if dtype.kind == "complex" else 1, 0
         for size in filter(None, sizes):
             magnitudes = abs(data[start : start + size].astype(np.complex128 if parts == 2 else np.float64))
-            limit = limits.share * magnitudes[np.isfinite(magnitudes)].max(initial=0)
-            span = [str(parts * start), str(parts * size), *(literal(x, F64) for x in (limit, *limits[1:]))]
+            limit = tolerance.share * magnitudes[np.isfinite(magnitudes)].max(initial=0)
+            span = [str(parts * start), str(parts * size), *(literal(x, F64) for x in (limit, *tolerance[1:]))]
             lines += wrapped_call("failed |= strata_far", [_text(what), self._reader(dtype), *pair, *span], ";")
             start += size
         return lines

@@ -88,7 +88,7 @@ def spell_weights(weights: Sequence[loop.WeightOp], prefix: str, stem: str, sett
     return spelt
 
 
-def _memory(array: Any, dtype: DType, settings: Settings) -> Any:
+def constant_bytes(array: Any, dtype: DType, settings: Settings) -> Any:
     try:
         return to_memory(array, dtype, settings.max_string)
     except ValueError as error:
@@ -101,7 +101,7 @@ def item_type(dtype: DType) -> str:
 
 def items_of(array: Any, dtype: DType, settings: Settings) -> list[str]:
     """The literals of an array, which for the types that C lacks are bits, bytes or parts."""
-    memory = _memory(array, dtype, settings)
+    memory = constant_bytes(array, dtype, settings)
     if dtype.is_storage_only or dtype is STRING:
         dtype = U16 if dtype.bits == 16 else U8
     dtype = {C64: F32, C128: F64}.get(dtype, dtype)
@@ -120,7 +120,7 @@ def _append(weights: Sequence[loop.WeightOp], binary: bytearray, base: str, sett
     for weight in weights:
         binary += bytes(-len(binary) % arena_alignment(settings))
         spelt.names[weight.buffer] = f"(const {c_type(weight.type.dtype)} *)(const void *)({base} + {len(binary)})"
-        binary += _memory(weight.constant.array, weight.type.dtype, settings).data
+        binary += constant_bytes(weight.constant.array, weight.type.dtype, settings).data
     return spelt
 
 

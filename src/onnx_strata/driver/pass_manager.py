@@ -17,7 +17,7 @@ from xdsl.passes import ModulePass
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.text import StrataContext, levels_of, verify
 from onnx_strata.driver.ir_files import save_module
-from onnx_strata.driver.plugin_loader import describe, place_in
+from onnx_strata.driver.plugin_loader import describe_error, place_in
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.pipeline import PASSES
@@ -98,7 +98,7 @@ class PassManager:
             raise
         except Exception as cause:
             place = self._place(cause, step.action)
-            raise PassError(f"pass '{step.name}' failed: {describe(cause)}", note=f"raised at {place}") from None
+            raise PassError(f"pass '{step.name}' failed: {describe_error(cause)}", note=f"raised at {place}") from None
         step.seconds = time.perf_counter() - started
         if self.verify_each or type(step.action) not in PASSES.values():
             _verify_after(step, module)
@@ -146,4 +146,4 @@ def _verify_after(step: Step, module: ModuleOp) -> None:
         error.node, error.line = cause.node, cause.line
         raise error from None
     except Exception as cause:  # broken in a way that no verifier expects
-        raise PassError(f"{broke}: {describe(cause)}") from None
+        raise PassError(f"{broke}: {describe_error(cause)}") from None

@@ -13,7 +13,7 @@ from xdsl.utils.exceptions import ArgSpecParseError
 from xdsl.utils.hints import isa, type_repr
 
 from onnx_strata.dialects.diagnostics import CompileError, suggest
-from onnx_strata.driver.plugin_loader import Registry, describe
+from onnx_strata.driver.plugin_loader import Registry, describe_error
 from onnx_strata.passes.pipeline import LOWERINGS
 
 PipelineLike: TypeAlias = str | ModulePass | Sequence[str | ModulePass]
@@ -86,7 +86,7 @@ def _instance(pass_type: type[ModulePass], options: str) -> ModulePass:
     except CompileError:
         raise
     except Exception as cause:  # a plugin's pass may check its options in any way
-        raise CompileError(f"pass '{name}' refuses its options: {describe(cause)}") from cause
+        raise CompileError(f"pass '{name}' refuses its options: {describe_error(cause)}") from cause
 
 
 def _checked(pass_type: type[ModulePass], key: str, values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -116,23 +116,27 @@ def edit_pipeline(
     disabled: str | Iterable[str] = (),
 ) -> list[ModulePass]:
     """Inserts passes beside others, and leaves some out. Names are as `positions` reads them."""
-    slots: list[tuple[list[ModulePass], list[ModulePass]]] = [([], []) for _ in passes]
-    for side, insertions in enumerate((before, after)):
-        for anchor, inserted in insertions.items() if isinstance(insertions, Mapping) else insertions:
-            slots[positions(anchor, passes)[0]][side].extend(parse_pipeline(inserted, registry))
+    earlier, later = _inserted(before, passes, registry), _inserted(after, passes, registry)
     names = re.findall(r"[^\s,]+", disabled if isinstance(disabled, str) else ",".join(disabled))
     dropped = {position for name in names for position in positions(name, passes)}
-    inserted_any = {position for position in dropped if any(slots[position])}
-    if needed := [passes[n].name for n in sorted(dropped - inserted_any) if passes[n].name in LOWERINGS]:
+    unreplaced = [passes[n].name for n in sorted(dropped) if not (earlier[n] or later[n])]
+    if needed := [name for name in unreplaced if name in LOWERINGS]:
         raise CompileError(
             f"pass '{needed[0]}' cannot be disabled, since there is no C without it",
             help=f"to replace it, insert your own pass as well, with --insert-pass-after {needed[0]}=PASS",
         )
-    return [
-        each
-        for position, (earlier, later) in enumerate(slots)
-        for each in (*earlier, *[passes[position]] * (position not in dropped), *later)
-    ]
+    edited = []
+    for n, own in enumerate(passes):
+        edited += [*earlier[n], *later[n]] if n in dropped else [*earlier[n], own, *later[n]]
+    return edited
+
+
+def _inserted(insertions: Insertions, passes: Sequence[ModulePass], registry: Registry) -> list[list[ModulePass]]:
+    """For each of the passes, those that go beside it."""
+    beside: list[list[ModulePass]] = [[] for _ in passes]
+    for anchor, pipeline in insertions.items() if isinstance(insertions, Mapping) else insertions:
+        beside[positions(anchor, passes)[0]] += parse_pipeline(pipeline, registry)
+    return beside
 
 
 def positions(name: str, passes: Sequence[ModulePass]) -> list[int]:

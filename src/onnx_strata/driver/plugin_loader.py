@@ -86,7 +86,7 @@ def load_plugins(paths: PathLike | Iterable[PathLike]) -> Iterator[Registry]:
     except Exception as cause:
         if not (place := place_in(cause, registry.files)):
             raise
-        raise CompileError(f"a plugin failed: {describe(cause)}", note=f"raised at {place}") from cause
+        raise CompileError(f"a plugin failed: {describe_error(cause)}", note=f"raised at {place}") from cause
     finally:
         _withdraw(formulas)
 
@@ -113,7 +113,7 @@ def load_installed_formulas(module: ModuleOp) -> None:
         installed_passes()
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     text = error.msg if isinstance(error, SyntaxError) else str(error)
     return f"{type(error).__name__}: {text}".removesuffix(": ")
 
@@ -130,7 +130,7 @@ def _reported(what: str, file: str = "") -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as cause:
-        error = CompileError(f"{what}: {describe(cause)}")
+        error = CompileError(f"{what}: {describe_error(cause)}")
         frames = traceback.extract_tb(cause.__traceback__)
         last = ([frame for frame in frames if frame.filename == file] or frames)[-1]
         if isinstance(cause, SyntaxError):

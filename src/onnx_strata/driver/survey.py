@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from onnx_strata.dialects.core import GraphOp, declared_shapes, graph_of, name_o
 from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError, NeedsValueError
 from onnx_strata.dialects.expr import Dim
 from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, opsets_of
-from onnx_strata.dialects.onnx_protos import graph_inputs
+from onnx_strata.dialects.onnx_protos import graph_inputs, with_subgraphs
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import StrataContext
 from onnx_strata.dialects.types import UNKNOWN, TensorType
@@ -77,8 +78,7 @@ def _without_refused_inputs(model: ModelFile) -> tuple[ModelFile, dict[str, Comp
             refused[value.name] = CompileError(f"input '{value.name}': {error.message}")
     if not refused:
         return model, refused
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model.proto)
+    copy = deepcopy(model.proto)
     for value in copy.graph.input:
         if value.name in refused:
             value.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtypes.F32.onnx, None))
@@ -270,12 +270,11 @@ class _Surveyor(Tracer):
     @cached_property
     def _inferred(self) -> dict[str, onnx.TypeProto]:
         """By name. One that two subgraphs give different types is left out."""
-        graphs = [self._proto.graph]
+        model = self._proto
         with suppress(Exception):  # inference refuses an invalid model with errors of many classes
-            graphs = [onnx.shape_inference.infer_shapes(self._proto).graph]
+            model = onnx.shape_inference.infer_shapes(model)
         types: dict[str, onnx.TypeProto] = {}
-        for graph in graphs:
-            graphs += [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
+        for graph in with_subgraphs([model.graph]):
             for name, own in {value.name: value.type for value in (*graph.output, *graph.value_info)}.items():
                 types[name] = own if types.get(name, own) == own else onnx.TypeProto()
         return types

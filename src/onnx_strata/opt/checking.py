@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from onnx_strata.dialects.diagnostics import CompileError, DivergenceError, RunError
 from onnx_strata.dialects.text import print_module
 from onnx_strata.verifying.differences import first_divergence, output_differences
-from onnx_strata.verifying.evaluator import describe
+from onnx_strata.verifying.evaluator import describe_value
 from onnx_strata.verifying.random_inputs import first_accepted, small_sizes, variations
 from onnx_strata.verifying.snapshots import Snapshot, runnable
 
@@ -68,7 +68,7 @@ def run_module(module: ModuleOp) -> list[str]:
     for name, value in first_accepted(inputs, small_sizes(inputs), run)[1].outputs.items():
         first = list(itertools.islice(_spelt_elements(value), _SHOWN_ELEMENTS + 1))
         shown = first[:_SHOWN_ELEMENTS] + ["..."] * (len(first) > _SHOWN_ELEMENTS)
-        lines.append(f"{name}: {describe(value)}" + f": {' '.join(shown)}" * bool(shown))
+        lines.append(f"{name}: {describe_value(value)}" + f": {' '.join(shown)}" * bool(shown))
     return lines
 
 

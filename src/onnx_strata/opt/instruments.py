@@ -65,7 +65,7 @@ class SaveSteps(Instrument):
 
 
 @dataclass
-class Timing(Instrument):
+class PrintTimes(Instrument):
     steps: list[Step] = field(default_factory=list)
 
     def after(self, step: Step, module: ModuleOp) -> None:
@@ -78,7 +78,7 @@ class Timing(Instrument):
 
 
 @dataclass
-class Statistics(Instrument):
+class PrintCosts(Instrument):
     rows: list[list[str]] = field(default_factory=list)
     obstacle: str = ""
 

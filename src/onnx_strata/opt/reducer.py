@@ -187,7 +187,7 @@ def _value_types(model: ModelProto) -> dict[str, onnx.TypeProto]:
         and (value.type.tensor_type.HasField("shape") or not value.type.HasField("tensor_type"))
     }
     with suppress(Exception):  # a fault in import or in a formula may be the very failure
-        module = import_model(ModelFile(model, "", ""), Settings())
+        module = import_model(ModelFile(model), Settings())
         infer_types(module, failed=lambda _: None)
         block = graph_of(module).block
         named = set(index.symbols(dims_of(block.arg_types)))

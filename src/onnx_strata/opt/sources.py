@@ -12,7 +12,7 @@ import onnx
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError
-from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.settings import Settings, flag_of
 from onnx_strata.driver.ir_files import parse_text, side_file
 from onnx_strata.driver.plugin_loader import load_installed_formulas
 from onnx_strata.passes.onnx.infer_types import infer_types
@@ -53,9 +53,8 @@ class Source:
         else:
             module = parse_text(self.text, self.name, self.side_files, self.first_line)
             if late := [key for key in ("outputs", "input_values") if key in options]:
-                flag = late[0].replace("_", "-").removesuffix("s")
                 raise CompileError(
-                    f"--{flag} takes a model, and this is IR", help="give it when the model is first read"
+                    f"{flag_of(late[0])} takes a model, and this is IR", help="give it when the model is first read"
                 )
         load_installed_formulas(module)
         override_settings(module, **{key: options[key] for key in options.keys() - {"dims", "input_shapes"}})

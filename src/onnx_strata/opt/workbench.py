@@ -20,7 +20,7 @@ from onnx_strata.driver.plugin_loader import Registry
 from onnx_strata.driver.preparation import reported_in
 from onnx_strata.opt.emission import Output
 from onnx_strata.opt.expected_errors import mismatches
-from onnx_strata.opt.instruments import CheckEach, PrintIR, SaveSteps, Statistics, Timing
+from onnx_strata.opt.instruments import CheckEach, PrintCosts, PrintIR, PrintTimes, SaveSteps
 from onnx_strata.opt.pass_list import list_passes
 from onnx_strata.opt.sources import STDIN, Source, open_source
 from onnx_strata.passes.pipeline import default_pipeline, require_lowered
@@ -134,7 +134,7 @@ class Workbench:
             instruments.append(
                 SaveSteps(folder / str(part) if flags.split_input_file else folder, flags.print_locations)
             )
-        chosen = ((flags.timing, Timing), (flags.statistics, Statistics), (flags.check_each, CheckEach))
+        chosen = ((flags.timing, PrintTimes), (flags.statistics, PrintCosts), (flags.check_each, CheckEach))
         return instruments + [instrument() for wanted, instrument in chosen if wanted]
 
     def _benchmark(self, source: Source, named: list[ModulePass]) -> None:

@@ -17,7 +17,7 @@ from onnx_strata.dialects.core import MODEL, GraphOp, PyAttr, ShapeOp, graph_of,
 from onnx_strata.dialects.diagnostics import CompileError, require_known
 from onnx_strata.dialects.expr import Dim, Expr, substitute
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.types import UNKNOWN, TensorType, dims_of, element_of, with_shape
+from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType, dims_of, element_of, with_shape
 from onnx_strata.reading.declared_types import UNNAMED, declared_type, type_proto
 from onnx_strata.reading.dimension_names import Range, names_in, range_of, without_addend
 from onnx_strata.reading.namesakes import APART, separate_namesakes
@@ -49,11 +49,7 @@ def set_input_shapes(
 ) -> None:
     """Retypes the inputs of an `onnx`-level module. The other types are stale until they are inferred again."""
     inputs = dict(zip(graph_of(module).input_names, graph_of(module).block.args))
-    named = {
-        s.attr[0]: s
-        for s in index.symbols(dims_of(v.type for v in inputs.values()))
-        if not s.attr[0].startswith(UNNAMED)
-    }
+    named = {_name(symbol): symbol for symbol in index.symbols(dims_of(_types(module))) if _name(symbol)}
     parts = {part for name in named for part in names_in(name)}
     require_known("input", input_shapes or (), inputs)
     require_known("dimension", dims or (), {*named, *parts})
@@ -62,29 +58,36 @@ def set_input_shapes(
     chosen: dict[Expr, Dim] = {named[name]: dim for name, dim in given_dims.items() if name in named}
     shaped = {}
     for name, extents in (input_shapes or {}).items():
-        whole = inputs[name].type
-        if whole == UNKNOWN:
-            declared = type_proto(module_entry(module, MODEL).get("unranked_inputs", {}).get(name))
-            whole = declared_type(declared, name, Settings.of(module).max_sequence, len(extents))
-        own = element_of(whole)
-        if len(extents) != len(own.shape):
-            raise CompileError(f"input '{name}' is {own}, and is given a shape of {len(extents)} dimensions")
-        shape = []
-        for axis, (dim, extent) in enumerate(zip(own.shape, extents)):
-            alone = _as_dim(f"{UNNAMED}{name}.{axis}", extent)
-            if dim == 0 and alone != dim:  # some exporters write 0 for an open extent
-                dim = index.symbol(f"{UNNAMED}{name}.{axis}")
-            if isinstance(dim, int) and alone != dim:
-                raise CompileError(f"input '{name}' is {own}, so its dimension {axis} cannot be {extent}")
-            shared = _as_dim(dim.attr[0], extent) if isinstance(dim, Expr) else dim
-            shape.append(shared if isinstance(dim, int) or chosen.setdefault(dim, shared) == shared else alone)
-        shaped[name] = with_shape(whole, shape)
+        whole = _with_rank(module, name, len(extents)) if inputs[name].type == UNKNOWN else inputs[name].type
+        shaped[name] = with_shape(whole, _given_shape(name, element_of(whole), extents, chosen))
     _substitute(module, chosen)
     for name, own in shaped.items():
         inputs[name]._type = own
     known_dims = {symbol.attr[0]: dim for symbol, dim in chosen.items()} | given_dims
     if ranges := {name: [index.lift(n).lo, index.lift(n).hi] for name, n in known_dims.items() if name in parts}:
         set_module_entry(module, _PARTS, {**module_entry(module, _PARTS), **ranges})
+
+
+def _with_rank(module: ModuleOp, name: str, rank: int) -> ValueType:
+    """The type of an input that the file declares without a shape."""
+    declared = type_proto(module_entry(module, MODEL).get("unranked_inputs", {}).get(name))
+    return declared_type(declared, name, Settings.of(module).max_sequence, rank)
+
+
+def _given_shape(name: str, own: TensorType, extents: Sequence[Extent], chosen: dict[Expr, Dim]) -> list[Dim]:
+    """An axis keeps its name, which gets its extent in `chosen`, unless that name has another extent there already."""
+    if len(extents) != len(own.shape):
+        raise CompileError(f"input '{name}' is {own}, and is given a shape of {len(extents)} dimensions")
+    shape = []
+    for axis, (dim, extent) in enumerate(zip(own.shape, extents)):
+        alone = _as_dim(f"{UNNAMED}{name}.{axis}", extent)
+        if dim == 0 and alone != dim:  # some exporters write 0 for an open extent
+            dim = index.symbol(f"{UNNAMED}{name}.{axis}")
+        if isinstance(dim, int) and alone != dim:
+            raise CompileError(f"input '{name}' is {own}, so its dimension {axis} cannot be {extent}")
+        shared = _as_dim(dim.attr[0], extent) if isinstance(dim, Expr) else dim
+        shape.append(shared if isinstance(dim, int) or chosen.setdefault(dim, shared) == shared else alone)
+    return shape
 
 
 def _scatter_placeholders(module: ModuleOp, dims: Mapping[str, Extent]) -> None:
@@ -135,9 +138,10 @@ def _empty_unread(module: ModuleOp) -> None:
 
 def _open_axes(module: ModuleOp) -> Iterator[tuple[str, TensorType, int, Expr]]:
     for name, own in zip(graph_of(module).input_names, graph_of(module).block.arg_types):
-        for axis, dim in enumerate(own.shape) if isinstance(own, TensorType) else ():
-            if isinstance(dim, Expr) and math.isinf(dim.hi) and isinstance(own, TensorType):
-                yield name, own, axis, dim
+        if isinstance(own, TensorType):
+            for axis, dim in enumerate(own.shape):
+                if isinstance(dim, Expr) and math.isinf(dim.hi):
+                    yield name, own, axis, dim
 
 
 def _default_to_one(module: ModuleOp, ranges: dict[str, Range]) -> list[str]:
@@ -209,4 +213,4 @@ def _describe(dim: Dim, name: str, own: TensorType) -> str:
 def _flag(dim: Dim, name: str, own: TensorType, value: str) -> str:
     if _name(dim) and own.shape.count(dim) == 1:
         return f"--dim {shlex.quote(f'{_name(dim)}={value}')}"
-    return f"--input-shape={name}={','.join(str(each) if isinstance(each, int) else value for each in own.shape)}"
+    return shlex.quote(f"--input-shape={name}={','.join(str(n) if isinstance(n, int) else value for n in own.shape)}")

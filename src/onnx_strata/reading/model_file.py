@@ -54,8 +54,8 @@ class ModelFile:
     """A model with its external data loaded. `path` is "" for one that was given in memory."""
 
     proto: onnx.ModelProto
-    path: str
-    sha256: str
+    path: str = ""
+    sha256: str = ""
     positions: Sequence[int] | None = None
     """Once the model has been cut down: where each of its nodes stands in the file."""
     unread: Sequence[str] = ()
@@ -76,7 +76,7 @@ def read_model(model: ModelLike) -> ModelFile:
         try:
             return ModelFile(model, "", hashlib.sha256(model.SerializeToString(deterministic=True)).hexdigest())
         except (ValueError, EncodeError):  # past 2 GB it has no serialised form
-            return ModelFile(model, "", "")
+            return ModelFile(model)
     path = Path(model)
     try:
         data = read_file(path)

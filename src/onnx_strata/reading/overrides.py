@@ -13,7 +13,7 @@ from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import graph_of, module_entry, set_module_entry
 from onnx_strata.dialects.diagnostics import CompileError, require_known
 from onnx_strata.dialects.expr import Dim, Expr, walk
-from onnx_strata.dialects.settings import KEY, Settings
+from onnx_strata.dialects.settings import KEY, Settings, flag_of
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.dialects.types import TensorType, dims_of, element_of
 from onnx_strata.reading.declared_types import UNNAMED
@@ -42,9 +42,8 @@ def override_settings(module: ModuleOp, max_extent: Mapping[str | None, int] | N
         free = ("weights",) if _is_scheduled(module) else ("weights", "target", "strict_float")
         for key, value in asdict(old).items():
             if key not in free and getattr(new, key) != value:
-                flag = key.replace("_", "-").removesuffix("s")
                 raise CompileError(
-                    f"the IR was lowered with {key} = {value}, so --{flag} is too late", help=_START_OVER
+                    f"the IR was lowered with {key} = {value}, so {flag_of(key)} is too late", help=_START_OVER
                 )
     new.store(module)
 

@@ -88,8 +88,9 @@ def make_report(
     calls = {step: op for step, op in enumerate(liveness.steps) if isinstance(op, loop.CallOp)}
     times, values = measure_times(module, test_data), dict[str, str]()
     for op in calls.values():
-        written = [name for parameter, name in zip(kernels[op.callee].parameters, op.buffers) if parameter.written]
-        values |= {buffer: value for buffer, value in zip(written, op.names) if value and buffer not in values}
+        for buffer, value in zip(_written(op, kernels[op.callee]), op.names):
+            if value:
+                values.setdefault(buffer, value)
     return {
         "format": "onnx-strata report",
         "version": VERSION,
@@ -134,10 +135,13 @@ def _port(argument: Argument, interface: Interface) -> dict[str, Any]:
     }
 
 
+def _written(call: loop.CallOp, kernel: loop.KernelOp) -> list[str]:
+    return [buffer for parameter, buffer in zip(kernel.parameters, call.buffers) if parameter.written]
+
+
 def _call(
     step: int, call: loop.CallOp, kernel: loop.KernelOp, weights: Mapping[str, int], timing: Timing | None
 ) -> dict[str, Any]:
-    written = [buffer for parameter, buffer in zip(kernel.parameters, call.buffers) if parameter.written]
     read = dict.fromkeys(buffer for parameter, buffer in zip(kernel.parameters, call.buffers) if not parameter.written)
     return {
         "step": step,
@@ -148,5 +152,5 @@ def _call(
         "multiply_adds": kernel.macs,
         "weight_bytes": sum(weights.get(name, 0) for name in read),
         "reads": list(read),
-        "writes": written,
+        "writes": _written(call, kernel),
     }

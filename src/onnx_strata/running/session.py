@@ -50,41 +50,43 @@ class Session:
     ) -> None:
         """`only_profile` saves a build, and leaves only `profile` and `reset` usable."""
         self._settings, self._interface = Settings.of(module), Interface.of(module)
-        files = print_c(module)
-        self._weights = []
-        if self._interface.has_weights:
-            self._weights = [aligned(len(file := files.pop("net_weights.bin")), self._interface.arena_alignment)]
-            self._weights[0][:] = np.frombuffer(file, np.uint8)
-        parameters = self._interface.parameters(weights_size=sum(each.size for each in self._weights))
         self._checks = [op for op in loop.program_of(module).walk() if isinstance(op, loop.CheckOp)]
-        self._threads = threading.local()
         self._inputs = {argument.port.name: argument.data for argument in self._interface.inputs}
+        self._places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
         unread = {name: self._inputs[name] for name in self._interface.unread}
         self._unread = {name: blank([*map(int, own.shape)], own.dtype) for name, own in unread.items()}
-        self._has_dims = self._interface.has_dims
-        self._places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
+
+        files = print_c(module)
+        self._weights = [self._in_memory(files.pop("net_weights.bin"))] if self._interface.has_weights else []
+        parameters = self._interface.parameters(weights_size=sum(each.size for each in self._weights))
         load = Sanitized if sanitize else Emulated if runs_in_qemu(self._settings.machine) else Library
         if self._settings.profile:
             self._timed_calls = timed_calls(loop.program_of(module))
             totals = Parameter("totals", "uint64_t", 16 * len(self._timed_calls), 8, True)
             timed = files | {"timed.c": profiling.timed_caller(self._interface)}
             self._timed = cache(lambda: load(timed, [totals, *parameters], self._settings, cflags, profiling.FUNCTION))
-        self._machine = self._timed() if only_profile else load(files, parameters, self._settings, cflags)
+        self._code = self._timed() if only_profile else load(files, parameters, self._settings, cflags)
+
         self._states = [np.zeros(parameter.size, np.uint8) for parameter in parameters if parameter.name == "state"]
-        self._lock = threading.Lock()
+        self._threads, self._lock = threading.local(), threading.Lock()
         self.reset()
+
+    def _in_memory(self, weights: bytes | bytearray) -> Any:
+        memory = aligned(len(weights), self._interface.arena_alignment)
+        memory[:] = np.frombuffer(weights, np.uint8)
+        return memory
 
     def reset(self, seed: int = 0) -> None:
         """Starts the model's state anew, if it has one. `seed` is that of its random operators."""
         with self._lock:
             for state in self._states:
-                self._machine.reset(state, seed)
+                self._code.reset(state, seed)
 
     def measure(self, input_feed: Mapping[str, Any]) -> Measurement:
         """Runs the model on its board in QEMU, and returns the instructions and the stack that the call took."""
         if not self._settings.machine.board:
             raise CompileError(f"only a Cortex-M target can be measured, and this is {self._settings.target}")
-        measurement = self._run(input_feed, self._machine)[1]
+        measurement = self._run(input_feed, self._code)[1]
         assert measurement
         return measurement
 
@@ -93,7 +95,7 @@ class Session:
         if not self._settings.profile:
             raise CompileError("the model was compiled without a profile", help="compile it with profile=True")
         totals = np.zeros((len(self._timed_calls), 2), np.uint64)
-        self._run(input_feed, self._timed(), self._machine.lend(totals.reshape(-1)))
+        self._run(input_feed, self._timed(), self._code.lend(totals.reshape(-1)))
         return [
             profiling.Timing(f"net_{call.callee}", spell_nodes(call.nodes), *row)
             for call, row in zip(self._timed_calls, totals.tolist())
@@ -108,27 +110,27 @@ class Session:
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them for None. Raises `RunError` where the C returns an error."""
         if not output_names:
-            return self._run(input_feed, self._machine)[0]
+            return self._run(input_feed, self._code)[0]
         require_known("output", output_names, self._places)
-        results = self._run(input_feed, self._machine)[0]
+        results = self._run(input_feed, self._code)[0]
         return [results[self._places[name]] for name in output_names]
 
     def _run(
-        self, input_feed: Mapping[str, Any], machine: ChildProgram | Library, *leading: Any
+        self, input_feed: Mapping[str, Any], code: ChildProgram | Library, *leading: Any
     ) -> tuple[list[Any], Measurement | None]:
-        exchange, context = getattr(self._threads, "own", None) or self._join()
+        exchange, context = getattr(self._threads, "own", None) or self._set_up_thread()
         if self._unread or input_feed.keys() != self._inputs.keys():
-            input_feed = self._taken(input_feed)
+            input_feed = self._without_fixed(input_feed)
         held, room, offsets = exchange.inputs(input_feed), exchange.room(), self._interface.offsets
         if offsets:
             for argument, data in zip(self._interface.inputs, held):
                 exchange.arena[offsets[argument.name] :][: data.nbytes] = np.frombuffer(data, np.uint8)
-        arguments = [*leading, *context] if offsets else [*leading, *context, *map(machine.lend, held + room)]
+        arguments = [*leading, *context] if offsets else [*leading, *context, *map(code.lend, held + room)]
         if self._states:
             with self._lock:
-                status, measurement = machine.run(arguments)
+                status, measurement = code.run(arguments)
         else:
-            status, measurement = machine.run(arguments)
+            status, measurement = code.run(arguments)
         if status:
             raise self._error(Status(status))
         if offsets:
@@ -136,7 +138,7 @@ class Session:
                 np.frombuffer(data, np.uint8)[:] = exchange.arena[offsets[argument.name] :][: data.nbytes]
         return exchange.outputs(room), measurement
 
-    def _taken(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _without_fixed(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:
         """A fixed input may still be given its value, and one that `outputs` cut off anything or nothing."""
         fixed = self._settings.input_values
         for name in feed.keys() - self._inputs:
@@ -146,11 +148,11 @@ class Session:
                 raise ValueError(f"input '{name}' was fixed to {fixed[name]}; leave it out")
         return {name: value for name, value in feed.items() if name not in fixed} | self._unread
 
-    def _join(self) -> tuple[Exchange, list[Any]]:
+    def _set_up_thread(self) -> tuple[Exchange, list[Any]]:
         """Gives this thread its exchange, and the arguments that come before the inputs."""
         exchange = Exchange(self._interface)
-        context = [exchange.arena, *[exchange.dims] * self._has_dims, *self._weights, *self._states]
-        self._threads.own = exchange, list(map(self._machine.lend, context))
+        context = [exchange.arena, *[exchange.dims] * self._interface.has_dims, *self._weights, *self._states]
+        self._threads.own = exchange, list(map(self._code.lend, context))
         return self._threads.own
 
     def _error(self, status: Status) -> RunError:

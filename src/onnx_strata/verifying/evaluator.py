@@ -114,7 +114,7 @@ class Evaluator:
             results = [op.array] if isinstance(op, ConstantOp) else self._evaluate(op, held)
             named = list(zip(op.names, map(_plain, results)))
             if log and not isinstance(op, ConstantOp):
-                log(f"{label_of(op)}: {'; '.join(f'{name} = {describe(y)}' for name, y in named)}")
+                log(f"{label_of(op)}: {'; '.join(f'{name} = {describe_value(y)}' for name, y in named)}")
             yield from named
             held.update(zip(op.results, results))
             for value in _read_by(op):
@@ -276,14 +276,14 @@ def _input_array(name: str, given: Any, declared: TypeProto) -> Any:
     return array
 
 
-def describe(value: Any) -> str:
+def describe_value(value: Any) -> str:
     """A value's type and range, such as `f32[2,3] in [-1.5, 2], 1 NaN`."""
     if value is None:
         return "none"
     if isinstance(value, dict):
         return f"map of {len(value)} key{'s' * (len(value) != 1)}"
     if isinstance(value, list):
-        shown = "; ".join([*map(describe, value[:_DESCRIBED_ITEMS]), *["..."] * (len(value) > _DESCRIBED_ITEMS)])
+        shown = "; ".join([*map(describe_value, value[:_DESCRIBED_ITEMS]), *["..."] * (len(value) > _DESCRIBED_ITEMS)])
         return f"sequence of {len(value)}" + f" ({shown})" * bool(value)
     dtype = dtypes.from_numpy(value.dtype)
     text = f"{dtype}{spell_shape(value.shape)}"

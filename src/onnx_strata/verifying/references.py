@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import re
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,8 +53,9 @@ def onnx_runtime(model: ModelFile) -> Reference:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     try:
-        is_file = Path(model.path).suffix == ".onnx" and model.positions is None
-        source = model.path if is_file else model.proto.SerializeToString()
+        # With its external data a model may be past 2 GB, which only its own file can give.
+        needs_file = model.data_files and model.positions is None and Path(model.path).suffix == ".onnx"
+        source = model.path if needs_file else model.proto.SerializeToString()
         session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no narrower base class
         raise UnavailableError(f"ONNX Runtime does not accept the model: {_first_line(error)}") from error
@@ -110,12 +112,11 @@ def interpreter(module: ModuleOp) -> Reference:
 
 def onnx_runtime_values(model: ModelFile, feeds: Mapping[str, Any]) -> Snapshot:
     """Every node's outputs, as ONNX Runtime computes them."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model.proto)
+    copy = deepcopy(model.proto)
     outputs = {value.name for value in copy.graph.output}
     inner = [name for node in copy.graph.node for name in node.output if name and name not in outputs]
     copy.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
-    arrays = onnx_runtime(ModelFile(copy, "", "")).run(feeds)
+    arrays = onnx_runtime(ModelFile(copy)).run(feeds)
     return _snapshot(model, dict(zip((value.name for value in copy.graph.output), arrays)))
 
 

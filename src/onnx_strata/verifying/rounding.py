@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from copy import deepcopy
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from onnx_strata.dialects import dtypes
+from onnx_strata.dialects.onnx_protos import with_subgraphs
 from onnx_strata.reading.model_file import ModelFile
 from onnx_strata.verifying.differences import Drift, errors_of, tolerance_of
 from onnx_strata.verifying.snapshots import Snapshot
@@ -37,12 +38,14 @@ _SELF_SCALING = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuant
 
 def measure_drift(model: ModelFile, run: Callable[[ModelFile], Snapshot]) -> dict[str, Drift]:
     """The most that tipped ties move each value, by its name. Values that they do not move are left out."""
-    if not any(_rounds(node) for body in _bodies(model.proto) for node in body.node):
+    if not any(
+        _rounds(node) for body in with_subgraphs([model.proto.graph, *model.proto.functions]) for node in body.node
+    ):
         return {}
     rng, plain, drifts = np.random.default_rng(0), run(model).values, dict[str, Drift]()
     random_signs = (int(rng.choice((-1, 1))) for _ in itertools.count())
     for signs in (itertools.repeat(1), itertools.repeat(-1), *[random_signs] * (_TRIALS - 2)):
-        for name, array in run(ModelFile(_nudged(model.proto, signs), "", "")).values.items():
+        for name, array in run(ModelFile(_nudged(model.proto, signs))).values.items():
             is_numeric = isinstance(array, np.ndarray) and array.dtype.kind not in "OSU"
             if is_numeric and name in plain and array.shape == plain[name].shape:
                 errors = errors_of(array, plain[name])
@@ -50,14 +53,6 @@ def measure_drift(model: ModelFile, run: Callable[[ModelFile], Snapshot]) -> dic
                     old = drifts.get(name, Drift(0, 0))
                     drifts[name] = Drift(max(old.largest, errors.max()), max(old.mean, errors.mean()))
     return drifts
-
-
-def _bodies(model: onnx.ModelProto) -> list[Any]:
-    """The graph, the functions, and all their subgraphs."""
-    bodies: list[Any] = [model.graph, *model.functions]
-    for body in bodies:
-        bodies += [each.g for node in body.node for each in node.attribute if each.HasField("g")]
-    return bodies
 
 
 def _rounds(node: onnx.NodeProto) -> bool:
@@ -69,13 +64,13 @@ def _rounds(node: onnx.NodeProto) -> bool:
 
 def _nudged(model: onnx.ModelProto, signs: Iterator[int]) -> onnx.ModelProto:
     """A copy in which each node that rounds data does so slightly higher or lower, as the next sign says."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     if not any(each.domain in ("", "ai.onnx") for each in copy.opset_import):
         copy.opset_import.append(helper.make_opsetid("", 13))
     weights = {tensor.name: tensor.data_type for tensor in copy.graph.initializer}
     types = {value.name: value.type.tensor_type.elem_type for value in copy.graph.input} | weights
-    for body in reversed(_bodies(copy)):  # inner ones first, since a rebuilt list holds copies of its nodes
+    bodies = with_subgraphs([copy.graph, *copy.functions])
+    for body in reversed(bodies):  # inner ones first, since a rebuilt list holds copies of its nodes
         nodes = []
         for node in body.node:
             if _rounds(node) and not all(name in weights for name in node.input if name):

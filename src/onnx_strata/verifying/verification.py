@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from onnx_strata.c.testbench import Limits, Testbench, Vector
+from onnx_strata.c.testbench import Testbench, Tolerance, Vector
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.settings import Settings
@@ -40,12 +40,12 @@ def make_testbench(compiled: Compiled, test_data: Path | None) -> Testbench:
     source, samples = expectations.on_random_inputs() if test_data is None else expectations.from_test_data(test_data)
     intermediates, vectors = Intermediates(compiled, draws), []
     for sample in draws.comparable(samples):
-        drifts, limits = intermediates.drifts(sample.feeds), []
+        drifts, tolerances = intermediates.drifts(sample.feeds), []
         for name, own in loop.program_of(compiled.module).outputs:
             dtype = own.parts()[""].dtype
             share = tolerance_of(dtype) if dtype.kind in ("float", "complex") else 0
-            limits.append(Limits(share, *drifts.get(name, Drift(0, 0)).allowed()))
-        vectors.append(Vector(*sample, limits))
+            tolerances.append(Tolerance(share, *drifts.get(name, Drift(0, 0)).allowed()))
+        vectors.append(Vector(*sample, tolerances))
     return Testbench(source + ", and the interpreter for random draws" * bool(draws.notes(samples)), vectors)
 
 

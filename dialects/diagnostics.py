@@ -95,7 +95,7 @@ _MEANINGS = {
     Status.BOUND: "an extent, string or sequence is past its compiled bound",
     Status.DIVISION: "an integer is divided by zero",
     Status.VALUE: "an operator does not accept one of its operands' values",
-    Status.WEIGHTS: "the external weights are not this model's file, whole and aligned",
+    Status.WEIGHTS: "the file of weights is not this model's, whole and aligned",
 }
 
 

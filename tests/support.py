@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import numpy as np
 import onnx
@@ -9,7 +10,12 @@ import onnxruntime
 import pytest
 
 import onnx_strata
+from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import TARGETS, runs_here
+from onnx_strata.passes.onnx.infer_types import infer_types
+from onnx_strata.passes.pipeline import PASSES
+from onnx_strata.reading.importer import import_model
+from onnx_strata.reading.model_file import read_model
 
 WARNINGS = ["-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror"]
 ISO_C99 = ["-std=c99", "-pedantic-errors", *WARNINGS]
@@ -103,3 +109,28 @@ def assert_matches(model, feeds=None, targets=("generic", "native"), tolerance=2
     expected = run_onnx_runtime(model, feeds)
     for target in targets:
         assert_same(load(model, target, **options).run(None, feeds), expected, tolerance)
+
+
+def imported(model, *passes, target="generic"):
+    """The model's IR with its open dimensions, after the passes with these names."""
+    infer_types(module := import_model(read_model(model), Settings(target=target)))
+    for name in passes:
+        PASSES[name]().run(module)
+    return module
+
+
+def run_program(*command, **options):
+    """What it prints. It must be installed, and succeed."""
+    if os.sep not in str(command[0]):
+        require(command[0])
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def build_c(folder, *flags, main=None, compiler="cc"):
+    """Links the folder's C files, with `main` as the text of one more. Returns the program's path."""
+    if main is not None:
+        (folder / "main.c").write_text("#include <stdio.h>\n#include <string.h>\n" + main)
+    run_program(compiler, "-O2", *flags, *sorted(folder.glob("*.c")), "-lm", cwd=folder)
+    return folder / "a.out"

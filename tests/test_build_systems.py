@@ -2,7 +2,6 @@
 
 import os
 import pty
-import subprocess
 import tomllib
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 
 from commands import compile_command, opt
 from onnx_strata.writing.messages import say
-from support import parse, require
+from support import parse, require, run_program
 
 ROOT = Path(__file__).parent.parent
 PROJECT = """cmake_minimum_required(VERSION 3.20)
@@ -30,12 +29,6 @@ int main(void) {
     return net_run(arena, x, y) || printf("%g", y[3]) < 0;
 }
 """
-
-
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def save_model(folder, data="w #1.bin"):
@@ -58,10 +51,10 @@ def test_cmake_compiles_a_model_again_when_what_it_read_changes(generator, tool,
     (tmp_path / "plugin.py").write_bytes(min((ROOT / "examples/passes").glob("[a-z]*.py")).read_bytes())
     np.save(tmp_path / "k.npy", np.float32([2]))
     package, out = compile_command("--cmake-dir").ok().out.strip(), tmp_path / "the build"
-    run("cmake", "-G", generator, "-S", tmp_path, "-B", out, f"-DOnnxStrata_DIR={package}")
+    run_program("cmake", "-G", generator, "-S", tmp_path, "-B", out, f"-DOnnxStrata_DIR={package}")
 
     def build():
-        return "Compiling ONNX model" in run("cmake", "--build", out), run(out / "app")
+        return "Compiling ONNX model" in run_program("cmake", "--build", out), run_program(out / "app")
 
     assert build() == (True, "8")
     assert build() == (False, "8")
@@ -78,11 +71,11 @@ def test_make_reads_the_dependency_file(tmp_path):
     model, data = save_model(tmp_path / "$(here)")
     compile_command(model, "-o", tmp_path / "net.c", "--depfile", tmp_path / "net.d").ok()
     (tmp_path / "Makefile").write_text(f"{tmp_path / 'net.c'}:\n\t@echo stale\ninclude net.d\n")
-    assert "stale" not in run("make", cwd=tmp_path)
+    assert "stale" not in run_program("make", cwd=tmp_path)
     os.utime(data, (0, (tmp_path / "net.c").stat().st_mtime + 1))
-    assert "stale" in run("make", cwd=tmp_path)
+    assert "stale" in run_program("make", cwd=tmp_path)
     data.unlink()
-    assert "stale" in run("make", cwd=tmp_path)
+    assert "stale" in run_program("make", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("name", ["a;b", "a\nb", "a:b", "a=b", "a$b", "a`b"])

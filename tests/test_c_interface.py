@@ -9,12 +9,10 @@ import onnx
 import pytest
 
 import onnx_strata
-from support import ISO_C99, assert_matches, parse, run_onnx_runtime
+from support import ISO_C99, assert_matches, build_c, parse, run_onnx_runtime, run_program
 
 LAYER = "(float[4] unused, float[n,3] x) => (float[n,5] y) { m = MatMul(x, w) y = Softmax(m) }"
 MAIN = """
-#include <stdio.h>
-#include <string.h>
 #include "net.h"
 int main(void) {
     static unsigned char memory[NET_ARENA_SIZE + NET_ARENA_ALIGN];
@@ -38,10 +36,7 @@ def test_a_c_program_calls_it(weights, tmp_path):
     files = onnx_strata.compile(model, dims={"n": (1, 3)}, weights=weights).write(tmp_path / "net.c")
     extra = {"source": ["net_weights.c"], "incbin": ["net_weights.bin"]}.get(weights, [])
     assert [file.name for file in files] == ["net.c", "net.h", *extra]
-    (tmp_path / "main.c").write_text(MAIN)
-    sources = [file.name for file in tmp_path.glob("*.c")]
-    subprocess.run(["cc", "-O2", *ISO_C99, "-DSTRATA_RESTRICT=", *sources, "-lm"], cwd=tmp_path, check=True)
-    printed = subprocess.run([tmp_path / "a.out"], capture_output=True, check=True).stdout
+    printed = run_program(build_c(tmp_path, *ISO_C99, "-DSTRATA_RESTRICT=", main=MAIN))
     feeds = {"unused": np.zeros(4, np.float32), "x": np.float32([[1, 2, 3], [-1, 0, 1]])}
     np.testing.assert_allclose(np.float32(printed.split()), run_onnx_runtime(model, feeds)[0].ravel(), rtol=1e-5)
 
@@ -49,7 +44,7 @@ def test_a_c_program_calls_it(weights, tmp_path):
 def test_no_heap_and_no_mutable_global(tmp_path):
     onnx_strata.compile(parse(LAYER, w=(3, 5)), target="native").write(tmp_path / "net.c")
     subprocess.run(["cc", "-O2", "-march=native", "-c", "net.c"], cwd=tmp_path, check=True)
-    listing = subprocess.run(["nm", "net.o"], cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    listing = run_program("nm", tmp_path / "net.o")
     symbols = [line.split()[-2:] for line in listing.splitlines()]
     assert [name for kind, name in symbols if kind == "T"] == ["net_run"]
     assert not [name for kind, name in symbols if kind in "bBdDC" or "alloc" in name]
@@ -59,7 +54,9 @@ def test_large_weights_go_through_incbin_with_a_note(tmp_path):
     model = parse("(float[1,800] x) => (float y) { y = MatMul(x, w) }", w=(800, 800))
     program = onnx_strata.compile(model)
     assert "incbin" in program.notes[0]
-    assert program.write(tmp_path / "big.c")[-1].stat().st_size == program.summary.weight_bytes == 800 * 800 * 4
+    head, end = 64, 8
+    assert program.summary.weight_bytes == 800 * 800 * 4
+    assert program.write(tmp_path / "big.c")[-1].stat().st_size == head + 800 * 800 * 4 + end
     assert_matches(model)
 
 
@@ -84,16 +81,8 @@ def test_the_text_is_the_same_in_every_process(tmp_path):
         tmp_path / "m.onnx",
     )
     for seed in "12":
-        command = [
-            "onnx-compile",
-            "m.onnx",
-            "--dim=n=1..2",
-            "--dim=s=1..40",
-            "--target=x86-64-v3",
-            "-o",
-            f"{seed}/net.c",
-        ]
-        subprocess.run(command, cwd=tmp_path, check=True, env={**os.environ, "PYTHONHASHSEED": seed})
+        flags = ["--dim=n=1..2", "--dim=s=1..40", "--target=x86-64-v3", "-o", f"{seed}/net.c"]
+        run_program("onnx-compile", "m.onnx", *flags, cwd=tmp_path, env={**os.environ, "PYTHONHASHSEED": seed})
     assert (tmp_path / "1/net.c").read_bytes() == (tmp_path / "2/net.c").read_bytes()
 
 

@@ -15,13 +15,11 @@ from onnx_strata.opt.benchmark import compare_pipelines
 from onnx_strata.opt.checking import EachPassChecker, run_module
 from onnx_strata.passes.base import Pass, erase, insert_before, replace
 from onnx_strata.passes.formulas.registry import Definition, definitions
-from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.pipeline import default_pipeline
-from onnx_strata.reading.importer import import_model
 from onnx_strata.reading.model_file import read_model
 from onnx_strata.verifying.references import Compiled
 from onnx_strata.verifying.verification import verify
-from support import parse, random_inputs, run_onnx_runtime
+from support import imported, parse, random_inputs, run_onnx_runtime
 
 NETWORK = parse(
     """(float[1,3,8,8] x) => (float y) {
@@ -35,13 +33,8 @@ SECOND_WEIGHT = 8 * 16 * 3 * 3  # packing may add zeros
 PIPELINE = default_pipeline(Settings(target="native").machine)
 
 
-def imported(model):
-    infer_types(module := import_model(read_model(model), Settings(target="native")))
-    return module
-
-
 def lowered_by(passes, model):
-    module = imported(model)
+    module = imported(model, target="native")
     for each in passes:
         each.run(module)
     return module
@@ -62,7 +55,7 @@ def scale_second_weight(module):
 
 
 def test_the_default_pipeline_passes_and_is_not_disturbed():
-    checker = EachPassChecker(module := imported(NETWORK))
+    checker = EachPassChecker(module := imported(NETWORK, target="native"))
     for each in PIPELINE:
         each.run(module)
         checker.after(each.name, module)
@@ -71,7 +64,7 @@ def test_the_default_pipeline_passes_and_is_not_disturbed():
 
 @pytest.mark.parametrize("step", ["fold-scales", "lower-to-tensor", "assign-layouts", "tile", "plan-buffers"])
 def test_a_wrong_pass_is_found_at_every_level(step):
-    checker = EachPassChecker(imported(NETWORK))
+    checker = EachPassChecker(imported(NETWORK, target="native"))
     scale_second_weight(module := lowered_until(step))
     with pytest.raises(DivergenceError, match="after pass 'wrong'") as caught:
         checker.after("wrong", module)
@@ -98,7 +91,7 @@ def test_a_pass_that_crashes_the_c_is_named():
 
 def test_open_dimensions_grow_until_the_model_runs():
     model = parse("(float[n,1,h] x) => (float y) { y = MaxPool<kernel_shape = [9]>(x) }")
-    (line,) = run_module(imported(model))
+    (line,) = run_module(imported(model, target="native"))
     assert line.startswith("y: f32[2,1,25] in [")
 
 
@@ -110,7 +103,9 @@ def test_ir_runs_at_every_level(step):
 
 def report(program, test_data=None):
     source, random = read_model(NETWORK), test_data is None
-    lines, agrees, _ = verify(Compiled(program.module, source, lambda: imported(NETWORK)), random, test_data)
+    lines, agrees, _ = verify(
+        Compiled(program.module, source, lambda: imported(NETWORK, target="native")), random, test_data
+    )
     return "\n".join(lines), agrees
 
 

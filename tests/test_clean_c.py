@@ -6,11 +6,11 @@ from importlib import resources
 import pytest
 
 import onnx_strata
+from commands import compile_command
 from onnx_strata.c.runtime import support_for
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.targets import TARGETS
 from onnx_strata.running import session
-from onnx_strata.tools.onnx_compile import main
 from support import ISO_C99, WARNINGS, parse, random_inputs, require
 
 NETWORK = """(float[1,3,9,h] x, int64[2] picks) => (float y, int64 best, int8 q, float16 half)
@@ -137,7 +137,6 @@ def test_the_sanitizers_find_a_planted_fault(fault, finding, monkeypatch):
     ("flags", "message"),
     [([], "add --verify or --test-data"), (["--verify", "--target=cortex-m4"], "a target that this machine runs")],
 )
-def test_sanitize_says_what_it_needs(flags, message, tmp_path, capsys):
+def test_sanitize_says_what_it_needs(flags, message, tmp_path):
     (file := tmp_path / "relu.onnx").write_bytes(parse(RELU).SerializeToString())
-    assert main([str(file), "-o", str(tmp_path / "net.c"), "--sanitize", *flags])
-    assert message in capsys.readouterr().err
+    compile_command(file, "-o", tmp_path / "net.c", "--sanitize", *flags).refused(message)

@@ -7,14 +7,14 @@ import onnx
 import pytest
 
 import onnx_strata
-from onnx_strata.tools.onnx_compile import main
+from commands import compile_command
 from support import assert_matches, load, parse, random_inputs, run_onnx_runtime
 
 LAYER = "(float[batch,3] x) => (float[batch,5] y) { m = MatMul(x, w) y = Relu(m) }"
 
 
 @pytest.fixture
-def command(tmp_path, capsys, monkeypatch):
+def command(tmp_path, monkeypatch):
     """Compiles a model to net.c, over an earlier file. Gives the exit status and all that was printed."""
     monkeypatch.chdir(tmp_path)
 
@@ -22,9 +22,9 @@ def command(tmp_path, capsys, monkeypatch):
         (tmp_path / "net.c").write_text("earlier")
         if model is not None:
             (tmp_path / "m.onnx").write_bytes(model if isinstance(model, bytes) else model.SerializeToString())
-        status = main(["m.onnx", "-o", "net.c", *flags])
-        assert ((tmp_path / "net.c").read_text() == "earlier") == (status != 0)
-        return status, "".join(capsys.readouterr())
+        result = compile_command("m.onnx", "-o", "net.c", *flags)
+        assert ((tmp_path / "net.c").read_text() == "earlier") == (result.status != 0)
+        return result.status, result.out + result.err
 
     return run
 

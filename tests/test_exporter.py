@@ -7,25 +7,14 @@ from onnx import AttributeProto, helper
 
 from onnx_strata import CompileError, GraphBuilder
 from onnx_strata.dialects.core import graph_of
-from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.text import StrataContext, parse_module, print_module
+from onnx_strata.dialects.text import parse_module, print_module
 from onnx_strata.export.exporter import export_model, write_onnx
 from onnx_strata.passes.onnx.infer_types import infer_types
-from onnx_strata.passes.pipeline import PASSES
-from onnx_strata.reading.importer import import_model
 from onnx_strata.reading.input_shapes import set_input_shapes
 from onnx_strata.reading.model_file import read_model
-from support import assert_same, parse, random_inputs, run_onnx_runtime
+from support import assert_same, imported, parse, random_inputs, run_onnx_runtime
 
 ONNX_PASSES = ("inline-functions", "fold-constants", "simplify-shapes", "merge-affine", "fold-scales")
-
-
-def imported(model, passes=()):
-    module = import_model(read_model(model), Settings())
-    infer_types(module)
-    for name in passes:
-        PASSES[name]().apply(StrataContext(), module)
-    return module
 
 
 def exported(module):
@@ -36,7 +25,7 @@ def exported(module):
 
 
 def round_trip(model, passes=(), **extents):
-    result, feeds = exported(imported(model, passes)), random_inputs(model, **extents)
+    result, feeds = exported(imported(model, *passes)), random_inputs(model, **extents)
     assert_same(run_onnx_runtime(result, feeds), run_onnx_runtime(model, feeds))
     return result
 
@@ -129,7 +118,7 @@ def test_inlined_functions_get_unique_names():
 def test_a_domain_that_only_a_function_imports_is_imported():
     text = """(float[1,2] x) => (float[1,2] y) { y = local.F(x) }
         <domain: "local", opset_import: ["ai.onnx.ml": 2]> F(v) => (w) { w = ai.onnx.ml.Binarizer(v) }"""
-    result = exported(imported(parse(text, domains={"local": 1}), ["inline-functions"]))
+    result = exported(imported(parse(text, domains={"local": 1}), "inline-functions"))
     assert helper.make_opsetid("ai.onnx.ml", 2) in result.opset_import
 
 
@@ -191,7 +180,7 @@ def test_a_simplified_shape_chain_works_at_any_extent():
     x = g.input("x", np.float32, ["n", "m", 6])
     rows = g.op.Mul(g.op.Shape(x, end=1), g.op.Shape(x, start=1, end=2))
     g.output(g.declare(g.op.Reshape(x, g.op.Concat(rows, [2, 3], axis=0)), np.float32, ["rows", 2, 3]))
-    assert "strata.shape" in print_module(imported(g.model(), ONNX_PASSES))
+    assert "strata.shape" in print_module(imported(g.model(), *ONNX_PASSES))
     round_trip(g.model(), ONNX_PASSES, n=3, m=5)
 
 
@@ -227,7 +216,7 @@ def test_the_extension_chooses_the_format(tmp_path):
 def test_a_lower_level_is_refused_and_the_old_file_stays(tmp_path):
     (path := tmp_path / "model.onnx").write_text("old")
     with pytest.raises(CompileError, match="the IR is at the tensor level"):
-        write_onnx(imported(parse("(float[2] x) => (float[2] y) { y = Relu(x) }"), ["lower-to-tensor"]), path)
+        write_onnx(imported(parse("(float[2] x) => (float[2] y) { y = Relu(x) }"), "lower-to-tensor"), path)
     assert path.read_text() == "old"
 
 

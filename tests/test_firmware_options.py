@@ -2,13 +2,25 @@
 
 import subprocess
 import zlib
+from functools import partial
 
 import numpy as np
 import pytest
 
 import onnx_strata
 from onnx_strata.dialects.settings import WEIGHT_MODES
-from support import ISO_C99, WARNINGS, assert_matches, load, parse, random_inputs, require, run_onnx_runtime
+from support import (
+    ISO_C99,
+    WARNINGS,
+    assert_matches,
+    build_c,
+    load,
+    parse,
+    random_inputs,
+    require,
+    run_onnx_runtime,
+    run_program,
+)
 
 LAYERS = "(float[1,3] x) => (float[1,2] y) { [first] h = MatMul(x, v) r = Tanh(h) [second] y = MatMul(r, w) }"
 X = np.float32([[1, 2, 3]])
@@ -16,13 +28,6 @@ X = np.float32([[1, 2, 3]])
 
 def layers(scale=1.0):
     return parse(LAYERS, v=(3, 5), w=np.linspace(-scale, scale, 10, dtype=np.float32).reshape(5, 2))
-
-
-def build(folder, main, *flags):
-    (folder / "main.c").write_text("#include <stdio.h>\n#include <string.h>\n" + main)
-    sources = sorted(file.name for file in folder.glob("*.c"))
-    subprocess.run(["cc", "-O2", *flags, *sources, "-lm"], cwd=folder, check=True)
-    return lambda *arguments: subprocess.check_output(["./a.out", *arguments], cwd=folder, text=True)
 
 
 @pytest.mark.parametrize("io_in_arena", [False, True])
@@ -49,13 +54,24 @@ def test_only_the_right_weights_file_is_accepted(tmp_path):
         int status = net_run(arena, count > 1 ? weights : NULL, x, y);
         printf("%d %d %u", status, NET_WEIGHTS_SIZE, NET_WEIGHTS_CRC32);
     }"""
-    run = build(tmp_path, main, *WARNINGS)
+    run = partial(run_program, build_c(tmp_path, *WARNINGS, main=main), cwd=tmp_path)
     assert run("net_weights.bin").split() == ["0", str(len(right)), str(zlib.crc32(right))]
     assert right.startswith(b"STRATAWT\1\0\0\0") and len(stale) == len(right)
     for wrong in (stale, right[:-9], right[:8] + b"\2" + right[9:], b"\xff" * len(right)):
         (tmp_path / "wrong").write_bytes(wrong)
         assert run("wrong").startswith("7 ")
     assert run("net_weights.bin", "misaligned").startswith("7 ") and run().startswith("7 ")
+
+
+def test_a_stale_file_that_the_assembler_finds_first_is_refused(tmp_path):
+    onnx_strata.compile(layers(), weights="incbin").write(tmp_path / "out/net.c")
+    main = """#include "net.c"
+    static _Alignas(64) char arena[NET_ARENA_SIZE];
+    int main(void) { float x[3] = {1, 2, 3}, y[2]; printf("%d", net_run(arena, x, y)); }"""
+    assert run_program(build_c(tmp_path, "-Iout", main=main)) == "0"
+    stale = onnx_strata.compile(layers(2), weights="incbin").write(tmp_path / "old/net.c")[-1]
+    stale.rename(tmp_path / stale.name)
+    assert run_program(build_c(tmp_path, "-Iout", main=main)) == "7"
 
 
 @pytest.mark.parametrize("weights", ["inline", "source", "incbin", "external"])
@@ -97,7 +113,9 @@ def test_models_link_together_and_share_an_arena(tmp_path):
     members = "".join(f"char {name}[{name.upper()}_ARENA_SIZE];" for name in modes)
     main += f"static _Alignas(64) union {{ {members} }} arena; static _Alignas(64) char file[999];"
     main += f"int main(void) {{ float x[3] = {{1, 2, 3}}, y[2]; {' '.join(calls)} }}"
-    np.testing.assert_allclose(np.float32(build(tmp_path, main)().split()), np.ravel(expected), rtol=1e-5)
+    np.testing.assert_allclose(
+        np.float32(run_program(build_c(tmp_path, main=main), cwd=tmp_path).split()), np.ravel(expected), rtol=1e-5
+    )
 
 
 def test_the_profile_adds_up_a_clock_that_wraps(tmp_path):
@@ -117,7 +135,7 @@ def test_the_profile_adds_up_a_clock_that_wraps(tmp_path):
             printf("%d %d %s\\n", (int)profile.ticks[n], (int)profile.runs[n], net_profile_nodes(n));
         return 0;
     }"""
-    first, second = build(tmp_path, main, *ISO_C99)().splitlines()
+    first, second = run_program(build_c(tmp_path, *ISO_C99, main=main)).splitlines()
     assert first.startswith('20 2 "fi\\"rst %s */" (MatMul)') and second == '20 2 "second" (MatMul)'
     subprocess.run(["cc", "-O2", "-fno-pic", "-c", "net.c"], cwd=tmp_path, check=True)
     listing = subprocess.check_output(["nm", "net.o"], cwd=tmp_path, text=True)

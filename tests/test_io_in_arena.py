@@ -1,6 +1,5 @@
 """`--io-in-arena`: the caller keeps the inputs and outputs in the arena."""
 
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +9,20 @@ from test_tools_on_all_values import HEADER, MODELS
 
 import onnx_strata
 from commands import compile_command, opt
-from support import ISO_C99, assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
+from support import (
+    ISO_C99,
+    assert_matches,
+    assert_same,
+    build_c,
+    load,
+    parse,
+    random_inputs,
+    run_onnx_runtime,
+    run_program,
+)
 
 LAYER = "(float[4] unused, float[n,3] x) => (float[n,5] y) { m = MatMul(x, w) y = Softmax(m) }"
 MAIN = """
-#include <stdio.h>
-#include <string.h>
 #include "net.h"
 int main(void) {
     static unsigned char memory[NET_ARENA_SIZE + NET_ARENA_ALIGN];
@@ -46,9 +53,7 @@ CASES = [
 def test_a_c_program_calls_it_with_the_arena_alone(tmp_path):
     model = parse(LAYER, w=(3, 5))
     onnx_strata.compile(model, dims={"n": (1, 3)}, io_in_arena=True).write(tmp_path / "net.c")
-    (tmp_path / "main.c").write_text(MAIN)
-    subprocess.run(["cc", "-O2", *ISO_C99, "main.c", "net.c", "-lm"], cwd=tmp_path, check=True)
-    printed = subprocess.run([tmp_path / "a.out"], capture_output=True, check=True).stdout
+    printed = run_program(build_c(tmp_path, *ISO_C99, main=MAIN))
     feeds = {"unused": np.zeros(4, np.float32), "x": np.float32([[1, 2, 3], [-1, 0, 1]])}
     np.testing.assert_allclose(np.float32(printed.split()), run_onnx_runtime(model, feeds)[0].ravel(), rtol=1e-5)
 

@@ -5,7 +5,6 @@ import os
 import re
 import resource
 import signal
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -18,7 +17,7 @@ import onnx_strata
 from commands import compile_command, opt
 from onnx_strata.tools import onnx_compile
 from onnx_strata.writing.files import write_files
-from support import load, parse, require
+from support import build_c, load, parse, run_program
 
 LAYER = parse("(float[2,3] x) => (float y) { h = MatMul(x, w) y = Relu(h) }", w=(3, 40))
 X = np.float32([[1, -2, 3], [0.5, 0, -1]])
@@ -60,12 +59,8 @@ def test_text_saved_on_windows(tmp_path, name, encoding):
         compile_command(tmp_path / name, "-o", tmp_path / "net.c").ok()
 
 
-def run_testbench(folder, stem, compiler="gcc"):
-    require(compiler)
-    files = [folder / f"{stem}.c", folder / f"{stem}_testbench.c"]
-    flags = ["-std=c99", "-Wall", "-Werror", "-I", folder, "-o", folder / "bench"]
-    subprocess.run([compiler, *flags, *files, "-lm"], check=True)
-    return subprocess.run([folder / "bench"], check=True, capture_output=True).stdout
+def run_testbench(folder, compiler="gcc"):
+    return run_program(build_c(folder, "-std=c99", "-Wall", "-Werror", compiler=compiler), errors="replace")
 
 
 @pytest.mark.parametrize(
@@ -82,7 +77,7 @@ def test_odd_paths_and_stems(tmp_path, stem, prefix, compiler):
     onnx.save(model, folder / "é 1.onnx", save_as_external_data=True, location="é 1.data", size_threshold=0)
     compile_command(folder / "é 1.onnx", "-o", folder / f"{stem}.c", "--weights=incbin", "--testbench").ok()
     assert f"int {prefix}_run(" in (folder / f"{stem}.h").read_text("utf-8")
-    run_testbench(folder, stem, compiler)
+    run_testbench(folder, compiler)
 
 
 def test_a_path_that_is_not_utf8(tmp_path):
@@ -116,7 +111,7 @@ def test_names_stay_text_in_every_file(tmp_path):
         text = path.read_text("ascii")
         code = re.sub(r'/\*.*?\*/|"(?:\\.|[^"\\\n])*"', "", text, flags=re.DOTALL)
         assert not re.search(r"\bINJECTED\b", code) and not re.search(r"\?\?|[\0\r]", text)
-    assert b"%n%s" in run_testbench(tmp_path, "net")
+    assert "%n%s" in run_testbench(tmp_path)
     drawn = opt("--emit=dot", stdin=model.SerializeToString()).ok().out
     assert "INJECTED" in drawn and "INJECTED" not in re.sub(r'"(?:\\.|[^"\\\n])*"', "", drawn)
     printed = opt(stdin=model.SerializeToString()).ok().out
@@ -138,7 +133,7 @@ def test_map_keys_stay_text(tmp_path):
     zip_map = 'y = ai.onnx.ml.ZipMap<classlabels_strings = ["*/ x ??/", "\\"\\\\"]>(x)'
     model = parse(f"(float[1,2] x) => (seq(map(string, float)) y) {{ {zip_map} }}", domains={"ai.onnx.ml": 3})
     onnx_strata.compile(model, testbench=True).write(tmp_path / "net.c")
-    run_testbench(tmp_path, "net")
+    run_testbench(tmp_path)
 
 
 @pytest.mark.parametrize(

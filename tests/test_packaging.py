@@ -1,7 +1,6 @@
 """What a wheel holds."""
 
 import shutil
-import subprocess
 import sys
 import tarfile
 import tomllib
@@ -10,15 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from support import run_program
+
 ROOT = Path(__file__).parent.parent
 
 
 def test_the_source_distribution_gives_a_whole_wheel_that_works_elsewhere(tmp_path):
     def python(folder, script, *arguments):
-        command = [sys.executable, "-c", script, *arguments]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        return run_program(sys.executable, "-c", script, *arguments, cwd=folder)
 
     pytest.importorskip("setuptools", minversion="77")
     ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "out")

@@ -1,6 +1,5 @@
 """Pictures, checked in the text that Graphviz draws."""
 
-import shutil
 from xml.etree import ElementTree
 
 import numpy as np
@@ -8,15 +7,8 @@ import pytest
 
 import onnx_strata
 from onnx_strata import GraphBuilder
-from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.text import StrataContext
 from onnx_strata.opt.picture import to_dot, to_svg
-from onnx_strata.passes.onnx.infer_types import infer_types
-from onnx_strata.passes.pipeline import PASSES
-from onnx_strata.reading.importer import import_model
-from onnx_strata.reading.model_file import read_model
-
-needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
+from support import imported, require
 
 
 def layer(name="x"):
@@ -26,47 +18,37 @@ def layer(name="x"):
     return g.model()
 
 
-def module_of(model, *passes):
-    module = import_model(read_model(model), Settings())
-    infer_types(module)
-    for name in passes:
-        PASSES[name]().apply(StrataContext(), module)
-    return module
-
-
 def drawn_text(module):
+    require("dot")
     return [each.text.strip() for each in ElementTree.fromstring(to_svg(module)).iterfind(".//{*}text")]
 
 
-@needs_graphviz
 def test_nodes_have_their_names_and_edges_their_types():
-    assert {"x", "onnx.MatMul", "dense", "onnx.Relu", "y", "f32[2,3]", "f32[2,5]"} <= {*drawn_text(module_of(layer()))}
+    assert {"x", "onnx.MatMul", "dense", "onnx.Relu", "y", "f32[2,3]", "f32[2,5]"} <= {*drawn_text(imported(layer()))}
 
 
 def test_fused_nodes_share_a_cluster():
-    assert "subgraph" not in to_dot(module_of(layer(), "lower-to-tensor"))
-    _, rest = to_dot(module_of(layer(), "lower-to-tensor", "fuse-elementwise")).split("subgraph")
+    assert "subgraph" not in to_dot(imported(layer(), "lower-to-tensor"))
+    _, rest = to_dot(imported(layer(), "lower-to-tensor", "fuse-elementwise")).split("subgraph")
     cluster = rest.partition("}")[0]
     assert "MatMul\\ndense" in cluster and "Relu\\nact" in cluster
 
 
-@needs_graphviz
 def test_subgraphs_are_drawn():
     g = GraphBuilder()
     x, then, otherwise = g.input("x", np.float32, [2]), g.subgraph(), g.subgraph()
     then.output(then.op.Neg(x))
     otherwise.output(otherwise.op.Abs(x))
     g.output(g.op.If(g.input("flag", bool, []), then_branch=then, else_branch=otherwise))
-    assert {"onnx.If", "then_branch", "onnx.Neg", "else_branch", "onnx.Abs"} <= {*drawn_text(module_of(g.model()))}
+    assert {"onnx.If", "then_branch", "onnx.Neg", "else_branch", "onnx.Abs"} <= {*drawn_text(imported(g.model()))}
 
 
-@needs_graphviz
 @pytest.mark.parametrize(
     ("name", "shown"),
     [(name, name) for name in ('a"]; b [label="c', "<b>&lt;é</b>", "\\N\\", "{a|b}")] + [("a\n\0", "a\\n\\x00")],
 )
 def test_names_stay_text(name, shown):
-    assert shown in drawn_text(module_of(layer(name)))
+    assert shown in drawn_text(imported(layer(name)))
 
 
 def test_the_loop_level_is_refused():
@@ -77,4 +59,4 @@ def test_the_loop_level_is_refused():
 def test_svg_without_graphviz_says_so(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(onnx_strata.CompileError, match="install Graphviz"):
-        to_svg(module_of(layer()))
+        to_svg(imported(layer()))

@@ -7,14 +7,13 @@ import re
 import subprocess
 
 import pytest
+from test_report import layers
 
 import onnx_strata
 from onnx_strata.reports.report import report_file
 from onnx_strata.writing.files import write_paths
 from support import parse, require
 
-LAYERS = """(float[2,30] x) => (float[2,4] y) {
-    [first] a = MatMul(x, u) [bend] b = Relu(a) [second] c = MatMul(b, v) [third] y = MatMul(c, w) }"""
 DRIVER = """<meta charset="utf-8"><pre id="seen"></pre><iframe src="r.html" width="1200" height="900"></iframe><script>
 onload = () => {
   const view = frames[0], one = (query) => view.document.querySelector(query);
@@ -37,10 +36,6 @@ def browse(report, steps, folder):
     done = subprocess.run(["chromium", *flags, driver.as_uri()], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0 and ":CONSOLE" not in done.stderr, done.stderr
     return json.loads(html.unescape(re.search(r'<pre id="seen">(.*?)</pre>', done.stdout, re.DOTALL)[1]))
-
-
-def layers():
-    return parse(LAYERS, u=(30, 40), v=(40, 8), w=(8, 4))
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import onnx_strata
 from commands import compile_command
 from onnx_strata.dialects.targets import TARGETS
 from onnx_strata.running.qemu import build_image, run_image
-from support import BOARD_TARGETS, ISO_C99, WARNINGS, parse, require_board
+from support import BOARD_TARGETS, ISO_C99, WARNINGS, build_c, parse, require_board
 
 CASES = Path(__file__).parent / "cases"
 DENSE = "(float[n,5] x) => (float[n,7] y) { [dense] t = MatMul(x, w) y = Tanh(t) }"
@@ -23,8 +23,7 @@ def run(folder, target="generic", flags=()):
     if target in BOARD_TARGETS:
         require_board()
         return run_image(build_image(sources, TARGETS[target], [*WARNINGS, *flags]), TARGETS[target], folder)
-    subprocess.run(["cc", "-O2", *ISO_C99, *flags, *sources, "-lm"], cwd=folder, check=True)
-    return subprocess.run(["./a.out"], cwd=folder, capture_output=True, text=True)
+    return subprocess.run(build_c(folder, *ISO_C99, *flags), cwd=folder, capture_output=True, text=True)
 
 
 def assert_passes(result):

@@ -9,6 +9,7 @@ from onnx_strata.c.header import status_macro
 from onnx_strata.c.interface import Argument, Interface
 from onnx_strata.c.statements import INDENT, StatementWriter, indented
 from onnx_strata.c.text import c_type, comment, pointer_to, spell_nodes, wrapped_call
+from onnx_strata.c.weights import Weights
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import RANDOM
 from onnx_strata.dialects.diagnostics import CompileError, Status
@@ -24,12 +25,11 @@ class EntryWriter(StatementWriter):
         prefix: str,
         interface: Interface,
         symbols: Mapping[Expr, str],
-        weights: Mapping[str, str],
+        weights: Weights,
         passed: Mapping[str, Sequence[Expr]],
     ) -> None:
-        super().__init__(
-            symbols, {name: text if text.isidentifier() else f"({text})" for name, text in weights.items()}
-        )
+        operands = {name: text if text.isidentifier() else f"({text})" for name, text in weights.names.items()}
+        super().__init__(symbols, operands)
         self.prefix, self.interface, self.passed, self.weights = prefix, interface, passed, weights
         self.buffers |= {a.name: pointer_to(a.name, a.data.dtype, a.written) for a in interface.pointers}
         self.buffers |= {a.name: pointer_to(f"state->{a.name}", a.data.dtype, True) for a in interface.states}
@@ -60,8 +60,8 @@ class EntryWriter(StatementWriter):
     def _body(self, program: loop.ProgramOp, team: bool) -> list[str]:
         ports = [op for op in program.statements() if self._is_port(op)]
         body = self.block(ports) + [f"(void){name};" for name in self._unused(program)]
-        if self.interface.has_weights:
-            body.append(f"if (!{self.prefix}_has_weights(weights)) return {status_macro(self.prefix, Status.WEIGHTS)};")
+        if self.weights.test:
+            body.append(f"if (!{self.weights.test}) return {status_macro(self.prefix, Status.WEIGHTS)};")
         if self.interface.settings.profile:
             self._timed = {call: entry for entry, call in enumerate(profile.timed_calls(program))}
             body.append("uint32_t start;" if self._timed else "(void)profile;")
@@ -147,7 +147,7 @@ class EntryWriter(StatementWriter):
         return [f"{declaration} {first}", *rest]
 
     def _call(self, op: loop.CallOp) -> list[str]:
-        arguments = [self.weights.get(name) or self.buffers.get(name, name) for name in op.buffers]
+        arguments = [self.weights.names.get(name) or self.buffers.get(name, name) for name in op.buffers]
         arguments += [self.symbols[symbol] for symbol in self.passed[op.callee]]
         described = _unindented(comment([spell_nodes(op.nodes)], INDENT)) if op.nodes else []
         call = _unindented(wrapped_call(f"{self.prefix}_{op.callee}", arguments, ";", INDENT))

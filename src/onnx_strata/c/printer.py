@@ -55,7 +55,7 @@ def print_c(module: ModuleOp, stem: str = "net") -> dict[str, bytes | bytearray]
     constants = used_weights(program)
     weights = spell_weights(constants, prefix, stem, settings)
     code = [line for k in kernels for line in (*_kernel(k, prefix, calls[k.symbol], passed[k.symbol], symbols), "")]
-    code += EntryWriter(prefix, interface, symbols, weights.names, passed).function(program, loop.has_threads(module))
+    code += EntryWriter(prefix, interface, symbols, weights, passed).function(program, loop.has_threads(module))
     support = support_for("\n".join(code), settings.machine)
     _refuse_long_literals([*statements, *(op for kernel in kernels for op in kernel.statements())], settings)
     includes = [f"#include <{name}.h>" for name in ("math", "stddef", "stdint", "string")]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from onnx_strata.c import weights_file
 from onnx_strata.c.storage import to_memory
-from onnx_strata.c.text import WIDTH, c_type, comment, literal, pointer_to, quoted, stored_type, string_literal
+from onnx_strata.c.text import WIDTH, c_type, literal, pointer_to, quoted, stored_type, string_literal
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import C64, C128, F32, F64, STRING, U8, U16, DType
@@ -57,6 +56,8 @@ class Weights:
     binary: bytearray | None = None
     macros: list[str] = field(default_factory=list)
     """What stands in the header."""
+    test: str = ""
+    """For a binary file: the C expression that is true if the program has been given the right one."""
 
 
 def placement(kind: str, prefix: str) -> list[str]:
@@ -114,33 +115,29 @@ def rows(items: Sequence[str]) -> Iterator[str]:
         yield f"    {', '.join(items[start : start + count])},"
 
 
-def _append(weights: Sequence[loop.WeightOp], binary: bytearray, base: str, settings: Settings) -> Weights:
-    """Adds the weights to a file whose bytes the C finds at `base`."""
-    spelt = Weights(binary=binary)
+def _in_a_file(weights: Sequence[loop.WeightOp], base: str, prefix: str, settings: Settings) -> Weights:
+    """The weights as a binary file, whose bytes the C finds at `base`."""
+    binary, names = bytearray(weights_file.HEAD_SIZE), {}
     for weight in weights:
         binary += bytes(-len(binary) % arena_alignment(settings))
-        spelt.names[weight.buffer] = f"(const {c_type(weight.type.dtype)} *)(const void *)({base} + {len(binary)})"
+        names[weight.buffer] = f"(const {c_type(weight.type.dtype)} *)(const void *)({base} + {len(binary)})"
         binary += constant_bytes(weight.constant.array, weight.type.dtype, settings).data
-    return spelt
+    weights_file.seal(binary)
+    test = weights_file.spell_test(binary, f"{prefix}_has_weights", arena_alignment(settings))
+    return Weights(names, declarations=test, binary=binary, test=f"{prefix}_has_weights({base})")
 
 
 def _included(weights: Sequence[loop.WeightOp], prefix: str, file: str, settings: Settings) -> Weights:
-    binary, symbol = bytearray(), f"{prefix}_weights"
-    spelt = _append(weights, binary, symbol, settings)
-    # The checksum changes this file whenever the weights change, so that a build sees it.
-    spelt.declarations = comment(
-        [f"{len(binary)} bytes of weights, little-endian, sha256 {hashlib.sha256(binary).hexdigest()}"]
-    )
+    """The assembler takes the first file of that name that it finds, so this one is tested like an external one."""
+    symbol, section = f"{prefix}_weights", f"{prefix.upper()}_WEIGHTS_SECTION"
+    spelt = _in_a_file(weights, symbol, prefix, settings)
     directive = string_literal(b".incbin " + string_literal(file.encode()).encode())
-    section = f"{prefix.upper()}_WEIGHTS_SECTION"
-    spelt.declarations += _INCBIN.format(symbol=symbol, directive=directive, section=section).splitlines()
+    spelt.declarations[:0] = [*_INCBIN.format(symbol=symbol, directive=directive, section=section).splitlines(), ""]
     return spelt
 
 
 def _external(weights: Sequence[loop.WeightOp], prefix: str, file: str, settings: Settings) -> Weights:
-    binary = bytearray(weights_file.HEAD_SIZE)
-    spelt = _append(weights, binary, "(const char *)weights", settings)
-    weights_file.seal(binary)
-    spelt.declarations = weights_file.spell_test(binary, f"{prefix}_has_weights", prefix.upper())
-    spelt.macros = weights_file.spell_macros(binary, quoted(file), prefix.upper(), arena_alignment(settings))
+    spelt = _in_a_file(weights, "(const char *)weights", prefix, settings)
+    assert spelt.binary
+    spelt.macros = weights_file.spell_macros(spelt.binary, quoted(file), prefix.upper(), arena_alignment(settings))
     return spelt

@@ -1,4 +1,4 @@
-"""The file of `--weights=external`: its bytes, its macros, and the C that refuses any other file."""
+"""The file of `--weights=external` and `incbin`: its bytes, its macros, and the C that refuses any other file."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def spell_macros(file: bytearray, name: str, macro: str, alignment: int) -> list
     ]
 
 
-def spell_test(file: bytearray, function: str, macro: str) -> list[str]:
+def spell_test(file: bytearray, function: str, alignment: int) -> list[str]:
     """A function that tells whether a pointer leads to this file. It reads the end only after the head matches."""
     last = len(file) // 4
     words = {n: int.from_bytes(file[4 * n : 4 * n + 4], "little") for n in (*_CHECKED_WORDS, last - 2, last - 1)}
@@ -41,7 +41,7 @@ def spell_test(file: bytearray, function: str, macro: str) -> list[str]:
         "/* Whether these are the weights that this file was written with: by their format and their fingerprint. */",
         f"STRATA_CODE static int {function}(const void *weights) {{",
         "    const uint32_t *const word = (const uint32_t *)weights;",
-        f"    if (!weights || (uintptr_t)weights % {macro}_WEIGHTS_ALIGN != 0) return 0;",
+        f"    if (!weights || (uintptr_t)weights % {alignment} != 0) return 0;",
         *(f"    if (word[{n}] != {value:#010x}u) return 0;" for n, value in words.items()),
         "    return 1;",
         "}",

@@ -3,9 +3,8 @@
 typedef struct { char text[STRATA_STRING_SIZE]; } strata_string;
 
 static inline int32_t strata_length(strata_string s) {
-    int32_t n = 0;
-    while (n < STRATA_STRING_SIZE - 1 && s.text[n]) n++;
-    return n;
+    const char *end = (const char *)memchr(s.text, 0, STRATA_STRING_SIZE - 1);
+    return end ? (int32_t)(end - s.text) : STRATA_STRING_SIZE - 1;
 }
 
 /* Negative, zero or positive, by bytes, which for UTF-8 is by code points. */

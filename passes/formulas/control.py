@@ -58,7 +58,7 @@ def branch(condition: Expr, *paths: Callable[[], Sequence[Value]]) -> Sequence[V
     A path that is invalid for the shapes at hand is an error only when it is taken.
     """
     if condition.op == "const":
-        return paths[not condition]()
+        return paths[0 if condition else 1]()
     builder, blocks, results = current(), [Block(), Block()], []
     mark = builder.mark()
     for position, (block, path) in enumerate(zip(blocks, paths)):
@@ -70,7 +70,7 @@ def branch(condition: Expr, *paths: Callable[[], Sequence[Value]]) -> Sequence[V
                 each.drop_all_references()
             reason = ": ".join(filter(None, (error.node, error.message)))
             require(condition if position else ~condition, f"the branch taken is invalid for these shapes: {reason}")
-            return paths[not position]()
+            return paths[1 - position]()
     if len(results[0]) != len(results[1]):
         raise CompileError(f"one branch has {len(results[0])} outputs, and the other {len(results[1])}")
     inner, defined = builder.symbols_since(mark), dict[tuple[Expr, Expr], Expr]()

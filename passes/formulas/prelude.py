@@ -31,7 +31,6 @@ from onnx_strata.passes.formulas.language import (
     is_nan,
     log,
     log1p,
-    max_over,
     maximum,
     mean,
     min_over,

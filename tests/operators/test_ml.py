@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+import onnx_strata
 from node_lists import assert_status, compare, i64, integers, normal
 from onnx_strata.dialects.diagnostics import CompileError, Status
 from support import load, run_onnx_runtime
@@ -253,6 +254,14 @@ def test_categories():
     nodes += [node("OneHotEncoder", "s", cats_strings=["zz", "a"])]
     nodes += [node("OneHotEncoder", "known", cats_int64s=[2, 1], zeros=0)]
     assert_status(check(nodes, feeds), feeds | {"known": i64(1, 3)}, Status.VALUE)
+
+
+def test_string_keys_take_only_their_own_length():
+    keys = ["", "a", "ab", "abc", "b", "é", "x" * 2000]
+    feeds = {"x": np.array([*keys[:-1], "aa", "abcd", "x" * 999, "ö"], object)}
+    nodes = [node("LabelEncoder", keys_strings=keys, values_int64s=[*range(len(keys))])]
+    check(nodes, feeds, 2, max_string=1000)
+    assert onnx_strata.compile(model_of(nodes, feeds, 2), max_string=1000).summary.weight_bytes < 2200
 
 
 @pytest.mark.parametrize("version", [2, 4])

@@ -73,6 +73,12 @@ def test_normalizer():
     check_each(nodes, [{"x": x} for x in cases], 10, {"x": [1, "n"]}, dims={"n": (1, 8)})
 
 
+def test_a_change_of_case_that_changes_the_length():
+    node = spelt("StringNormalizer", "x", case_change_action="LOWER", locale="C.UTF-8")
+    session = check_each([node], [{"x": texts("\u023aab", "a\u212ab", "A\u212a")}], 10, max_string=5)
+    assert_status(session, {"x": texts("", "\u023aabc", "")}, Status.BOUND)
+
+
 PATTERNS = [
     *("", "a*", "(a|b)+1?", "a{2}.*", "(ab?){1,3}", "[^a]{2,}", "(a*)*b", "a+?b??", "(|a)(b|)", ".", "..", "(?s).*"),
     *(r"\w+", r"\W\D", r"\S*\s\S*", r"[\d\-a]+", "[]a]*", "[a-]+", "[[:upper:][:digit:]]+", "[[:^alpha:]]+"),

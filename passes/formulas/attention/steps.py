@@ -7,10 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from onnx_strata.passes.formulas.prelude import *
-from onnx_strata.passes.formulas.structure.movement import concat
+from onnx_strata.passes.formulas.structure.movement import concat, pieces
 
 Visibility: TypeAlias = Callable[[Expr, Expr, Expr], Expr]
 """Whether, in batch entry b, query i sees key j."""
+
+
+def split_qkv(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
+    """The query, the key and the value that lie side by side along the last axis."""
+    require(equal(sum(widths), x.shape[-1]), f"the last axis of {x} does not hold a query, key and value of {widths}")
+    return pieces(x, x.rank - 1, widths)
 
 
 def split_heads(x: Tensor, heads: int | None) -> Tensor:

@@ -6,13 +6,15 @@ from functools import partial
 
 from onnx_strata.passes.formulas.images.interpolation import LINEAR, Taps, cubic, in_floats, near_the_input, sample
 from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.structure.movement import stored_channels_last
 
 
 def _padded(i: Expr, extent: Dim, mode: str, align_corners: int) -> Expr:
     """The element that stands at an index outside the input."""
     if mode == "reflection":
         period = maximum(2 * extent - 2 * align_corners, 1)
-        return minimum(i % period, period - (1 - align_corners) - i % period)
+        phase = cast(i, INDEX) % period
+        return minimum(phase, period - (1 - align_corners) - phase)
     return clamp(i, 0, extent - 1) if mode == "border" else i
 
 
@@ -37,7 +39,7 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_
 
     def interpolate(y: Tensor) -> Tensor:
         axes = [Taps(at, cubic() if "cubic" in mode else LINEAR, y.dtype, f) for at, f in zip(coordinates, places)]
-        return compute(shape, lambda n, c, *point: sample(y, (n, c), axes, (n, *point)))
+        return stored_channels_last(compute(shape, lambda n, c, *point: sample(y, (n, c), axes, (n, *point))))
 
     return in_floats(interpolate, x)
 

@@ -29,10 +29,10 @@ def cubic(a: float = -0.75) -> Filter:
     return Filter(2, weight)
 
 
-def neighbour(coordinate: Expr, tap: Dim, reach: Dim) -> tuple[Expr, Expr]:
-    """One of the 2 * reach elements around a coordinate: its index, and its distance."""
+def neighbour(coordinate: Expr, tap: Dim, reach: Dim, dtype: DType = INDEX) -> tuple[Expr, Expr]:
+    """One of the 2 * reach elements around a coordinate: its index as `dtype`, and its distance."""
     below, step = floor(coordinate), tap + 1 - reach
-    return cast(below, INDEX) + step, abs(coordinate - below - cast(step, coordinate.dtype))
+    return cast(below, dtype) + step, abs(coordinate - below - cast(step, coordinate.dtype))
 
 
 class Taps:
@@ -42,7 +42,9 @@ class Taps:
         self.count = 2 * kind.radius
 
         def tap(*i: Expr) -> tuple[Expr, Expr]:
-            source, distance = neighbour(coordinates.at(*i[:-1]), i[-1], kind.radius)
+            source, distance = neighbour(
+                coordinates.at(*i[:-1]), i[-1], kind.radius, I32
+            )  # an index has no vector form
             return cast(place(source) if place else source, I32), kind.weight(cast(distance, dtype))
 
         self.sources = compute((*coordinates.shape, self.count), lambda *i: tap(*i)[0])

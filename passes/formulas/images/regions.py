@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.structure.movement import take
@@ -41,10 +42,17 @@ def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatia
     return r.finish(y)[0]
 
 
-def _cell_samples(
-    r: Routine, start: Expr, width: Expr, count: Expr, extent: Dim, adaptive: bool
-) -> Iterator[list[tuple[Expr, Expr]]]:
+class _Span(NamedTuple):
+    """One of RoiAlign's cells along one axis."""
+
+    start: Expr
+    width: Expr
+    samples: Expr
+
+
+def _cell_samples(r: Routine, span: _Span, extent: Dim, adaptive: bool) -> Iterator[list[tuple[Expr, Expr]]]:
     """Loops over the samples of a cell along one axis. Gives each one's two (index, weight), or weights of zero."""
+    start, width, count = span
     first, trips, parts = scalar.zero(INDEX), count, cast(count, width.dtype)
     if adaptive:
         # These are over half an element apart. However large the region, only those around the input take time.
@@ -81,19 +89,18 @@ def roi_align(
     r = Routine()
     y = r.copy(full((rois.shape[0], x.shape[1], *cells), 0, x.dtype))
 
-    def span(roi: Expr, d: int, cell: Expr) -> tuple[Expr, Expr, Expr]:
-        """Where a cell starts along an axis, its width, and how many samples it has."""
+    def span(roi: Expr, d: int, cell: Expr) -> _Span:
         start, end = (r.let(rois.at(roi, column - d) * spatial_scale - 0.5 * centred) for column in (1, 3))
         width = r.let((end - start if centred else maximum(end - start, 1)) / cells[d])
         count = r.let(sampling_ratio or maximum(cast(ceil(width), INDEX), 0))
-        return r.let(start + cast(cell, x.dtype) * width), width, count
+        return _Span(r.let(start + cast(cell, x.dtype) * width), width, count)
 
     for roi, i, j in r.ranges((rois.shape[0], *cells)):
         down, across = span(roi, 0, i), span(roi, 1, j)
-        samples = cast(down[2], x.dtype) * cast(across[2], x.dtype)
+        samples = cast(down.samples, x.dtype) * cast(across.samples, x.dtype)
         share, seen = (r.let(1 / samples), None) if mode == "avg" else (None, r.variable(False))
-        for rows in _cell_samples(r, *down, x.shape[2], not sampling_ratio):
-            for columns in _cell_samples(r, *across, x.shape[3], not sampling_ratio):
+        for rows in _cell_samples(r, down, x.shape[2], not sampling_ratio):
+            for columns in _cell_samples(r, across, x.shape[3], not sampling_ratio):
                 for c in r.range(x.shape[1]):
                     corners = itertools.product(rows, columns)
                     terms = [u * v * x[batch_indices.at(roi), c, row, column] for (row, u), (column, v) in corners]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx_strata.passes.formulas.images.interpolation import LINEAR, Filter, cubic, in_floats, neighbour
 from onnx_strata.passes.formulas.prelude import *
@@ -16,13 +16,19 @@ from onnx_strata.passes.formulas.prelude import *
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROP = "tf_crop_and_resize"
 _TRANSFORMS = (*_CENTRED, _CROP, "asymmetric", "align_corners", "tf_half_pixel_for_nn")
-_ROUNDINGS: dict[str, tuple[Callable[[Expr], Expr], Callable[[Expr, int], Dim]]] = {
-    "floor": (floor, lambda a, b: a // b),
-    "ceil": (ceil, ceildiv),
-    "round_prefer_floor": (lambda x: ceil(x - 0.5), lambda a, b: ceildiv(2 * a - b, 2 * b)),
-    "round_prefer_ceil": (lambda x: floor(x + 0.5), lambda a, b: (2 * a + b) // (2 * b)),
+
+
+class _Rounding(NamedTuple):
+    of_float: Callable[[Expr], Expr]
+    of_fraction: Callable[[Expr, int], Dim]
+
+
+_ROUNDINGS = {
+    "floor": _Rounding(floor, lambda a, b: a // b),
+    "ceil": _Rounding(ceil, ceildiv),
+    "round_prefer_floor": _Rounding(lambda x: ceil(x - 0.5), lambda a, b: ceildiv(2 * a - b, 2 * b)),
+    "round_prefer_ceil": _Rounding(lambda x: floor(x + 0.5), lambda a, b: (2 * a + b) // (2 * b)),
 }
-"""Each on a float, and on the fraction a / b."""
 
 
 @dataclass
@@ -61,12 +67,13 @@ class _Axis:
         """The element that each position takes. Without a rounding, it is down when growing and up when shrinking."""
         factor = int(self.scale.attr) if self.scale.op == "const" else 0
         if factor and self.scale == factor and self.transform in (*_CENTRED, "asymmetric"):
-            shift, exact = (1 - factor) * (self.transform in _CENTRED), _ROUNDINGS[rounding or "floor"][1]
+            # A whole factor needs no table: the coordinate is the fraction (2 * o + shift) / (2 * factor).
+            shift, exact = (1 - factor) * (self.transform in _CENTRED), _ROUNDINGS[rounding or "floor"].of_fraction
             return lambda o: clamp(exact(2 * o + shift, 2 * factor), 0, self.old - 1)
 
         def source(o: Expr) -> Expr:
             at = self.coordinate(o)
-            whole = _ROUNDINGS[rounding][0](at) if rounding else where(self.scale < 1, ceil(at), floor(at))
+            whole = _ROUNDINGS[rounding].of_float(at) if rounding else where(self.scale < 1, ceil(at), floor(at))
             return cast(clamp(cast(whole, INDEX), 0, self.old - 1), I32)
 
         return compute([self.new], source).at

@@ -146,6 +146,7 @@ def batch_normalization(
 ) -> list[Tensor]:
     """Training is chosen by `is_test` before opset 7, by the number of outputs before 14, then by `training_mode`."""
     training = not is_test if opset < 7 else outputs > 1 if opset < 14 else training_mode
+    # Without `spatial`, each element of a sample has statistics of its own.
     features = x.shape[1:2] if spatial or (scale.rank == 1 and not training) else x.shape[1:]
     _require_shapes(features or [1], scale=scale, bias=bias, mean=centre, variance=variance)
     statistics = []

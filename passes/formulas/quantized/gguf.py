@@ -15,7 +15,7 @@ _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 _TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
-class Block(NamedTuple):
+class _Block(NamedTuple):
     """One block of the payload. Offsets count bytes from its start, and integers come as int32."""
 
     payload: Tensor
@@ -61,21 +61,21 @@ def _grid(name: str, row: Expr, column: Expr) -> Expr:
     return constant(np.take(values, indices), I8)[row, column]
 
 
-def _five_bits(b: Block, offset: int, j: Expr) -> Expr:
+def _five_bits(b: _Block, offset: int, j: Expr) -> Expr:
     return b.code(offset, j, 1) << 4 | b.code(offset + 4, j, 4, 16)
 
 
-def _q2_k(b: Block, j: Expr) -> Expr:
+def _q2_k(b: _Block, j: Expr) -> Expr:
     scale, least = (b.code(j // 16, half, 4) for half in (0, 1))
     return _times(b.half(80), scale, b.code(16, j, 2, 32)) - _times(b.half(82), least)
 
 
-def _q3_k(b: Block, j: Expr) -> Expr:
+def _q3_k(b: _Block, j: Expr) -> Expr:
     scale = b.code(104, j // 16, 2, 4) << 4 | b.code(96, j // 16, 4, 8)
     return _times(b.half(108), scale - 32, (b.code(0, j, 1, 32) << 2 | b.code(32, j, 2, 32)) - 4)
 
 
-def _affine_k(b: Block, j: Expr, code: Expr) -> Expr:
+def _affine_k(b: _Block, j: Expr, code: Expr) -> Expr:
     """Eight scales and minima of six bits. The last four of each keep their top bits above the first four."""
 
     def six_bits(which: int) -> Expr:
@@ -85,11 +85,11 @@ def _affine_k(b: Block, j: Expr, code: Expr) -> Expr:
     return _times(b.half(0), six_bits(0), code) - _times(b.half(2), six_bits(1))
 
 
-def _q6_k(b: Block, j: Expr) -> Expr:
+def _q6_k(b: _Block, j: Expr) -> Expr:
     return _times(b.half(208), b.signed(192 + j // 16), (b.code(128, j, 2, 32) << 4 | b.code(0, j, 4, 64)) - 32)
 
 
-def _iq4_xs(b: Block, j: Expr) -> Expr:
+def _iq4_xs(b: _Block, j: Expr) -> Expr:
     scale = b.code(2, j // 32, 2) << 4 | b.code(4, j // 32, 4)
     return _times(b.half(0), scale - 32, _listed(_NONLINEAR, b.code(8, j, 4, 16)))
 
@@ -100,36 +100,36 @@ def _even_sign(seven: Expr, j: Expr) -> Expr:
     return bit_field(parity << 7 | seven, j % 8, 1)
 
 
-def _signed_entry(b: Block, scale: Expr, unit: float, entry: Expr, sign: Expr) -> Expr:
+def _signed_entry(b: _Block, scale: Expr, unit: float, entry: Expr, sign: Expr) -> Expr:
     return _times(b.half(0) * (cast(scale, F32) + 0.5) * unit, entry, 1 - 2 * sign)
 
 
-def _xxs(b: Block, j: Expr, offset: Expr, unit: float, entry: Expr) -> Expr:
+def _xxs(b: _Block, j: Expr, offset: Expr, unit: float, entry: Expr) -> Expr:
     """The word at `offset` holds the signs of 32 elements, and their scale above them."""
     word = b.word(offset, 4)
     return _signed_entry(b, bit_field(word, 28, 4), unit, entry, _even_sign(bit_field(word, j // 8 % 4 * 7, 7), j))
 
 
-def _iq2_xxs(b: Block, j: Expr) -> Expr:
+def _iq2_xxs(b: _Block, j: Expr) -> Expr:
     group = 2 + j // 32 * 8
     return _xxs(b, j, group + 4, 0.25, _grid("iq2xxs", b.word(group + j // 8 % 4), j % 8))
 
 
-def _iq3_xxs(b: Block, j: Expr) -> Expr:
+def _iq3_xxs(b: _Block, j: Expr) -> Expr:
     return _xxs(b, j, 66 + j // 32 * 4, 0.5, _grid("iq3xxs", b.word(2 + j // 4), j % 4))
 
 
-def _iq2_xs(b: Block, j: Expr) -> Expr:
+def _iq2_xs(b: _Block, j: Expr) -> Expr:
     word = b.word(2 + j // 8 * 2, 2)
     return _signed_entry(b, b.code(66, j // 16, 4), 0.25, _grid("iq2xs", word & 511, j % 8), _even_sign(word >> 9, j))
 
 
-def _iq2_s(b: Block, j: Expr) -> Expr:
+def _iq2_s(b: _Block, j: Expr) -> Expr:
     row = b.code(66, j // 8, 2) << 8 | b.word(2 + j // 8)
     return _signed_entry(b, b.code(74, j // 16, 4), 0.25, _grid("iq2s", row, j % 8), b.code(34, j, 1))
 
 
-def _iq3_s(b: Block, j: Expr) -> Expr:
+def _iq3_s(b: _Block, j: Expr) -> Expr:
     row = b.code(66, j // 4, 1) << 8 | b.word(2 + j // 4)
     return _signed_entry(b, b.code(106, j // 32, 4), 2, _grid("iq3s", row, j % 4), b.code(74, j, 1))
 
@@ -138,20 +138,20 @@ def _shifted_ternary(d: Expr, scale: Expr, row: Expr, lower: Expr, j: Expr) -> E
     return _times(d, 2 * scale + 1, cast(_grid("iq1s", row, j % 8), F32) + cast(1 - 2 * lower, F32) * 0.125)
 
 
-def _iq1_s(b: Block, j: Expr) -> Expr:
+def _iq1_s(b: _Block, j: Expr) -> Expr:
     word = b.word(34 + j // 32 * 2, 2)
     row = bit_field(word, j // 8 % 4 * 3, 3) << 8 | b.word(2 + j // 8)
     return _shifted_ternary(b.half(0), bit_field(word, 12, 3), row, word >> 15, j)
 
 
-def _iq1_m(b: Block, j: Expr) -> Expr:
+def _iq1_m(b: _Block, j: Expr) -> Expr:
     """The block's own scale is spread over the top nibbles of the four words of scales."""
     d = _half(reduce(Expr.__or__, (b.code(49 + 2 * n, 1, 4) << 4 * n for n in range(4))))
     scale, high = bit_field(b.word(48 + j // 64 * 2, 2), j // 16 % 4 * 3, 3), b.code(32, j // 8, 4)
     return _shifted_ternary(d, scale, (high & 7) << 8 | b.word(j // 8), high >> 3, j)
 
 
-def _tq1_0(b: Block, j: Expr) -> Expr:
+def _tq1_0(b: _Block, j: Expr) -> Expr:
     """A byte is a fraction of 256 whose ternary digits are the codes. The bytes come in runs of 32, 16 and 4."""
     offset = where(j < 160, j % 32, where(j < 240, 32 + j % 16, 48 + j % 4))
     digit = where(j < 160, j // 32, where(j < 240, j // 16 - 10, j // 4 - 60))
@@ -159,14 +159,14 @@ def _tq1_0(b: Block, j: Expr) -> Expr:
     return _times(b.half(52), (fraction * 3 >> 8) - 1)
 
 
-def _mxfp4(b: Block, j: Expr) -> Expr:
+def _mxfp4(b: _Block, j: Expr) -> Expr:
     """The scale is 2^(e - 128), which is subnormal for the two lowest e."""
     e = b.word(0)
     scale = bitcast(where(e < 2, e + 1 << 21, e - 1 << 23), F32)
     return _times(scale, _listed(_TWICE_E2M1, b.code(1, j, 4, 16)))
 
 
-def _nvfp4(b: Block, j: Expr) -> Expr:
+def _nvfp4(b: _Block, j: Expr) -> Expr:
     """Each 16 elements have an unsigned E4M3 scale, whose NaN stands for zero."""
     e = b.word(j // 16)
     exponent = bit_field(e, 3, 4)
@@ -174,7 +174,7 @@ def _nvfp4(b: Block, j: Expr) -> Expr:
     return _times(const(2.0**-10, F32), units, _listed(_TWICE_E2M1, b.code(4, j, 4, 8)))
 
 
-_FORMATS: dict[str, tuple[int, int, Callable[[Block, Expr], Expr]]] = {
+_FORMATS: dict[str, tuple[int, int, Callable[[_Block, Expr], Expr]]] = {
     "gguf:q1_0": (128, 18, lambda b, j: _times(b.half(0), 2 * b.code(2, j, 1) - 1)),
     "gguf:q2_0": (64, 18, lambda b, j: _times(b.half(0), b.code(2, j, 2) - 1)),
     "gguf:q4_0": (32, 18, lambda b, j: _times(b.half(0), b.code(2, j, 4, 16) - 8)),
@@ -214,4 +214,4 @@ def dequantize_packed(x: Tensor, *, format: str, shape: Sequence[int], output_dt
     require(whole, f"the shape {list(shape)} must end in whole blocks of {elements}, and have no negative extent")
     blocks = size(shape) // elements
     require_shape(x, [blocks * length], "the payload")
-    return compute((blocks, elements), lambda n, j: decode(Block(x, n * length), j)).reshape(*shape).astype(dtype)
+    return compute((blocks, elements), lambda n, j: decode(_Block(x, n * length), j)).reshape(*shape).astype(dtype)

@@ -12,7 +12,7 @@ from onnx_strata.passes.formulas.layers.window import Window
 from onnx_strata.passes.formulas.numeric.activations import leaky_relu, sigmoid
 from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.quantized.linear import dequantize, quantize
-from onnx_strata.passes.formulas.structure.movement import concat
+from onnx_strata.passes.formulas.structure.movement import channels_first, channels_restored, concat
 
 
 def per_tensor(p: Any) -> Any:
@@ -30,14 +30,6 @@ def _real(q: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
 def requantize(y: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
     """An operator's float result, quantised with one scale."""
     return quantize(y, per_tensor(scale), per_tensor(zero_point), dtype)
-
-
-def channels_first(x: Tensor, channels_last: int) -> Tensor:
-    return x.transpose([0, x.rank - 1, *range(1, x.rank - 1)]) if channels_last else x
-
-
-def channels_restored(y: Tensor, channels_last: int) -> Tensor:
-    return y.transpose([0, *range(2, y.rank), 1]) if channels_last else y
 
 
 def _binary(op_type: str, formula: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -129,7 +121,7 @@ def qlinear_global_average_pool(
 @lowers_contrib("NhwcMaxPool")
 def nhwc_max_pool(x: Tensor, **geometry: Any) -> Tensor:
     """A maximum needs no scale. ONNX Runtime puts this one between its channels-last convolutions."""
-    return channels_restored(max_pool(channels_first(x, 1), **geometry), 1)
+    return channels_restored(max_pool(channels_first(x), **geometry), channels_last=True)
 
 
 @lowers_contrib("QLinearConcat")

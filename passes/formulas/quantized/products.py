@@ -9,8 +9,9 @@ import numpy as np
 from onnx_strata.passes.formulas.layers.convolution import conv
 from onnx_strata.passes.formulas.numeric.products import matmul
 from onnx_strata.passes.formulas.prelude import *
-from onnx_strata.passes.formulas.quantized.layers import channels_first, channels_restored, per_tensor, requantize
+from onnx_strata.passes.formulas.quantized.layers import per_tensor, requantize
 from onnx_strata.passes.formulas.quantized.linear import centre, dynamic_quantize
+from onnx_strata.passes.formulas.structure.movement import channels_first, channels_restored
 
 
 def _centred(q: Tensor, zero_point: Tensor | None) -> Tensor:
@@ -135,7 +136,7 @@ def qgemm(
     """C has the scale of the sum. Without a scale of its own the result is float32."""
     require(a.rank == b.rank == 2, f"{a} and {b} must be matrices")
     require((y_scale is None) == (y_zero is None), "the output needs both a scale and a zero point, or neither")
-    wide = _sum_type(a.shape[not transA], c)
+    wide = _sum_type(a.shape[0 if transA else 1], c)
     total = _matmul_sum(a.T if transA else a, b.T if transB else b, per_tensor(a_zero), b_zero, wide)
     total = total if c is None else total + c.astype(wide).expand(total.shape)
     y = _rescaled(total, alpha * per_tensor(a_scale) * _per_column(b_scale))

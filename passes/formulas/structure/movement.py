@@ -47,6 +47,22 @@ def stack(parts: Iterable[Tensor], axis: int = 0) -> Tensor:
     return concat(*(x.reshape(*inserted(x.shape, axis, 1)) for x in parts), axis=axis)
 
 
+def channels_first(x: Tensor, channels_last: int = True) -> Tensor:
+    """x with its channels on axis 1, if it comes with them last."""
+    return x.transpose([0, x.rank - 1, *range(1, x.rank - 1)]) if channels_last else x
+
+
+def channels_restored(y: Tensor, channels_last: int) -> Tensor:
+    """Undoes `channels_first`."""
+    return y.transpose([0, *range(2, y.rank), 1]) if channels_last else y
+
+
+def stored_channels_last(x: Tensor) -> Tensor:
+    """The same tensor, computed apart from its readers and stored with axis 1 last, so that vectors run along that."""
+    stored = update((x.shape[0], *x.shape[2:], x.shape[1]), x.shape, lambda n, c, *i: ((n, *i, c), x.at(n, c, *i)))
+    return channels_first(stored)
+
+
 @lowers("Split", widen=False)
 def split(
     x: Tensor, split: Integers | None, *, axis: int | None, num_outputs: int | None, outputs: int
@@ -92,6 +108,20 @@ def _repeated(position: Expr, extent: Dim, mode: str) -> Expr:
     return last - abs(position % maximum(2 * last, 1) - last)
 
 
+def _repeating(x: Tensor, before: Sequence[Dim], after: Sequence[Dim], mode: str) -> Tensor:
+    """Pads with elements of x. Negative pads cut, and only what is left is repeated."""
+    shape = [n + b + a for n, b, a in zip(x.shape, before, after)]
+    kept = [n + minimum(b, 0) + minimum(a, 0) for n, b, a in zip(x.shape, before, after)]
+    has_source = all_of(n > 0 for n in kept) | ~all_of(n > 0 for n in shape)
+    require(has_source, f"mode '{mode}' needs elements to repeat, and none of {x} are left")
+
+    def source(position: Expr, added: Dim, extent: Dim) -> Expr:
+        first = maximum(-added, 0)
+        return first + _repeated(position - added - first, extent, mode)
+
+    return compute(shape, lambda *i: x[list(map(source, i, before, kept))])
+
+
 @lowers("Pad", widen=False)
 def pad(
     x: Tensor,
@@ -102,33 +132,23 @@ def pad(
     mode: str,
     paddings: Sequence[int] | None,
 ) -> Tensor:
-    """Negative pads cut, and what is left is then padded."""
     require_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
     padded, amounts = axes_of(axes, x.rank), dims(pads or paddings or ())
     require(len(amounts) == 2 * len(padded), f"{len(amounts)} pads are given for {len(padded)} axes")
     before, after = (
-        [half[padded.index(d)] if d in padded else 0 for d in range(x.rank)]
-        for half in (amounts, amounts[len(padded) :])
+        [dict(zip(padded, half)).get(d, 0) for d in range(x.rank)] for half in (amounts, amounts[len(padded) :])
     )
-    shape = [n + b + a for n, b, a in zip(x.shape, before, after)]
-    if mode == "constant":
-        fill = scalar.zero(x.dtype)
-        if value is not None and not (isinstance(value, Tensor) and value.size == 0):
-            fill = item_of(value, x.dtype)
+    if mode != "constant":
+        return _repeating(x, before, after, mode)
+    fill = scalar.zero(x.dtype)
+    if value is not None and not (isinstance(value, Tensor) and value.size == 0):
+        fill = item_of(value, x.dtype)
 
-        def element(*i: Expr) -> Expr:
-            source = [k - b for k, b in zip(i, before)]
-            return where(within(source, x.shape), x[source], fill)
+    def element(*i: Expr) -> Expr:
+        source = [k - b for k, b in zip(i, before)]
+        return where(within(source, x.shape), x[source], fill)
 
-        return compute(shape, element)
-    firsts = [maximum(-b, 0) for b in before]
-    kept = [n + minimum(b, 0) + minimum(a, 0) for n, b, a in zip(x.shape, before, after)]
-    has_source = all_of(n > 0 for n in kept) | ~all_of(n > 0 for n in shape)
-    require(has_source, f"mode '{mode}' needs elements to repeat, and none of {x} are left")
-    return compute(
-        shape,
-        lambda *i: x[[first + _repeated(k - b - first, n, mode) for k, b, first, n in zip(i, before, firsts, kept)]],
-    )
+    return compute([n + b + a for n, b, a in zip(x.shape, before, after)], element)
 
 
 @lowers("CenterCropPad", widen=False)

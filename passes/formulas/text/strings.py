@@ -84,25 +84,38 @@ def _case_table(upper: bool, locale: str) -> dict[str, str]:
     return {old: new for old, new in table.items() if old != new}
 
 
+def _next_letter(r: Routine, text: Expr, k: Variable) -> Expr:
+    """The number that the UTF-8 bytes of the letter at k spell. It moves k past them."""
+    code = r.variable(cast(byte(text, k.get), I64))
+    k.set(k.get + 1)
+    with r.repeat(equal(byte(text, k.get) >> 6, 0b10) & (code.get < 1 << 24)):
+        code.set(code.get << 8 | cast(byte(text, k.get), I64))
+        k.set(k.get + 1)
+    return code.get
+
+
 def _recased(x: Tensor, table: dict[str, str]) -> Tensor:
-    """A letter is looked up as the number that its bytes spell. Its other case may be longer."""
+    """Each append copies the string, so letters that stay are appended in runs. A letter's other case may be longer."""
+    require_bounded(x)
     codes = {int.from_bytes(encoded(old)): int.from_bytes(encoded(new)) for old, new in table.items()}
     r = Routine()
-    y, lengths = r.copy(full(x.shape, "", STRING)), r.copy(full(x.shape, 0, I32))
+    y, lengths = r.copy(full(x.shape, "", STRING)), r.array(I32, x.shape)
     for i in r.ranges(x.shape):
-        text, k = x.at(*i), r.variable(0)
+        text, k, copied, growth = x.at(*i), r.variable(0), r.variable(0), r.variable(0)
         with r.repeat(byte(text, k.get) > 0):
-            code = r.variable(cast(byte(text, k.get), I64))
-            k.set(k.get + 1)
-            with r.repeat(equal(byte(text, k.get) >> 6, 0b10) & (code.get < 1 << 24)):
-                code.set(code.get << 8 | cast(byte(text, k.get), I64))
-                k.set(k.get + 1)
-            other = look_up(r, code.get, codes, I64)
-            for place in r.range(4):
-                value = r.let(cast(where(other < 0, code.get, other) >> cast(24 - 8 * place, I64), U8))
-                with r.when(value > 0):
-                    y[i] = concat(y[i], char(value))
-                    lengths[i] += 1
+            start = r.let(k.get)
+            other = look_up(r, _next_letter(r, text, k), codes, I64)
+            with r.when(other >= 0):
+                with r.when(copied.get < start):
+                    y[i] = concat(y[i], substring(text, copied.get, start))
+                for place in r.range(4):
+                    value = r.let(cast(other >> cast(24 - 8 * place, I64), U8))
+                    with r.when(value > 0):
+                        y[i] = concat(y[i], char(value))
+                        growth.set(growth.get + 1)
+                growth.set(growth.get - (k.get - start))
+                copied.set(k.get)
+        y[i], lengths[i] = concat(y[i], substring(text, copied.get, k.get)), k.get + growth.get
     recased, needed = r.finish(y, lengths)
     require_fits(needed)
     return recased

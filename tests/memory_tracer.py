@@ -99,7 +99,7 @@ def check_plan(module, **symbols):
 
     Returns the number of calls in which two buffers used the same byte.
     """
-    program, kernels = loop.program_of(module), {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
+    program, kernels = loop.program_of(module), loop.kernels_by_name(module)
     statements = list(loop.descend(program.statements()))
     weights = {op.buffer: op.constant.array for op in statements if isinstance(op, loop.WeightOp)}
     arena, sharing = Arena({op.buffer: op for op in statements if isinstance(op, loop.BufferOp)}), 0

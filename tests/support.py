@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 
 import onnx_strata
+from onnx_strata.dialects import loop
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import TARGETS, runs_here
 from onnx_strata.passes.onnx.infer_types import infer_types
@@ -25,6 +26,10 @@ EMULATED_TARGETS = [name for name, target in TARGETS.items() if target.emulated 
 NEON = [name for name in EMULATED_TARGETS if name == "aarch64"]
 """Enough for tests of floats, which the dot-product extension does not touch."""
 VECTOR_TARGETS = [name for name in HOST_TARGETS + NEON + BOARD_TARGETS if TARGETS[name].lanes > 1]
+TUNED = [name for name in HOST_TARGETS if TARGETS[name].cache]
+"""The targets with a cache that this host runs."""
+EVERYWHERE = {"disable_pass": "use-threads", "insert_pass_before": {"plan-buffers": "use-threads{cycles=0}"}}
+"""Options with which threads share even the smallest kernels."""
 
 
 def require(*programs):
@@ -53,6 +58,27 @@ def parse(graph, opset=17, domains=None, **weights):
         array = rng.standard_normal(weight, np.float32) if isinstance(weight, tuple) else np.asarray(weight)
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     return model
+
+
+class NodeLines:
+    """A graph's nodes as ONNX text, and its weights, under names that it makes up."""
+
+    def __init__(self):
+        self.lines, self.weights = [], {}
+
+    def constant(self, array):
+        self.weights[name := f"c{len(self.weights)}"] = np.asarray(array)
+        return name
+
+    def node(self, text):
+        self.lines.append(f"{(name := f'v{len(self.lines)}')} = {text}")
+        return name
+
+
+def program_ops(model, kind, target="x86-64-v4", **options):
+    """The statements of one class in the compiled model's program."""
+    module = onnx_strata.compile(model, target=target, **options).module
+    return loop.ops_in(loop.program_of(module).statements(), kind)
 
 
 def random_inputs(model, **extents):

@@ -7,7 +7,7 @@ import pytest
 import onnx_strata
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.constants import Constant
-from onnx_strata.dialects.core import ConstantOp, PyAttr
+from onnx_strata.dialects.core import ConstantOp
 from onnx_strata.dialects.diagnostics import DivergenceError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import print_module
@@ -76,7 +76,7 @@ def test_a_wrong_memory_plan_is_found():
     checker = EachPassChecker(module := lowered_until("plan-buffers"))
     for op in module.walk():
         if isinstance(op, loop.BufferOp):
-            op.properties["fields"] = PyAttr((op.buffer, op.type, 0))
+            op.set_offset(0)
     with pytest.raises(DivergenceError, match="after pass 'overlap'"):
         checker.after("overlap", module)
 
@@ -84,7 +84,7 @@ def test_a_wrong_memory_plan_is_found():
 def test_a_pass_that_crashes_the_c_is_named():
     checker = EachPassChecker(module := lowered_until("plan-buffers"))
     buffer = next(op for op in module.walk() if isinstance(op, loop.BufferOp))
-    buffer.properties["fields"] = PyAttr((buffer.buffer, buffer.type, -(1 << 60)))
+    buffer.set_offset(-(1 << 60))
     with pytest.raises(DivergenceError, match=r"(?s)does not run after pass 'wild'.*crashed"):
         checker.after("wild", module)
 

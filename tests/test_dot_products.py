@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onnx_strata.dialects.targets import TARGETS
-from support import EMULATED_TARGETS, HOST_TARGETS, load, parse, require
+from support import EMULATED_TARGETS, HOST_TARGETS, NodeLines, load, parse, require
 
 TUNED = [name for name in HOST_TARGETS + EMULATED_TARGETS if TARGETS[name].cache]
 CONVOLUTIONS = [  # channels, filters, size, kernel, strides, dilations, pads, groups
@@ -38,25 +38,17 @@ def convolved(x, w, strides, dilations, pads, groups):
     return np.concatenate([np.einsum("nchwij,fcij->nfhw", *part) for part in parts], 1)
 
 
-class Products:
+class Products(NodeLines):
     """A model of independent products, with what each must give."""
 
     def __init__(self):
-        self.rng, self.lines, self.inputs = np.random.default_rng(0), [], []
-        self.feeds, self.weights, self.expected = {}, {}, []
+        super().__init__()
+        self.rng, self.inputs, self.feeds, self.expected = np.random.default_rng(0), [], {}, []
 
     def input(self, array, shape=None):
         self.feeds[name := f"x{len(self.feeds)}"] = array
         extents = ",".join(map(str, shape or array.shape))
         self.inputs.append(f"{array.dtype}{f'[{extents}]' * bool(extents)} {name}")
-        return name
-
-    def constant(self, array):
-        self.weights[name := f"c{len(self.weights)}"] = np.asarray(array)
-        return name
-
-    def node(self, text):
-        self.lines.append(f"{(name := f'v{len(self.lines)}')} = {text}")
         return name
 
     def output(self, text, expected):

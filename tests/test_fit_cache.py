@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-import onnx_strata
 from onnx_strata.dialects import loop
-from support import assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
+from support import assert_matches, assert_same, load, parse, program_ops, random_inputs, run_onnx_runtime
 
 
 def bottleneck(outputs="float y"):
@@ -22,13 +21,8 @@ def bottleneck(outputs="float y"):
     )
 
 
-def statements(model, **options):
-    module = onnx_strata.compile(model, target="x86-64-v4", **options).module
-    return list(loop.descend(loop.program_of(module).statements()))
-
-
 def is_streamed(model, **options):
-    return any(isinstance(op, loop.WhileOp) for op in statements(model, **options))
+    return bool(program_ops(model, loop.WhileOp, **options))
 
 
 @pytest.mark.parametrize("outputs", ["float y", "float y, float wide"])
@@ -51,7 +45,7 @@ def test_winograd_keeps_its_convolutions():
         dense=(48, 48, 3, 3),
         last=(16, 48, 1, 1),
     )
-    ops = statements(model)
+    ops = program_ops(model, loop.Statement)
     assert any(isinstance(op, loop.BufferOp) and op.buffer.endswith("factors") for op in ops)
     assert not any(isinstance(op, loop.WhileOp) for op in ops)
 
@@ -83,5 +77,5 @@ def test_shuffles_and_joins_are_addressing(name, copies):
         plain=np.array([1, 32, 10, 10]),
         **{f"w{n}": (32, n, 1, 1) for n in (32, 64, 96)},
     )
-    assert sum(isinstance(op, loop.CallOp) for op in statements(model)) <= body.count("Conv") + 1 + copies
+    assert len(program_ops(model, loop.CallOp)) <= body.count("Conv") + 1 + copies
     assert_matches(model, targets=["native"])

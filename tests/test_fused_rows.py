@@ -6,11 +6,17 @@ from memory_tracer import check_plan
 
 import onnx_strata
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.targets import TARGETS
-from support import HOST_TARGETS, assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
-
-TUNED = [name for name in HOST_TARGETS if TARGETS[name].cache]
-EVERYWHERE = {"disable_pass": "use-threads", "insert_pass_before": {"plan-buffers": "use-threads{cycles=0}"}}
+from support import (
+    EVERYWHERE,
+    TUNED,
+    assert_matches,
+    assert_same,
+    load,
+    parse,
+    program_ops,
+    random_inputs,
+    run_onnx_runtime,
+)
 
 NORM = """mean = ReduceMean<axes = [-1]>(x)  d = Sub(x, mean)  square = Mul(d, d)  v = ReduceMean<axes = [-1]>(square)
     e = Add(v, small)  root = Sqrt(e)  unit = Div(d, root)  y = Mul(unit, gain)"""
@@ -47,14 +53,9 @@ def causal(model, n):
     return random_inputs(model, n=n) | {"mask": np.triu(np.full((n, n), -np.inf, np.float32), 1)}
 
 
-def calls(model, **options):
-    module = onnx_strata.compile(model, target="x86-64-v4", **options).module
-    return [op for op in loop.descend(loop.program_of(module).statements()) if isinstance(op, loop.CallOp)]
-
-
 @pytest.mark.parametrize("body", ROWS.values(), ids=ROWS)
 def test_rows_take_one_kernel(body):
-    assert len(calls(rows(body))) == 1
+    assert len(program_ops(rows(body), loop.CallOp)) == 1
     assert_matches(rows(body), targets=TUNED)
 
 
@@ -62,7 +63,7 @@ def test_rows_take_one_kernel(body):
 def test_bounded_rows_and_columns(target):
     model = rows("a = Softmax(x)  y = LogSoftmax(a)", "2, m, n")
     options = {"dims": {"m": (1, 90), "n": (1, 300)}}
-    assert len(calls(model, **options)) == 1
+    assert len(program_ops(model, loop.CallOp, **options)) == 1
     session = load(model, target, **options)
     for m, n in [(1, 1), (11, 17), (12, 300), (13, 64), (90, 299)]:
         feeds = random_inputs(model, m=m, n=n)

@@ -11,7 +11,6 @@ from memory_tracer import check_plan, events
 import onnx_strata
 from commands import opt
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.core import PyAttr
 from onnx_strata.dialects.targets import TARGETS, find_target
 from onnx_strata.dialects.text import parse_module
 from onnx_strata.passes.loop.memory import overlaps
@@ -146,7 +145,7 @@ def test_the_brute_force_check_notices_a_bad_plan():
     assert check_plan(module) == 1
     for op in loop.program_of(module).statements():
         if isinstance(op, loop.BufferOp):
-            op.properties["fields"] = PyAttr((op.buffer, op.type, 0))
+            op.set_offset(0)
     with pytest.raises(AssertionError, match="overwrote input_0"):
         check_plan(module)
 
@@ -262,6 +261,7 @@ def test_branches_are_finished_one_at_a_time():
     assert_matches(model)
 
 
-def test_a_planned_program_is_not_reordered():
+@pytest.mark.parametrize("name", ["order-kernels", "fuse-rows", "use-threads"])
+def test_a_planned_program_is_not_reordered(name):
     planned = "loop.program () -> () { loop.buffer a : f32[4] at 0 }"
-    opt("--pass-pipeline=order-kernels", stdin=planned).refused("run it before plan-buffers")
+    opt("--target=x86-64-v3", "--threads=2", "-p", name, stdin=planned).refused("run it before plan-buffers")

@@ -6,10 +6,7 @@ import pytest
 import onnx_strata
 from onnx_strata import CompileError, RunError
 from onnx_strata.dialects import loop
-from support import ISO_C99, NEON, assert_same, load, parse, random_inputs, run_onnx_runtime
-
-EVERYWHERE = {"disable_pass": "use-threads", "insert_pass_before": {"plan-buffers": "use-threads{cycles=0}"}}
-"""Shares even the smallest kernels."""
+from support import EVERYWHERE, ISO_C99, NEON, assert_same, load, parse, random_inputs, run_onnx_runtime
 
 LAYERS = parse(
     """(float[n, 3, 21, 19] x) => (float y, float s) {

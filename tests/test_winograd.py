@@ -5,10 +5,7 @@ import pytest
 
 import onnx_strata
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.targets import TARGETS
-from support import HOST_TARGETS, NEON, assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
-
-TUNED = [name for name in HOST_TARGETS if TARGETS[name].cache]
+from support import NEON, TUNED, assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
 
 
 def block(extents, kernel, pads, channels=40, filters=50, batch=2):

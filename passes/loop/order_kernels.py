@@ -19,6 +19,7 @@ from onnx_strata.passes.loop.memory.overlaps import Overlaps, find_overlaps
 from onnx_strata.passes.loop.memory.placement import place, span
 from onnx_strata.passes.loop.memory.scheduling import Task, Value, schedule
 from onnx_strata.passes.loop.memory.slots import MOST_OVERLAPPED, Slots, replaceable
+from onnx_strata.passes.loop.rewriting import require_unplanned
 
 _Declaration = loop.BufferOp | loop.WeightOp | loop.LocalOp
 
@@ -38,8 +39,7 @@ class OrderKernels(Pass):
 
     def run(self, module: ModuleOp) -> None:
         program, settings = loop.program_of(module), Settings.of(module)
-        if any(isinstance(op, loop.BufferOp) and op.offset is not None for op in program.walk()):
-            raise CompileError("order-kernels would break the buffers' places", help="run it before plan-buffers")
+        require_unplanned(program, self.name)
         if loop.has_threads(module):
             raise CompileError("order-kernels would move calls past barriers", help="run it before use-threads")
         overlaps = find_overlaps(module, self.overlap)

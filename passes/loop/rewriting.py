@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop
+from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import INDEX
 from onnx_strata.dialects.expr import WRITES, Expr, substitute, walk
 from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
@@ -29,6 +30,12 @@ class KernelPass(Pass):
         settings = Settings.of(module)
         for kernel in loop.kernels_of(module):
             self.rewrite(kernel, settings)
+
+
+def require_unplanned(program: loop.ProgramOp, name: str) -> None:
+    """For a pass that moves calls or resizes buffers: those that share memory rely on both staying as they are."""
+    if any(op.offset is not None for op in loop.ops_in(program.statements(), loop.BufferOp)):
+        raise CompileError(f"{name} would break the buffers' places", help="run it before plan-buffers")
 
 
 def rewrite_loops(statements: Iterable[Statement], rule: Callable[[ForOp], Sequence[Statement] | None]) -> None:

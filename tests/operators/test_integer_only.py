@@ -8,26 +8,28 @@ import pytest
 
 import onnx_strata
 from node_lists import integers, model_of, normal
-from support import BOARD_TARGETS, EMULATED_TARGETS, HOST_TARGETS, NEON, load, require_board, run_onnx_runtime
+from support import (
+    BOARD_TARGETS,
+    EMULATED_TARGETS,
+    HOST_TARGETS,
+    NEON,
+    NodeLines,
+    load,
+    require_board,
+    run_onnx_runtime,
+)
 
 TYPES = [np.int8, np.uint8, np.int16]
 
 
-class Layers:
+class Layers(NodeLines):
     """A model of independent layers, each between a DequantizeLinear and a QuantizeLinear."""
 
     def __init__(self, dtype):
-        self.dtype, self.lines, self.feeds, self.weights, self.outputs = dtype, [], {}, {}, []
+        super().__init__()
+        self.dtype, self.feeds, self.outputs = dtype, {}, []
         self.limits = np.iinfo(dtype)
         self.steps = int(self.limits.max) - int(self.limits.min)
-
-    def constant(self, array):
-        self.weights[name := f"c{len(self.weights)}"] = np.asarray(array)
-        return name
-
-    def node(self, text):
-        self.lines.append(f"{(name := f'v{len(self.lines)}')} = {text}")
-        return name
 
     def _range(self, low, high):
         scale = (high - low) / self.steps

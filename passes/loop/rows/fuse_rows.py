@@ -15,6 +15,7 @@ from onnx_strata.dialects.loop import BufferOp, CallOp, KernelOp, Parameter, Sta
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass, blocks_of, erase, insert_before
+from onnx_strata.passes.loop.rewriting import require_unplanned
 from onnx_strata.passes.loop.rows.chains import Chain, Link, chains_in
 
 _NEAREST = 16 << 10
@@ -39,6 +40,7 @@ class FuseRows(Pass):
         program, cache = loop.program_of(module), Settings.of(module).machine.cache
         if loop.has_threads(module) or not cache:
             return
+        require_unplanned(program, self.name)
         kernels = loop.kernels_by_name(module)
         weights = {op.buffer for op in loop.ops_in(program.statements(), loop.WeightOp)}
         calls = loop.ops_in(program.statements(), CallOp)
@@ -52,7 +54,7 @@ class FuseRows(Pass):
         }
         for block in blocks_of(program):
             statements = loop.statements_of(block)
-            declared = {op.buffer: op for op in statements if isinstance(op, BufferOp) and op.offset is None}
+            declared = {op.buffer: op for op in statements if isinstance(op, BufferOp)}
             fusions = [_Fusion(chain, declared, uses, cache) for chain in chains_in(statements, links, kernels)]
             for fusion in _best(fusions, statements):
                 fusion.install()

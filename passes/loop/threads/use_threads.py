@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import ACCESSES, Expr
 from onnx_strata.dialects.limits import require_within
 from onnx_strata.dialects.loop import ForOp, KernelOp
@@ -15,6 +14,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import CACHE_LINE
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass
+from onnx_strata.passes.loop.rewriting import require_unplanned
 from onnx_strata.passes.loop.threads.barriers import Barriers
 from onnx_strata.passes.loop.threads.splitting import Splitter, cycles
 
@@ -37,9 +37,8 @@ class UseThreads(Pass):
         thread, program = index.var("thread", Settings.of(module).threads), loop.program_of(module)
         if index.extent(thread) == 1 or loop.has_threads(module):
             return
+        require_unplanned(program, self.name)
         buffers = {op.buffer: op for op in loop.ops_in(program.statements(), loop.BufferOp)}
-        if any(op.offset is not None for op in buffers.values()):
-            raise CompileError("use-threads would break the buffers' places", help="run it before plan-buffers")
         shared = {kernel.symbol: kernel for kernel in loop.kernels_of(module) if self._share(kernel, thread)}
         if not shared:
             return

@@ -18,7 +18,7 @@ from onnx_strata.c.weights import constant_bytes, placement, spell_weights, weig
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import STRING
-from onnx_strata.dialects.expr import ACCESSES, Expr, walk
+from onnx_strata.dialects.expr import Expr, walk
 from onnx_strata.dialects.settings import Settings
 
 _WIDE_ENOUGH = """\
@@ -83,7 +83,7 @@ def print_c(module: ModuleOp, stem: str = "net") -> dict[str, bytes | bytearray]
 def used_weights(program: loop.ProgramOp) -> list[loop.WeightOp]:
     statements = list(loop.descend(program.statements()))
     used = {name for op in statements if isinstance(op, loop.CallOp) for name in op.buffers}
-    used |= {expr.attr for expr in walk(loop.expressions_in(program.statements())) if expr.op in ACCESSES}
+    used |= loop.buffers_in(program.statements())
     return [op for op in statements if isinstance(op, loop.WeightOp) and op.buffer in used]
 
 

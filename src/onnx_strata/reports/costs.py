@@ -36,7 +36,7 @@ def costs_of(module: ModuleOp) -> Costs:
         module = module.clone()
         PassManager([LowerToTensor(), LowerToLoops()] if "onnx" in levels else [LowerToLoops()]).run(module)
     liveness, settings = Liveness(module), Settings.of(module)
-    kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
+    kernels = loop.kernels_by_name(module)
     calls = [kernels[step.callee] for step in liveness.steps if isinstance(step, loop.CallOp)]
     return Costs(
         len(set(calls)),

@@ -84,7 +84,7 @@ def make_report(
     interface, costs, liveness = Interface.of(module), costs_of(module), Liveness(module)
     settings, model, weights = interface.settings, module_entry(module, MODEL), used_weights(loop.program_of(module))
     sizes = {weight.buffer: byte_size(weight.type, settings) for weight in weights}
-    kernels = {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
+    kernels = loop.kernels_by_name(module)
     calls = {step: op for step, op in enumerate(liveness.steps) if isinstance(op, loop.CallOp)}
     times, values = measure_times(module, test_data), dict[str, str]()
     for op in calls.values():

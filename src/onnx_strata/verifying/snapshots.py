@@ -149,7 +149,7 @@ def _expose(module: ModuleOp) -> list[tuple[str, tuple[Node, ...]]]:
 
     Returns each new output's ONNX name and nodes.
     """
-    program, kernels = loop.program_of(module), {kernel.symbol: kernel for kernel in loop.kernels_of(module)}
+    program, kernels = loop.program_of(module), loop.kernels_by_name(module)
     types = loop.port_buffers("output", program.outputs) | loop.port_buffers("state", program.states)
     types |= {op.buffer: op.type for op in program.statements() if isinstance(op, loop.BufferOp)}
     outputs, exposed = list(program.outputs), []

@@ -177,6 +177,13 @@ def test_multi_head_cross_attention():
     assert_matches(model)
 
 
+def test_unidirectional_attention_to_another_number_of_keys():
+    body = "y = MS.MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, k)"
+    model = model_of("float[1,s,8] q, float[1,t,8] k", "y", body)
+    cases = [random_inputs(model, s=s, t=t) for s, t in [(1, 5), (2, 5), (3, 4), (3, 3), (4, 2)]]
+    check_cases(model, cases, dims={"s": (1, 4), "t": (1, 5)})
+
+
 def test_multi_head_attention_packed():
     inputs = "float[2,3,2,3,4] qkv, float[2,5,8] q, float[2,3,2,2,4] kv"
     body = 'y = MS.MultiHeadAttention<num_heads=2>(qkv, "", "", b) z = MS.MultiHeadAttention<num_heads=2>(q, kv)'

@@ -77,7 +77,9 @@ def _attend_with_past(
         padding = elementwise(lambda keep: where(keep, cast(0, q.dtype), mask_filter_value), kept)
 
     def visible(_b: Expr, i: Expr, j: Expr) -> Expr:
-        return (j <= past + i) | equal(q.shape[2], 1) if unidirectional else index.TRUE
+        """As in ONNX Runtime, the last query sees all keys, even where there are more new keys than queries."""
+        sees_all = equal(i, q.shape[2] - 1) & (new[0].shape[2] > q.shape[2])
+        return (j <= past + i) | sees_all if unidirectional else index.TRUE
 
     return attend(q, k, v, scale=scale or None, visible=visible, biases=[bias, padding]), present
 

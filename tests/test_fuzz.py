@@ -1,12 +1,13 @@
 """A slice of the fuzzer, and proof that it can fail."""
 
+import numpy as np
 import pytest
 
 from fuzz.cases import generate, options_for
 from fuzz.checks import check, reduced
 from fuzz.graphs import Graph, Rejected
 from fuzz.outside import adopt
-from support import BOARD_TARGETS, EMULATED_TARGETS, parse, require, require_board, require_emulator
+from support import BOARD_TARGETS, EMULATED_TARGETS, load, parse, require, require_board, require_emulator
 
 PLAIN = {"target": "generic", "cc": "gcc", "cflags": ["-O0"]}
 
@@ -60,3 +61,11 @@ def test_an_empty_slice_leaves_valid_ir():
     g = Graph(0, 13)
     model = g.model([g.op("Slice", g.input([3, 1], "float32"), starts=[1], ends=[9], axes=[1], steps=[3])])
     assert check(model, g.values, PLAIN | {"printed": 0.5}, []) is None
+
+
+def test_the_specification_decides_where_the_generator_avoids_onnx_runtime():
+    graph = """(double[2] x, string[2, 2] s, int64 i) => (double y, string t)
+        { y = Shrink<bias = 0.25, lambd = 0.5>(x)  t = Gather(s, i) }"""
+    feeds = {"x": np.array([14.3, -0.7]), "s": np.array([["a", "b"], ["c", "d"]], object), "i": np.array(1)}
+    y, t = load(parse(graph)).run(None, feeds)
+    assert (y.tolist(), t.tolist()) == ([14.3 - 0.25, -0.7 + 0.25], ["c", "d"])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fuzz.graphs import need
-from fuzz.recipes import axes_of, axis_of, is_float, partner, recipe, weights, window
+from fuzz.recipes import axes_of, axis_of, partner, recipe, weights, window
 
 
 def between(g, shape, dtype, low, high):
@@ -21,7 +21,7 @@ def sundry(g, x):
     if kind == "CenterCropPad":
         need(x.filled)
         return g.op(kind, x, g.constant([g.pick(1, 4, 7)]), axes=[axis_of(g, x)])
-    need(kind != "Shrink" or is_float(x))
+    need(kind != "Shrink" or x.dtype == "float32")  # ONNX Runtime rounds doubles to floats
     named = {"Shrink": {"bias": 0.25, "lambd": 0.75, "rounding": 1}, "EyeLike": {"k": g.pick(-1, 0, 2)}}
     return g.op(kind, x, **named.get(kind, {}))
 

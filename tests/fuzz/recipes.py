@@ -380,6 +380,7 @@ def index(g, x):
         need(x.dtype.kind == "i")
         return g.op(kind, x, g.constant(g.pick(3, 6)), g.constant([-1, 2], "float32"), axis=axis)
     if kind == "Gather":
+        need(not x.is_text or axis == x.rank - 1)  # ONNX Runtime copies only the first string of a row
         return g.op(kind, x, places(g.pick([], [1], [5], [2, 3])), axis=axis)
     if kind == "GatherND":
         return g.op(kind, x, places([3, 1]))

@@ -66,3 +66,12 @@ def test_a_cast_that_is_no_quantisation_is_exact(body):
 def test_a_scale_after_a_gemm_that_ignores_its_bias():
     graph = "(float[2,4] x) => (float y) { a = Gemm<beta=0.0>(x, w, c) y = Mul(a, k) }"
     assert_matches(parse(graph, w=(4, 3), c=np.float32([np.inf, 1, 2]), k=np.float32(2)))
+
+
+@pytest.mark.parametrize("step", ["b@ = Neg(a@) c@ = Mul(a@, k) # = Add", "b@ = Min(a@, k) c@ = Max(a@, s) # = Max"])
+def test_a_quantised_formula_that_uses_each_step_twice(step):
+    """There are 2**40 paths through it."""
+    steps = " ".join(f"{step}(b@, c@)".replace("@", str(n)).replace("#", f"a{n + 1}") for n in range(40))
+    body = f"a0 = DequantizeLinear(x, s, z) {steps} y = QuantizeLinear(a40, s, z)"
+    model = parse(f"(int8[256] x) => (int8 y) {{ {body} }}", s=np.float32(0.25), k=np.float32(2), z=np.int8(0))
+    assert_matches(model, {"x": np.arange(-128, 128, dtype=np.int8)})

@@ -80,8 +80,9 @@ class _Lowering:
         if len(op.results) > 1:
             return
         (write,) = op.writes
-        nodes = [node for value in op.operands if value in self.formulas for node in self.formulas[value].nodes]
-        space, value = Workspace(op, [*nodes, *op.nodes], self.magnitudes), self.inlined(write.args[0])
+        absorbed = [node for value in op.operands if value in self.formulas for node in self.formulas[value].nodes]
+        nodes = list(dict.fromkeys([*absorbed, *op.nodes]))
+        space, value = Workspace(op, nodes, self.magnitudes), self.inlined(write.args[0])
         if is_narrow(write.dtype) and not is_constant(value):
             self._quantize(op, write, value, space)
             return

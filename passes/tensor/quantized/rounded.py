@@ -12,6 +12,9 @@ from onnx_strata.passes.tensor.quantized.linear import ONE, is_factor, linear
 from onnx_strata.passes.tensor.quantized.tables import as_table
 from onnx_strata.passes.tensor.quantized.workspace import Workspace, evaluate
 
+_MOST_CHOICES = 256
+"""Each min, max and select is followed into both operands, so those that share operands multiply the work."""
+
 
 class Quantizer:
     """Works inwards through cast(clamp(round(x / scale) + zero)), until it meets a `Linear` of integers.
@@ -29,7 +32,7 @@ class Quantizer:
         """
         (value,) = cast.args
         quantizes = value.op in ("min", "max") and bool(find([value], "round"))
-        if quantizes and (whole := self._whole(value, 0)) is not None:
+        if quantizes and _choices(value) <= _MOST_CHOICES and (whole := self._whole(value, 0)) is not None:
             return scalar.cast(_as_clamp(whole), cast.dtype)
         return as_table(cast, self.space, exact=not quantizes) if self.fixed_point else None
 
@@ -85,6 +88,15 @@ class Quantizer:
         if (signs > 0).all():
             return scalar.apply(test.op, integer, nothing)
         return scalar.apply(test.op, nothing, integer) if (signs < 0).all() else None
+
+
+def _choices(value: Expr) -> int:
+    """The choices and logical operations on data that it would hold, if no operand were shared."""
+    counts: dict[Expr, int] = {}
+    for expr in walk([value], lambda expr: expr.op != "load" and expr.dtype is not INDEX):
+        chooses = expr.op in ("min", "max", "select") or expr.dtype is BOOL
+        counts[expr] = chooses + sum(counts.get(arg, 0) for arg in expr.args)
+    return counts.get(value, 0)
 
 
 def _both(op: str, a: Expr | None, b: Expr | None) -> Expr | None:

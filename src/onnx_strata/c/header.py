@@ -92,7 +92,7 @@ def _contract(interface: Interface, macro: str) -> list[str]:
         * interface.has_weights,
         *["  state          what the last call left, or the reset function"] * bool(interface.states),
         *(
-            _row(a) + ", not read: may be NULL" * (a in interface.inputs and a.port.name in interface.unread)
+            _row(a) + ", not read: may be NULL" * (not a.written and a.port.name in interface.unread)
             for a in interface.arguments
         ),
     ]

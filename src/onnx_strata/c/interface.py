@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
@@ -99,7 +100,7 @@ class Interface:
         """The arguments that the caller passes."""
         return [argument for argument in self.arguments if argument.name not in self.offsets]
 
-    @property
+    @cached_property
     def has_dims(self) -> bool:
         return not all(argument.data.is_static and not argument.is_sequence for argument in self.arguments)
 

@@ -147,8 +147,9 @@ def _open_axes(module: ModuleOp) -> Iterator[tuple[str, TensorType, int, Expr]]:
 def _default_to_one(module: ModuleOp, ranges: dict[str, Range]) -> list[str]:
     """An open leading dimension is 1, unless its input has the name again, where it is no batch."""
     notes: dict[Expr, str] = {}
+    names = set(map(_name, dims_of(_types(module))))
     for name, own, axis, dim in _open_axes(module):
-        if axis == 0 and dim not in own.shape[1:] and not names_in(_name(dim)) & {*map(_name, dims_of(_types(module)))}:
+        if axis == 0 and dim not in own.shape[1:] and names.isdisjoint(names_in(_name(dim))):
             notes.setdefault(
                 dim, f"{_describe(dim, name, own)} is taken as 1; set it with {_flag(dim, name, own, 'N')}"
             )

@@ -65,10 +65,11 @@ def _read_side(folder: Path, side: str, ports: Sequence[Port]) -> list[Any]:
     """The values in the ports' order: by name where the files carry the ports' names, and otherwise by number."""
     files = sorted(folder.glob(f"{side}_*.pb"), key=_number)
     named: dict[str, Path] = {}
-    for file, port in itertools.product(files, ports):
+    kinds = {port.name: _message_class(port.type) for port in ports}
+    for file, kind in itertools.product(files, dict.fromkeys(kinds.values())):
         with suppress(OSError, DecodeError):
-            if port.name not in named and _parsed(file, port.type).name == port.name:
-                named[port.name] = file
+            if kinds.get(name := kind.FromString(file.read_bytes()).name) is kind:
+                named.setdefault(name, file)
     if all(port.name in named for port in ports):
         files = [named[port.name] for port in ports]
     if len(files) != len(ports):
@@ -83,13 +84,9 @@ def _message_class(own: Any) -> Any:
     return {SequenceType: onnx.SequenceProto, OptionalType: onnx.OptionalProto}.get(type(own), onnx.TensorProto)
 
 
-def _parsed(file: Path, own: Any) -> Any:
-    return _message_class(own).FromString(file.read_bytes())
-
-
 def _read_value(file: Path, own: Any) -> Any:
     try:
-        return _value_of(_parsed(file, own))
+        return _value_of(_message_class(own).FromString(file.read_bytes()))
     except (OSError, DecodeError, CompileError, ValueError) as error:
         kind = _message_class(own).__name__.removesuffix("Proto").lower()
         raise CompileError(f"{file} is no ONNX {kind}: {error}") from error

@@ -51,6 +51,7 @@ OTHER_FILES = {
     "HDF5": b"\x89HDF\r\n\x1a\n" + bytes(40),
     "safetensors": b'\x08\0\0\0\0\0\0\0{"w":{}}',
     "GGUF": b"GGUF\x03\0\0\0",
+    "onnx-opt": b"builtin.module {\n}\n",
     "web page": b"<!DOCTYPE html>\n<html></html>",
 }
 

@@ -3,6 +3,7 @@
 import re
 import shlex
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -88,6 +89,17 @@ def test_formulas_hold_for_one_compilation(model, write, tmp_path):
         onnx_strata.compile(custom())
     onnx.save(custom(), model)
     compile_command(model, "--load-plugin", path, "--verify", "-o", tmp_path / "net.c").ok()
+
+
+def test_formulas_do_not_reach_a_compilation_in_another_thread(model, write):
+    path, meanwhile = write('@lowers("Relu", since=14)\ndef relu(x):\n    return x + 1\n'), []
+
+    def progress(step):
+        if step == "import":
+            with ThreadPoolExecutor() as pool:
+                meanwhile.extend(pool.submit(run, model).result())
+
+    assert (run(model, plugins=[path], progress=progress), meanwhile) == ([-1, 4], [0, 3])
 
 
 @pytest.mark.parametrize("fault", ["missing", "x.missing"])

@@ -6,10 +6,12 @@ import importlib
 import inspect
 import pkgutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -26,7 +28,12 @@ class Definition:
         return list(inspect.signature(self.function).parameters.values())
 
 
-_DEFINITIONS: dict[tuple[str, str], list[Definition]] = defaultdict(list)
+Definitions: TypeAlias = dict[tuple[str, str], list[Definition]]
+
+_DEFINITIONS: Definitions = defaultdict(list)
+_APART: dict[str, Definitions] = {}
+"""By the name of a plugin's module: its formulas, which hold only where they are asked for."""
+_IN_USE: ContextVar[tuple[str, ...]] = ContextVar("formulas", default=())
 
 
 def lowers(
@@ -46,8 +53,9 @@ def lowers(
     def register(function: FunctionT) -> FunctionT:
         if not function.__module__.startswith(f"{__package__}."):
             _load()  # so that a plugin's formula comes later, and wins
+        own = _APART.get(function.__module__, _DEFINITIONS)
         for op_type in op_types:
-            _DEFINITIONS[domain, op_type].append(Definition(function, since, widen, containers))
+            own[domain, op_type].append(Definition(function, since, widen, containers))
         return function
 
     return register
@@ -64,12 +72,28 @@ def _load() -> None:
         importlib.import_module(module.name)
 
 
-def definitions() -> dict[tuple[str, str], list[Definition]]:
-    """Every formula, by domain and operator."""
+def definitions() -> Definitions:
+    """Every formula that always holds, by domain and operator."""
     _load()
     return _DEFINITIONS
 
 
+def keep_apart(module: str) -> None:
+    """The formulas that this module goes on to define will hold only inside `use_formulas_of`."""
+    _APART[module] = defaultdict(list)
+
+
+@contextmanager
+def use_formulas_of(modules: Iterable[str]) -> Iterator[None]:
+    """For all that this thread does inside the block."""
+    token = _IN_USE.set((*_IN_USE.get(), *modules))
+    try:
+        yield
+    finally:
+        _IN_USE.reset(token)
+
+
 def find_definition(domain: str, op_type: str, opset: int) -> Definition | None:
-    usable = [each for each in definitions().get((domain, op_type), ()) if each.since <= opset]
+    tables = [definitions(), *(_APART[module] for module in _IN_USE.get())]
+    usable = [each for table in tables for each in table.get((domain, op_type), ()) if each.since <= opset]
     return max(reversed(usable), key=lambda each: each.since, default=None)

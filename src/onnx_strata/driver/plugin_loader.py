@@ -21,7 +21,7 @@ from xdsl.passes import ModulePass
 from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.onnx import OnnxOp, opsets_of
 from onnx_strata.passes.base import Pass
-from onnx_strata.passes.formulas.registry import Definition, definitions
+from onnx_strata.passes.formulas.registry import keep_apart, use_formulas_of
 from onnx_strata.passes.formulas.tracer import is_supported
 from onnx_strata.passes.pipeline import PASSES, XDSL_PASSES
 
@@ -36,8 +36,8 @@ class Plugin:
     """What one file defines."""
 
     path: str
+    module: str
     passes: tuple[type[ModulePass], ...]
-    formulas: tuple[tuple[tuple[str, str], Definition], ...]
 
 
 class Registry:
@@ -70,15 +70,13 @@ class Registry:
 
 @contextmanager
 def load_plugins(paths: PathLike | Iterable[PathLike]) -> Iterator[Registry]:
-    """The files' formulas hold inside the block only, so one compilation's plugins never reach the next."""
+    """The files' formulas hold inside the block only, so one compilation's plugins never reach another."""
     files = [paths] if isinstance(paths, str | os.PathLike) else paths
     plugins = [_read(path) for path in dict.fromkeys(map(os.path.abspath, files))]
     registry = Registry(plugins)
-    formulas = [formula for plugin in plugins for formula in plugin.formulas]
-    for operator, definition in formulas:
-        definitions()[operator].append(definition)
     try:
-        yield registry
+        with use_formulas_of(plugin.module for plugin in plugins):
+            yield registry
     except CompileError as error:
         if error.__cause__ and (place := place_in(error.__cause__, registry.files)) and place not in error.note:
             error.note = f"{error.note}\nraised at {place}".strip()
@@ -87,8 +85,6 @@ def load_plugins(paths: PathLike | Iterable[PathLike]) -> Iterator[Registry]:
         if not (place := place_in(cause, registry.files)):
             raise
         raise CompileError(f"a plugin failed: {describe_error(cause)}", note=f"raised at {place}") from cause
-    finally:
-        _withdraw(formulas)
 
 
 def installed_passes() -> dict[str, Callable[[], type[ModulePass]]]:
@@ -156,27 +152,14 @@ def _run(path: str, source: bytes) -> Plugin:
     module = ModuleType(f"onnx_strata_plugin_{next(_numbers)}")
     module.__file__ = path
     sys.modules[module.__name__] = module  # dataclasses look their module up
+    keep_apart(module.__name__)
     sys.path.append(folder := os.path.dirname(path))
     try:
         with _reported("the plugin failed to load", path):
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     finally:
         sys.path.remove(folder)
-        formulas = tuple(
-            (operator, definition)
-            for operator, known in definitions().items()
-            for definition in known
-            if definition.function.__module__ == module.__name__
-        )
-        _withdraw(formulas)
-    return Plugin(path, _passes_of(module), formulas)
-
-
-def _withdraw(formulas: Iterable[tuple[tuple[str, str], Definition]]) -> None:
-    for operator, definition in formulas:
-        definitions()[operator].remove(definition)
-        if not definitions()[operator]:
-            del definitions()[operator]
+    return Plugin(path, module.__name__, _passes_of(module))
 
 
 def _passes_of(module: ModuleType) -> tuple[type[ModulePass], ...]:

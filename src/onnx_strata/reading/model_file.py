@@ -38,6 +38,7 @@ _OTHER_FILES = {
     (0, b"\x1f\x8b"): "it is compressed with gzip; unpack it first",
     (0, b"<!DOCTYPE"): "it is a web page; download the raw file",
     (0, b"<!doctype"): "it is a web page; download the raw file",
+    (0, b"builtin.module"): "it is IR; compile it with onnx-opt --default-pipeline --emit=c",
     (0, b"\x89HDF"): "it is an HDF5 file, as Keras saves; convert it with tf2onnx",
 }
 _OPENINGS = {

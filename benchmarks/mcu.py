@@ -54,8 +54,9 @@ def linked_size(program, target):
 
 def random_feeds(session):
     rng, feeds = np.random.default_rng(0), {}
-    for name, shape, dtype in session.get_inputs():
-        feeds[name] = (rng.standard_normal(shape) if dtype.kind == "f" else rng.integers(0, 256, shape)).astype(dtype)
+    for port in session.get_inputs():
+        drawn = rng.standard_normal(port.shape) if port.dtype.kind == "f" else rng.integers(0, 256, port.shape)
+        feeds[port.name] = drawn.astype(port.dtype)
     return feeds
 
 

@@ -1,5 +1,5 @@
 """What each operator computes.
 
 The folders hold the formulas, in a file per family. The modules beside them are the language that formulas are written
-in, which `prelude` gathers, and the tracer that runs them.
+in, and the tracer that runs them.
 """

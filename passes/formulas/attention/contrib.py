@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnx_strata.dialects import index
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.dtypes import F64, INDEX
+from onnx_strata.dialects.expr import Dim, Expr, to_dim
 from onnx_strata.passes.formulas.attention.rotary import rotated
 from onnx_strata.passes.formulas.attention.steps import (
     Stages,
@@ -15,8 +19,26 @@ from onnx_strata.passes.formulas.attention.steps import (
     split_qkv,
     stored,
 )
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    cos,
+    elementwise,
+    equal,
+    maximum,
+    minimum,
+    power,
+    require,
+    sin,
+    where,
+)
 from onnx_strata.passes.formulas.numeric.products import matmul
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.operands import (
+    item_of,
+    required,
+)
+from onnx_strata.passes.formulas.registry import lowers_contrib
 from onnx_strata.passes.formulas.structure.movement import cut, stack, take
 
 _HIDDEN_SCORE = -3.4028234663852886e38

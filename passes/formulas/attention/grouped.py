@@ -5,9 +5,32 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.dtypes import INDEX
+from onnx_strata.dialects.expr import Dim, Expr, to_dim
 from onnx_strata.passes.formulas.attention.rotary import angles_at, rotated
 from onnx_strata.passes.formulas.attention.steps import attend, merge_heads, past_length, split_heads, split_qkv, stored
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    clamp,
+    compute,
+    equal,
+    full,
+    maximum,
+    minimum,
+    require,
+    where,
+)
+from onnx_strata.passes.formulas.operands import (
+    chosen,
+    item_of,
+    require_all,
+    required,
+)
+from onnx_strata.passes.formulas.registry import lowers_contrib
 from onnx_strata.passes.formulas.structure.movement import cut
 
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.dtypes import BF16, BOOL, F16, F32, F64, DType
+from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.passes.formulas.attention.steps import (
     appended,
     attend,
@@ -14,7 +17,20 @@ from onnx_strata.passes.formulas.attention.steps import (
     weighted_values,
     weights_of,
 )
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    elementwise,
+    require,
+    where,
+)
+from onnx_strata.passes.formulas.operands import (
+    chosen,
+    require_all_below,
+    require_shape,
+)
+from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.tracer import Subgraph
 
 

@@ -6,7 +6,32 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.dialects import index
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.dtypes import DType
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    clamp,
+    compute,
+    elementwise,
+    equal,
+    exp,
+    maximum,
+    reduce_axes,
+    replaced,
+    require,
+    sqrt,
+    sum_over,
+    tanh,
+    update,
+    where,
+)
+from onnx_strata.passes.formulas.operands import (
+    require_shape,
+)
 from onnx_strata.passes.formulas.structure.movement import concat, pieces
 
 Visibility: TypeAlias = Callable[[Expr, Expr, Expr], Expr]

@@ -1,6 +1,8 @@
 """ImageDecoder, which is refused with its reason."""
 
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.passes.formulas.language import Tensor
+from onnx_strata.passes.formulas.registry import lowers
 
 
 @lowers("ImageDecoder", since=20)

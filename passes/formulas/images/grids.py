@@ -4,8 +4,26 @@ from __future__ import annotations
 
 from functools import partial
 
+from onnx_strata.dialects.dtypes import INDEX
+from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.passes.formulas.images.interpolation import LINEAR, Taps, cubic, in_floats, near_the_input, sample
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    clamp,
+    compute,
+    elementwise,
+    maximum,
+    minimum,
+    require,
+    round_even,
+)
+from onnx_strata.passes.formulas.operands import (
+    dims,
+    require_choice,
+    require_shape,
+)
+from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.structure.movement import stored_channels_last
 
 

@@ -6,7 +6,22 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.dialects.dtypes import F64, I32, INDEX, DType
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    clamp,
+    compute,
+    elementwise,
+    floor,
+    maximum,
+    primitive,
+    require,
+    round_even,
+    sum_over,
+    where,
+)
 
 
 class Filter(NamedTuple):

@@ -6,7 +6,29 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.dialects import scalar
+from onnx_strata.dialects.dtypes import INDEX
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    ceil,
+    clamp,
+    floor,
+    full,
+    maximum,
+    minimum,
+    require,
+    where,
+)
+from onnx_strata.passes.formulas.operands import (
+    chosen,
+    require_all_below,
+    require_choice,
+    require_shape,
+)
+from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.routine import Routine
 from onnx_strata.passes.formulas.structure.movement import take
 
 

@@ -10,8 +10,37 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.dtypes import F32, F64, I32, INDEX
+from onnx_strata.dialects.expr import Dim, Expr, Operand, to_dim
+from onnx_strata.dialects.scalar import all_of, const
+from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.images.interpolation import LINEAR, Filter, cubic, in_floats, neighbour
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    ceil,
+    ceildiv,
+    clamp,
+    compute,
+    constant,
+    equal,
+    floor,
+    maximum,
+    minimum,
+    replaced,
+    require,
+    sum_over,
+    where,
+    within,
+)
+from onnx_strata.passes.formulas.operands import (
+    axes_of,
+    dims,
+    require_choice,
+)
+from onnx_strata.passes.formulas.registry import lowers
 
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROP = "tf_crop_and_resize"

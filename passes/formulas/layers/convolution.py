@@ -6,9 +6,28 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.scalar import all_of
 from onnx_strata.passes.formulas.images.interpolation import LINEAR, Taps, near_the_input, sample
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    equal,
+    flatten,
+    require,
+    size,
+    sum_over,
+    unflatten,
+    update,
+    where,
+    within,
+)
 from onnx_strata.passes.formulas.layers.window import TransposedWindow, Window
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.operands import (
+    require_shape,
+)
+from onnx_strata.passes.formulas.registry import lowers
 
 
 def _require_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int]) -> None:

@@ -8,10 +8,29 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
+from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import label_of
-from onnx_strata.dialects.expr import find, substitute
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.expr import Dim, Expr, Operand, find, substitute
 from onnx_strata.dialects.tensor import ComputeOp
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    cos,
+    equal,
+    exp,
+    full,
+    log,
+    power,
+    primitive,
+    sin,
+    sqrt,
+    sum_over,
+    update,
+    where,
+)
+from onnx_strata.passes.formulas.routine import Routine
 
 _PARTIALS: dict[str, Callable[..., Sequence[Operand]]] = {
     "add": lambda y, a, b: (1, 1),

@@ -2,9 +2,29 @@
 
 from __future__ import annotations
 
+from onnx_strata.dialects import index
+from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.dtypes import I64, INDEX
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    elementwise,
+    equal,
+    full,
+    replaced,
+    where,
+    within,
+)
 from onnx_strata.passes.formulas.layers.normalization import channels_of, log_softmax
 from onnx_strata.passes.formulas.numeric.reductions import total
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.operands import (
+    chosen,
+    require_all,
+    require_shape,
+)
+from onnx_strata.passes.formulas.registry import lowers
 
 
 @lowers("NegativeLogLikelihoodLoss")

@@ -4,8 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from onnx_strata.dialects.dtypes import F64, INDEX
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    elementwise,
+    equal,
+    exp,
+    is_infinite,
+    mean,
+    power,
+    reduce_axes,
+    replaced,
+    require,
+    size,
+    sqrt,
+    sum_over,
+    where,
+)
 from onnx_strata.passes.formulas.numeric.reductions import l1_norm, l2_norm, log_sum_exp_shifted, position_of
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.operands import (
+    axes_of,
+    axis_of,
+    chosen,
+    require_positive,
+    require_shape,
+    stash_dtype,
+)
+from onnx_strata.passes.formulas.registry import lowers
 
 
 def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -5,9 +5,45 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.dtypes import I64, INDEX
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.dialects.scalar import all_of
+from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.images.interpolation import by_parts
+from onnx_strata.passes.formulas.language import (
+    Formula,
+    Tensor,
+    cast,
+    clamp,
+    compute,
+    elementwise,
+    equal,
+    flatten,
+    full,
+    is_nan,
+    maximum,
+    mean,
+    min_over,
+    power,
+    reduce_axes,
+    reduce_over,
+    require,
+    size,
+    sqrt,
+    unflatten,
+    where,
+    within,
+)
 from onnx_strata.passes.formulas.layers.window import TransposedWindow, Window
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.operands import (
+    chosen,
+    dims,
+    require_all_below,
+    require_positive,
+    require_shape,
+)
+from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.structure.indexing import scatter
 
 

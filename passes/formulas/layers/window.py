@@ -6,8 +6,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from onnx_strata.dialects import index
+from onnx_strata.dialects.expr import Dim, Expr, to_dim
 from onnx_strata.dialects.types import spell_shape
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.language import (
+    ceildiv,
+    equal,
+    maximum,
+    minimum,
+    require,
+    size,
+)
+from onnx_strata.passes.formulas.operands import (
+    require_choice,
+)
 
 
 class _Geometry:

@@ -8,9 +8,31 @@ from typing import Any
 
 import numpy as np
 
+from onnx_strata.dialects import dtypes
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.dtypes import F32, F64, I64, STRING
+from onnx_strata.dialects.expr import Dim
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    constant,
+    elementwise,
+    equal,
+    is_nan,
+    reduce_axes,
+    require,
+    size,
+    where,
+)
 from onnx_strata.passes.formulas.ml.scores import as_rows
 from onnx_strata.passes.formulas.numeric.reductions import Reducer, l1_norm, l2_norm
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.operands import (
+    chosen,
+    require_all,
+    require_all_below,
+)
+from onnx_strata.passes.formulas.registry import lowers_ml
 from onnx_strata.passes.formulas.structure.lookup import positions
 from onnx_strata.passes.formulas.structure.movement import concat
 

@@ -4,6 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnx_strata.dialects.dtypes import F32
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    constant,
+    equal,
+    require,
+)
 from onnx_strata.passes.formulas.ml.scores import (
     as_rows,
     both_classes,
@@ -13,7 +20,7 @@ from onnx_strata.passes.formulas.ml.scores import (
     transformed,
 )
 from onnx_strata.passes.formulas.numeric.products import matmul
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.registry import lowers_ml
 
 
 def matrix_of(name: str, values: list[float] | None, rows: int, x: Tensor) -> Tensor:

@@ -7,9 +7,30 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.dtypes import I64, STRING
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    constant,
+    elementwise,
+    equal,
+    exp,
+    log,
+    min_over,
+    minimum,
+    reduce_axes,
+    require,
+    sqrt,
+    where,
+)
 from onnx_strata.passes.formulas.layers.normalization import softmax
 from onnx_strata.passes.formulas.numeric.activations import sigmoid
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.operands import (
+    chosen,
+)
 
 
 def as_rows(x: Tensor) -> Tensor:

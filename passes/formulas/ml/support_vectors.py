@@ -6,6 +6,27 @@ from itertools import accumulate
 
 import numpy as np
 
+from onnx_strata.dialects.dtypes import F32, F64, I32
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    clamp,
+    compute,
+    constant,
+    elementwise,
+    equal,
+    exp,
+    full,
+    maximum,
+    minimum,
+    power,
+    reduce_axes,
+    require,
+    sum_over,
+    tanh,
+    where,
+)
 from onnx_strata.passes.formulas.ml.linear import affine, matrix_of
 from onnx_strata.passes.formulas.ml.scores import (
     as_rows,
@@ -16,8 +37,11 @@ from onnx_strata.passes.formulas.ml.scores import (
 )
 from onnx_strata.passes.formulas.numeric.activations import sigmoid
 from onnx_strata.passes.formulas.numeric.products import matmul
-from onnx_strata.passes.formulas.prelude import *
-from onnx_strata.passes.formulas.routine import Array
+from onnx_strata.passes.formulas.operands import (
+    require_choice,
+)
+from onnx_strata.passes.formulas.registry import lowers_ml
+from onnx_strata.passes.formulas.routine import Array, Routine
 
 
 def _kernels(x: Tensor, vectors: list[float], count: int, kernel_type: str, params: list[float] | None) -> Tensor:

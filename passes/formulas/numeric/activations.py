@@ -7,8 +7,25 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    clamp,
+    elementwise,
+    erf,
+    exp,
+    log1p,
+    maximum,
+    minimum,
+    tanh,
+    where,
+)
 from onnx_strata.passes.formulas.numeric.arithmetic import on_reals, unary
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.operands import (
+    chosen,
+    require_shape,
+)
+from onnx_strata.passes.formulas.registry import lowers
 
 
 def sigmoid(x: Expr) -> Expr:

@@ -9,8 +9,31 @@ from typing import Any
 
 import ml_dtypes
 
+from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.dtypes import F64, I64
+from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.primitives import MATH
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.dialects.scalar import const
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    clamp,
+    elementwise,
+    equal,
+    is_nan,
+    maximum,
+    minimum,
+    power,
+    primitive,
+    where,
+)
+from onnx_strata.passes.formulas.operands import (
+    axis_of,
+    chosen,
+    item_of,
+    require_all,
+)
+from onnx_strata.passes.formulas.registry import lowers
 
 
 def on_reals(formula: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:

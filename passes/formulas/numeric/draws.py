@@ -10,7 +10,33 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.dialects import dtypes, index, scalar
+from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.dtypes import BOOL, F32, F64, I32, I64, DType
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.dialects.scalar import const
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    cos,
+    elementwise,
+    exp,
+    flatten,
+    full,
+    log,
+    minimum,
+    reduce_axes,
+    require,
+    sqrt,
+    where,
+)
+from onnx_strata.passes.formulas.operands import (
+    item_of,
+)
+from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.routine import Routine
 
 RANDOM_OPERATORS = (
     "RandomNormal",

@@ -5,8 +5,32 @@ from __future__ import annotations
 import math
 from functools import partial
 
+from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.dtypes import F16, F32, F64
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    elementwise,
+    equal,
+    full,
+    is_infinite,
+    maximum,
+    minimum,
+    primitive,
+    require,
+    sqrt,
+    where,
+)
 from onnx_strata.passes.formulas.numeric.activations import swish
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.operands import (
+    chosen,
+    dims,
+    require_choice,
+    require_shape,
+)
+from onnx_strata.passes.formulas.registry import lowers, lowers_contrib
 from onnx_strata.passes.formulas.structure.indexing import scatter_nd
 
 FUSED_DOMAIN = "onnx_extended.ortops.optim.cuda"

@@ -5,7 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.dialects.dtypes import BOOL, F64, I64, U64
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.scalar import const
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    elementwise,
+    equal,
+    exp,
+    is_infinite,
+    is_nan,
+    log,
+    log1p,
+    maximum,
+    reduce_axes,
+    reduce_over,
+    require,
+    size,
+    sqrt,
+    where,
+)
+from onnx_strata.passes.formulas.operands import (
+    Integers,
+    axes_of,
+    axis_of,
+)
+from onnx_strata.passes.formulas.registry import lowers
 
 Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
 

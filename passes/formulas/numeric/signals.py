@@ -7,7 +7,36 @@ from __future__ import annotations
 
 import math
 
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.dialects import dtypes, index
+from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.dtypes import F64, DType
+from onnx_strata.dialects.expr import Dim, Expr, to_dim
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Formula,
+    Tensor,
+    cast,
+    clamp,
+    compute,
+    constant,
+    cos,
+    equal,
+    expm1,
+    floor,
+    log1p,
+    maximum,
+    require,
+    sum_over,
+    update,
+    where,
+)
+from onnx_strata.passes.formulas.operands import (
+    dims,
+    item_of,
+    one_axis,
+    require_shape,
+)
+from onnx_strata.passes.formulas.registry import lowers
 
 _SHORT = 64
 """A factor up to this length is not split again: the further kernels would cost more than they save."""

@@ -8,8 +8,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.dialects.dtypes import BF16, F16, F32, F64, I8, I32, U16
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.dialects.scalar import bitcast, const
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    constant,
+    equal,
+    maximum,
+    minimum,
+    require,
+    size,
+    where,
+)
+from onnx_strata.passes.formulas.operands import (
+    chosen,
+    require_shape,
+)
 from onnx_strata.passes.formulas.quantized.packing import bit_field
+from onnx_strata.passes.formulas.registry import lowers
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)

@@ -6,12 +6,22 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from onnx_strata.dialects.dtypes import DType
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    elementwise,
+    equal,
+    floor,
+    require,
+    size,
+    where,
+)
 from onnx_strata.passes.formulas.layers.normalization import softmax, softmax_axes
 from onnx_strata.passes.formulas.layers.pooling import average_pool, global_average_pool, max_pool, pool
 from onnx_strata.passes.formulas.layers.window import Window
 from onnx_strata.passes.formulas.numeric.activations import leaky_relu, sigmoid
-from onnx_strata.passes.formulas.prelude import *
 from onnx_strata.passes.formulas.quantized.linear import dequantize, quantize
+from onnx_strata.passes.formulas.registry import lowers_contrib
 from onnx_strata.passes.formulas.structure.movement import channels_first, channels_restored, concat
 
 

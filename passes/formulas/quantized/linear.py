@@ -8,8 +8,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from onnx_strata.dialects import dtypes, index
+from onnx_strata.dialects.dtypes import F32, F64, I32, U8, DType
+from onnx_strata.dialects.expr import Expr
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    ceildiv,
+    clamp,
+    compute,
+    elementwise,
+    equal,
+    maximum,
+    minimum,
+    reduce_axes,
+    replaced,
+    require,
+    round_even,
+    where,
+)
 from onnx_strata.passes.formulas.numeric.casts import convert_element
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.operands import (
+    axis_of,
+    require_shape,
+)
+from onnx_strata.passes.formulas.registry import lowers, lowers_contrib
 
 _LONG_ROW = 128
 

@@ -2,7 +2,30 @@
 
 from __future__ import annotations
 
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.dtypes import I32, INDEX, U8, U32, U64
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    ceildiv,
+    clamp,
+    compute,
+    constant,
+    equal,
+    maximum,
+    primitive,
+    replaced,
+    require,
+    sum_over,
+)
+from onnx_strata.passes.formulas.operands import (
+    axis_of,
+    chosen,
+    item_of,
+    require_all_below,
+)
+from onnx_strata.passes.formulas.registry import lowers
 
 
 def bit_field(word: Expr, start: Dim, width: int) -> Expr:

@@ -4,8 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnx_strata.dialects.dtypes import BOOL, F64, I64, INDEX, U64
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.dialects.scalar import all_of
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Formula,
+    Tensor,
+    cast,
+    clamp,
+    compute,
+    elementwise,
+    equal,
+    full,
+    inserted,
+    maximum,
+    primitive,
+    replaced,
+    require,
+    update,
+    where,
+)
 from onnx_strata.passes.formulas.numeric.arithmetic import floor_mod
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.operands import (
+    axis_of,
+    item_of,
+    require_all_below,
+    require_choice,
+    require_indices,
+    require_shape,
+    wrapped,
+)
+from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.routine import Routine
 from onnx_strata.passes.formulas.structure.movement import cut
 
 

@@ -5,7 +5,41 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.dialects.scalar import all_of
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    ceildiv,
+    clamp,
+    compute,
+    equal,
+    inserted,
+    maximum,
+    minimum,
+    replaced,
+    require,
+    update,
+    where,
+    within,
+)
+from onnx_strata.passes.formulas.operands import (
+    Integers,
+    axes_of,
+    axis_of,
+    chosen,
+    dims,
+    item_of,
+    one_axis,
+    require_choice,
+    require_indices,
+    require_positive,
+    require_shape,
+    wrapped,
+)
+from onnx_strata.passes.formulas.registry import lowers
 
 
 @lowers("Concat", widen=False)

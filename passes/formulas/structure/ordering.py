@@ -4,7 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.diagnostics import Status
+from onnx_strata.dialects.dtypes import BOOL, F32, I32, I64, INDEX, U8
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    clamp,
+    compute,
+    equal,
+    full,
+    inserted,
+    is_nan,
+    maximum,
+    minimum,
+    replaced,
+    require,
+    size,
+    unflatten,
+    where,
+)
+from onnx_strata.passes.formulas.operands import (
+    axis_of,
+    chosen,
+    item_of,
+    require_shape,
+)
+from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.routine import Routine
 from onnx_strata.passes.formulas.structure.indexing import scatter
 from onnx_strata.passes.formulas.structure.selection import components, counted, true_positions
 

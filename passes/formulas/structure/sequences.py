@@ -6,11 +6,43 @@ from collections.abc import Callable
 
 import onnx
 
+from onnx_strata.dialects import dtypes, index
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.dtypes import BOOL, F32, I64, INDEX
+from onnx_strata.dialects.expr import Dim, Expr, to_dim
+from onnx_strata.dialects.scalar import all_of
 from onnx_strata.dialects.types import SequenceType, TensorType, is_varying
+from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.containers import Listed, Optional, Packed, Sequence
 from onnx_strata.passes.formulas.control import repeat
 from onnx_strata.passes.formulas.known_values import SMALL
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    Value,
+    cast,
+    ceildiv,
+    clamp,
+    compute,
+    equal,
+    flatten,
+    full,
+    inserted,
+    maximum,
+    reduce_axes,
+    replaced,
+    require,
+    undefined,
+    update,
+)
+from onnx_strata.passes.formulas.operands import (
+    axis_of,
+    dims,
+    item_of,
+    require_all_below,
+    require_shape,
+    wrapped,
+)
+from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.structure.movement import concat, cut, pieces, take
 from onnx_strata.passes.formulas.tracer import Subgraph
 

@@ -7,8 +7,39 @@ from typing import Any
 
 import numpy as np
 
+from onnx_strata.dialects import dtypes, index
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.dtypes import F32, F64, I64, INDEX, STRING
+from onnx_strata.dialects.expr import Dim, Expr, to_dim
+from onnx_strata.dialects.scalar import all_of
 from onnx_strata.dialects.types import spell_shape
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    broadcast_shapes,
+    cast,
+    ceil,
+    clamp,
+    compute,
+    constant,
+    equal,
+    full,
+    maximum,
+    minimum,
+    require,
+    shape_tensor,
+    size,
+    where,
+)
+from onnx_strata.passes.formulas.operands import (
+    Integers,
+    axes_of,
+    axis_of,
+    dims,
+    ints,
+    stash_dtype,
+)
+from onnx_strata.passes.formulas.registry import lowers
 
 
 @lowers("Constant")

@@ -4,10 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.dtypes import BOOL, INDEX
+from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.onnx import is_op
+from onnx_strata.dialects.scalar import all_of
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.formulas.control import branch, repeat
-from onnx_strata.passes.formulas.prelude import *
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    Value,
+    clamp,
+    compute,
+    equal,
+    full,
+    inserted,
+    replaced,
+    require,
+    shape_tensor,
+)
+from onnx_strata.passes.formulas.operands import (
+    axis_of,
+    chosen,
+    item_of,
+    require_all_below,
+)
+from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.structure.movement import take
 from onnx_strata.passes.formulas.tracer import Subgraph
 

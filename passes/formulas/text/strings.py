@@ -5,9 +5,27 @@ from __future__ import annotations
 import re
 from functools import cache
 
+from onnx_strata.dialects.dtypes import BOOL, I32, I64, INDEX, STRING, U8
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.dialects.scalar import const
 from onnx_strata.dialects.strings import encoded
-from onnx_strata.passes.formulas.prelude import *
-from onnx_strata.passes.formulas.routine import Variable
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    clamp,
+    compute,
+    elementwise,
+    equal,
+    full,
+    require,
+    where,
+)
+from onnx_strata.passes.formulas.operands import (
+    chosen,
+)
+from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.routine import Routine, Variable
 from onnx_strata.passes.formulas.structure.lookup import look_up, positions
 from onnx_strata.passes.formulas.structure.selection import largest_count, true_positions
 from onnx_strata.passes.formulas.text.conversion import (

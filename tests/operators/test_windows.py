@@ -108,6 +108,11 @@ def test_bounded_lengths(target):
     check_each(nodes, cases, 19, {"x": ["b", 4, "n"]}, {"w": (4, 4, 3)}, dims=bounds, target=target)
 
 
+def test_the_average_of_a_window_that_steps_over_the_input_is_zero():
+    node = "AveragePool <kernel_shape = [2], dilations = [3], pads = [1, 1]> (x)"
+    check_each([node], [{"x": normal(1, 2, n)} for n in (2, 3)], 19, {"x": [1, 2, "n"]}, {}, dims={"n": (2, 3)})
+
+
 def test_an_empty_batch():
     nodes = ["Conv (x, w)", "ConvTranspose <strides = [2]> (x, w)", "MaxPool <kernel_shape = [2]> (x)"]
     expected = [np.zeros((0, 4, n), np.float32) for n in (3, 11, 4)]

@@ -79,12 +79,16 @@ class Window(_Geometry):
         return [o * s + k * d - b for o, k, s, d, b in zip(position, tap, self.strides, self.dilations, self.before)]
 
     def taps(self, position: Sequence[Expr], padding: bool) -> Dim:
-        """How many taps lie in the input or, with `padding`, in the input and its declared padding."""
+        """How many taps lie in the input or, with `padding`, in the input and its declared padding; at least 1."""
         counts = []
         for d, start in enumerate(self.source(position, [0] * len(position))):
             lo, hi = (-self.before[d], self.extents[d] + self.after[d]) if padding else (0, self.extents[d])
             first, end = (ceildiv(edge - start, self.dilations[d]) for edge in (lo, hi))
-            counts.append(minimum(end, self.kernel[d]) - maximum(first, 0))
+            count = minimum(end, self.kernel[d]) - maximum(first, 0)
+            may_miss = self.dilations[d] > 1 or not all(
+                index.proves(index.lift(self.kernel[d] - 1 - pad)) for pad in (self.before[d], self.after[d])
+            )
+            counts.append(maximum(count, 1) if may_miss else count)
         return size(counts)
 
 

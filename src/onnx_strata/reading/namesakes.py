@@ -6,7 +6,7 @@ symbol of its own, and the formulas run. Two namesakes become one again where a 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import combinations
 
@@ -91,7 +91,7 @@ def _related(module: ModuleOp, types: Sequence[ValueType], declared: Mapping[Exp
     tracer, graph = _MergingTracer(builder, opsets_of(module)), graph_of(module)
     with suppress(CompileError, _AllRelated):
         tracer.trace_block(graph.block, [argument(builder, own, name) for own, name in zip(types, graph.input_names)])
-        return builder.leaders()
+        return builder.leaders(declared)
     return declared
 
 
@@ -106,9 +106,13 @@ class _Relations(Builder):
         super().__init__(Block(), settings)
         self._declared, self._groups = declared, UnionFind(declared)
         self._compared: dict[Expr, Expr] = {}
+        self._merges_left = len(declared) - len(set(declared.values()))
 
-    def leaders(self) -> dict[Expr, Expr]:
-        return {symbol: self._groups[symbol] for symbol in self._declared}
+    def leaders(self, symbols: Iterable[Expr]) -> dict[Expr, Expr]:
+        return {symbol: self._groups[symbol] for symbol in symbols if symbol in self._declared}
+
+    def in_leaders(self, extents: Sequence[Expr]) -> list[Expr]:
+        return substitute(extents, self.leaders(index.symbols(extents)))
 
     def check(self, condition: Expr, status: Status, message: str) -> None:
         if status is not Status.SHAPE or self._declared.keys().isdisjoint(condition.vars):
@@ -118,8 +122,12 @@ class _Relations(Builder):
                 self._merge_alike(test.args[0])
                 for difference in _unbroadcast(test.args[0]) if test.op == "zero" else ():
                     self._merge_equal(difference, find([difference], "min"))
-        if len(set(self.leaders().values())) == len(set(self._declared.values())):
+        if self._merges_left <= 0:
             raise _AllRelated
+
+    def _merge(self, a: Expr, b: Expr) -> None:
+        self._merges_left -= self._groups[a] is not self._groups[b]
+        self._groups.union(a, b)
 
     def _merge_equal(self, difference: Expr, slices: Sequence[Expr] = ()) -> None:
         """Two namesakes are one if that is what makes the difference zero. A slice's min(a, b) - b is zero for more."""
@@ -129,7 +137,7 @@ class _Relations(Builder):
         for a, b in combinations(own, 2):
             opposed = self._declared[a] is self._declared[b] and any((a in side) != (b in side) for side in sides)
             if opposed and substitute([difference], {a: b}) == [index.ZERO]:
-                self._groups.union(a, b)
+                self._merge(a, b)
 
     def _merge_alike(self, difference: Expr) -> None:
         """Namesakes are one if each is compared with another extent in the same way, as each layer's cache is."""
@@ -138,7 +146,7 @@ class _Relations(Builder):
             for symbol in filter(self._declared.__contains__, symbols):
                 (form,) = substitute([difference], {symbol: self._declared[symbol]})
                 if (first := self._compared.setdefault(form, symbol)) is not symbol:
-                    self._groups.union(symbol, first)
+                    self._merge(symbol, first)
                     self._merge_equal(difference)  # the layers cut a mask that has the first cache's length
 
 
@@ -162,21 +170,19 @@ class _MergingTracer(Tracer):
     builder: _Relations
 
     def trace(self, op: Operation) -> None:
-        if op.operands:
-            leaders = self.builder.leaders()
-            for operand in op.operands:
-                self.values[operand] = self._renamed(self.values[operand], leaders)
+        for operand in op.operands:
+            self.values[operand] = self._renamed(self.values[operand])
         super().trace(op)
 
-    def _renamed(self, x: Value, leaders: Mapping[Expr, Expr]) -> Value:
+    def _renamed(self, x: Value) -> Value:
         if not isinstance(x, Tensor) or self.builder.known.is_fixed(x.value):
             return x
         old = [index.lift(dim) for dim in x.shape]
-        if (new := substitute(old, leaders)) != old:
+        if (new := self.builder.in_leaders(old)) != old:
             return argument(self.builder, with_shape(x.type, new))
         if x.type.is_static and x.type.capacity <= SMALL and x.dtype is I64:
             with self.builder.node(()):
                 old = [index.lift(dim) for dim in dims(x)]
-                if not any(dim.reads for dim in old) and (new := substitute(old, leaders)) != old:
+                if not any(dim.reads for dim in old) and (new := self.builder.in_leaders(old)) != old:
                     return shape_tensor(new, [*map(int, x.shape)])
         return x

@@ -6,6 +6,7 @@ notes which of its loads stand for which formulas; its expression is put togethe
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,8 @@ MOST_OPERANDS = 120
 MOST_OPS = 2048
 DEEPEST_INDEX = 24
 """A load whose indices are nested deeper takes in no further view, which keeps the index algebra quick."""
+MOST_RECOMPUTED = 4
+"""Of a chain of ops that each have several readers. Each reader repeats the chain so far, which is quadratic work."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,8 @@ class _Fusion:
         self.groups: list[_Group] = []
         self.trail: dict[SSAValue, int] = {}
         """For a value that can be a reduction's epilogue: the bits of the narrowest value since that reduction."""
+        self.recomputed: Counter[SSAValue] = Counter()
+        """For each value, the longest chain of ops after it that several readers compute for themselves."""
         for op in self.writes:
             self._follow_trail(op)
 
@@ -204,17 +209,21 @@ class _Fusion:
         value, (write,) = op.results[0], self.writes[op]
         readers, others = list(self.readers.get(value, ())), list(self._other_uses(value))
         roomy = [group for group in readers if self._has_room(group, op)]
-        work = _work(write.args[0])
+        work, chain = _work(write.args[0]), self.recomputed[value]
+        cheap = work <= 2 and chain < MOST_RECOMPUTED
         if not work or (work == 1 and not op.reductions and any(map(views_cache, op.operands))):
             folded = self.spacious and _folds(write)
             takers = [group for group in roomy if not (folded and group.reduces and group.repeats(value))]
         elif len(readers) == 1 and not others:
             takers = [group for group in roomy if self._suits(group, op)]
-        elif not others and work <= 2 and self._rereads(op) and all(self._suits(g, op) for g in readers):
-            takers = roomy
+        elif not others and cheap and self._rereads(op) and all(self._suits(g, op) for g in readers):
+            takers, chain = roomy, chain + 1
         else:
             return self._add_as_result(op, readers, others)
         self._give(op, takers)
+        if takers:
+            for operand in op.operands:
+                self.recomputed[operand] = max(self.recomputed[operand], chain)
         return len(takers) == len(readers) and not others
 
     def _add_as_result(self, op: ComputeOp, readers: Sequence[_Group], others: Sequence[int]) -> bool:

@@ -11,6 +11,10 @@ Plan = dict[Slot, int]
 
 _CLOSE_ENOUGH = 2000
 """The search stops within this part of the smallest arena that it has not ruled out."""
+_DETOURS = 2000
+"""The steps that one search may spend on dead ends."""
+_FEW_NEIGHBOURS = 8
+"""A step looks at each of a slot's neighbours, so where slots have more than this, a search gets fewer detours."""
 
 
 def span(plan: Plan) -> int:
@@ -46,6 +50,9 @@ class _Placer:
                 self.neighbours[slot].append(other)
                 self.neighbours[other].append(slot)
             heapq.heappush(alive, (slot.last, number, slot))
+        count = len(slots.all)
+        crowding = max(sum(map(len, self.neighbours.values())) // max(count, 1), _FEW_NEIGHBOURS)
+        self.most_steps = min(20 * count, 2 * count + _DETOURS * _FEW_NEIGHBOURS // crowding)
 
     def best_fit(self, room: int) -> Plan:
         """Slots overlap only at the steps where they add up to more than `room`."""
@@ -80,7 +87,7 @@ class _Placer:
         plan: Plan = {}
         choices: list[Iterator[int]] = []
         tried: set[tuple[int, ...]] = set()
-        for _ in range(min(20 * len(order), 2 * len(order) + 2000)):
+        for _ in range(self.most_steps):
             slot = order[len(plan)]
             state = (len(plan), *(plan[other] for other in self.neighbours[slot] if other in plan))
             choices.append(iter(()) if state in tried else self._choices(slot, plan, capacity, room))

@@ -34,10 +34,7 @@ from onnx_strata.passes.formulas.language import (
     where,
 )
 from onnx_strata.passes.formulas.numeric.products import matmul
-from onnx_strata.passes.formulas.operands import (
-    item_of,
-    required,
-)
+from onnx_strata.passes.formulas.operands import item_of, required
 from onnx_strata.passes.formulas.registry import lowers_contrib
 from onnx_strata.passes.formulas.structure.movement import cut, stack, take
 

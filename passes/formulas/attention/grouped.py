@@ -24,12 +24,7 @@ from onnx_strata.passes.formulas.language import (
     require,
     where,
 )
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    item_of,
-    require_all,
-    required,
-)
+from onnx_strata.passes.formulas.operands import chosen, item_of, require_all, required
 from onnx_strata.passes.formulas.registry import lowers_contrib
 from onnx_strata.passes.formulas.structure.movement import cut
 

@@ -4,17 +4,8 @@ from __future__ import annotations
 
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.passes.formulas.attention.steps import merge_heads, split_heads
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    compute,
-    equal,
-    require,
-    where,
-)
-from onnx_strata.passes.formulas.operands import (
-    require_all_below,
-    require_shape,
-)
+from onnx_strata.passes.formulas.language import Tensor, compute, equal, require, where
+from onnx_strata.passes.formulas.operands import require_all_below, require_shape
 from onnx_strata.passes.formulas.registry import lowers, lowers_contrib
 
 

@@ -17,19 +17,8 @@ from onnx_strata.passes.formulas.attention.steps import (
     weighted_values,
     weights_of,
 )
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    elementwise,
-    require,
-    where,
-)
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    require_all_below,
-    require_shape,
-)
+from onnx_strata.passes.formulas.language import Tensor, cast, compute, elementwise, require, where
+from onnx_strata.passes.formulas.operands import chosen, require_all_below, require_shape
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.tracer import Subgraph
 

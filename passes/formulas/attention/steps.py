@@ -29,9 +29,7 @@ from onnx_strata.passes.formulas.language import (
     update,
     where,
 )
-from onnx_strata.passes.formulas.operands import (
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import require_shape
 from onnx_strata.passes.formulas.structure.movement import concat, pieces
 
 Visibility: TypeAlias = Callable[[Expr, Expr, Expr], Expr]

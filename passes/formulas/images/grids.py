@@ -18,11 +18,7 @@ from onnx_strata.passes.formulas.language import (
     require,
     round_even,
 )
-from onnx_strata.passes.formulas.operands import (
-    dims,
-    require_choice,
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import dims, require_choice, require_shape
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.structure.movement import stored_channels_last
 

@@ -21,12 +21,7 @@ from onnx_strata.passes.formulas.language import (
     require,
     where,
 )
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    require_all_below,
-    require_choice,
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import chosen, require_all_below, require_choice, require_shape
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine
 from onnx_strata.passes.formulas.structure.movement import take

@@ -35,11 +35,7 @@ from onnx_strata.passes.formulas.language import (
     where,
     within,
 )
-from onnx_strata.passes.formulas.operands import (
-    axes_of,
-    dims,
-    require_choice,
-)
+from onnx_strata.passes.formulas.operands import axes_of, dims, require_choice
 from onnx_strata.passes.formulas.registry import lowers
 
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")

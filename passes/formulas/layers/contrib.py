@@ -7,17 +7,7 @@ from typing import Any
 
 from onnx_strata.dialects.dtypes import F32, I32
 from onnx_strata.passes.formulas.attention.rotary import rows_at
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    equal,
-    full,
-    maximum,
-    require,
-    size,
-    sum_over,
-)
+from onnx_strata.passes.formulas.language import Tensor, cast, compute, equal, full, maximum, require, size, sum_over
 from onnx_strata.passes.formulas.layers.convolution import conv
 from onnx_strata.passes.formulas.layers.normalization import (
     axes_from,
@@ -29,12 +19,7 @@ from onnx_strata.passes.formulas.layers.normalization import (
 )
 from onnx_strata.passes.formulas.numeric.activations import ACTIVATIONS, Activation, gelu, swish
 from onnx_strata.passes.formulas.numeric.products import gemm, matmul
-from onnx_strata.passes.formulas.operands import (
-    axis_of,
-    chosen,
-    require_shape,
-    stash_dtype,
-)
+from onnx_strata.passes.formulas.operands import axis_of, chosen, require_shape, stash_dtype
 from onnx_strata.passes.formulas.registry import lowers, lowers_contrib
 
 

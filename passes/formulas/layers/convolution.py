@@ -24,9 +24,7 @@ from onnx_strata.passes.formulas.language import (
     within,
 )
 from onnx_strata.passes.formulas.layers.window import TransposedWindow, Window
-from onnx_strata.passes.formulas.operands import (
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import require_shape
 from onnx_strata.passes.formulas.registry import lowers
 
 

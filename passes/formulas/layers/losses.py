@@ -19,11 +19,7 @@ from onnx_strata.passes.formulas.language import (
 )
 from onnx_strata.passes.formulas.layers.normalization import channels_of, log_softmax
 from onnx_strata.passes.formulas.numeric.reductions import total
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    require_all,
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import chosen, require_all, require_shape
 from onnx_strata.passes.formulas.registry import lowers
 
 

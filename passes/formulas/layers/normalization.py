@@ -25,14 +25,7 @@ from onnx_strata.passes.formulas.language import (
     where,
 )
 from onnx_strata.passes.formulas.numeric.reductions import l1_norm, l2_norm, log_sum_exp_shifted, position_of
-from onnx_strata.passes.formulas.operands import (
-    axes_of,
-    axis_of,
-    chosen,
-    require_positive,
-    require_shape,
-    stash_dtype,
-)
+from onnx_strata.passes.formulas.operands import axes_of, axis_of, chosen, require_positive, require_shape, stash_dtype
 from onnx_strata.passes.formulas.registry import lowers
 
 

@@ -36,13 +36,7 @@ from onnx_strata.passes.formulas.language import (
     within,
 )
 from onnx_strata.passes.formulas.layers.window import TransposedWindow, Window
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    dims,
-    require_all_below,
-    require_positive,
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import chosen, dims, require_all_below, require_positive, require_shape
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.structure.indexing import scatter
 

@@ -9,24 +9,10 @@ from typing import Any, TypeAlias
 from onnx_strata.dialects.dtypes import INDEX
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.passes.formulas.control import repeat
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    clamp,
-    compute,
-    elementwise,
-    full,
-    reduce_axes,
-    require,
-    where,
-)
+from onnx_strata.passes.formulas.language import Tensor, clamp, compute, elementwise, full, reduce_axes, require, where
 from onnx_strata.passes.formulas.numeric.activations import ACTIVATIONS
 from onnx_strata.passes.formulas.numeric.products import matmul
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    item_of,
-    require_all_below,
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import chosen, item_of, require_all_below, require_shape
 from onnx_strata.passes.formulas.quantized.products import dynamic_quantize_matmul
 from onnx_strata.passes.formulas.registry import lowers, lowers_contrib
 from onnx_strata.passes.formulas.structure.movement import cut, pieces, stack, take

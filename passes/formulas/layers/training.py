@@ -7,21 +7,9 @@ from collections.abc import Callable, Sequence
 from onnx_strata.dialects.dtypes import F64
 from onnx_strata.dialects.onnx_gradient import TRAINING_DOMAIN
 from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    elementwise,
-    power,
-    require,
-    sqrt,
-    where,
-)
+from onnx_strata.passes.formulas.language import Tensor, cast, compute, elementwise, power, require, sqrt, where
 from onnx_strata.passes.formulas.layers.derivatives import gradients
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    item_of,
-)
+from onnx_strata.passes.formulas.operands import chosen, item_of
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.tracer import Subgraph
 

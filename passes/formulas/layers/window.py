@@ -9,17 +9,8 @@ from typing import Any
 from onnx_strata.dialects import index
 from onnx_strata.dialects.expr import Dim, Expr, to_dim
 from onnx_strata.dialects.types import spell_shape
-from onnx_strata.passes.formulas.language import (
-    ceildiv,
-    equal,
-    maximum,
-    minimum,
-    require,
-    size,
-)
-from onnx_strata.passes.formulas.operands import (
-    require_choice,
-)
+from onnx_strata.passes.formulas.language import ceildiv, equal, maximum, minimum, require, size
+from onnx_strata.passes.formulas.operands import require_choice
 
 
 class _Geometry:

@@ -27,11 +27,7 @@ from onnx_strata.passes.formulas.language import (
 )
 from onnx_strata.passes.formulas.ml.scores import as_rows
 from onnx_strata.passes.formulas.numeric.reductions import Reducer, l1_norm, l2_norm
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    require_all,
-    require_all_below,
-)
+from onnx_strata.passes.formulas.operands import chosen, require_all, require_all_below
 from onnx_strata.passes.formulas.registry import lowers_ml
 from onnx_strata.passes.formulas.structure.lookup import positions
 from onnx_strata.passes.formulas.structure.movement import concat

@@ -5,12 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnx_strata.dialects.dtypes import F32
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    constant,
-    equal,
-    require,
-)
+from onnx_strata.passes.formulas.language import Tensor, constant, equal, require
 from onnx_strata.passes.formulas.ml.scores import (
     as_rows,
     both_classes,

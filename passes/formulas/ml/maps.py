@@ -8,19 +8,9 @@ from typing import Any
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import F32, I32, I64, STRING
 from onnx_strata.passes.formulas.containers import Map
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    compute,
-    constant,
-    elementwise,
-    equal,
-    require,
-    where,
-)
+from onnx_strata.passes.formulas.language import Tensor, compute, constant, elementwise, equal, require, where
 from onnx_strata.passes.formulas.ml.scores import as_rows, either_kind
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-)
+from onnx_strata.passes.formulas.operands import chosen
 from onnx_strata.passes.formulas.registry import lowers_ml
 from onnx_strata.passes.formulas.text.conversion import from_text, to_text
 

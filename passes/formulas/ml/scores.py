@@ -28,9 +28,7 @@ from onnx_strata.passes.formulas.language import (
 )
 from onnx_strata.passes.formulas.layers.normalization import softmax
 from onnx_strata.passes.formulas.numeric.activations import sigmoid
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-)
+from onnx_strata.passes.formulas.operands import chosen
 
 
 def as_rows(x: Tensor) -> Tensor:

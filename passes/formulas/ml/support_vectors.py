@@ -28,18 +28,10 @@ from onnx_strata.passes.formulas.language import (
     where,
 )
 from onnx_strata.passes.formulas.ml.linear import affine, matrix_of
-from onnx_strata.passes.formulas.ml.scores import (
-    as_rows,
-    both_classes,
-    class_labels,
-    top_label,
-    transformed,
-)
+from onnx_strata.passes.formulas.ml.scores import as_rows, both_classes, class_labels, top_label, transformed
 from onnx_strata.passes.formulas.numeric.activations import sigmoid
 from onnx_strata.passes.formulas.numeric.products import matmul
-from onnx_strata.passes.formulas.operands import (
-    require_choice,
-)
+from onnx_strata.passes.formulas.operands import require_choice
 from onnx_strata.passes.formulas.registry import lowers_ml
 from onnx_strata.passes.formulas.routine import Array, Routine
 

@@ -13,14 +13,7 @@ from typing import Any
 import numpy as np
 
 from onnx_strata.dialects.dtypes import F32, F64, DType
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    compute,
-    constant,
-    elementwise,
-    require,
-    where,
-)
+from onnx_strata.passes.formulas.language import Tensor, compute, constant, elementwise, require, where
 from onnx_strata.passes.formulas.ml.forest import Forest, read_by_ids, read_by_positions, values_of
 from onnx_strata.passes.formulas.ml.scores import (
     TRANSFORMS,
@@ -32,9 +25,7 @@ from onnx_strata.passes.formulas.ml.scores import (
     transformed,
 )
 from onnx_strata.passes.formulas.ml.walk import is_unscored, walk
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-)
+from onnx_strata.passes.formulas.operands import chosen
 from onnx_strata.passes.formulas.registry import lowers_ml
 
 _AGGREGATES = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}

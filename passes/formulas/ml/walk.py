@@ -23,17 +23,7 @@ from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import F32, I32, I64, INDEX, DType
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.scalar import bitcast
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    constant,
-    equal,
-    full,
-    is_nan,
-    require,
-    where,
-)
+from onnx_strata.passes.formulas.language import Tensor, cast, compute, constant, equal, full, is_nan, require, where
 from onnx_strata.passes.formulas.ml.forest import EQ, GT, LEQ, LT, NEQ, Forest
 from onnx_strata.passes.formulas.routine import Routine
 

@@ -21,10 +21,7 @@ from onnx_strata.passes.formulas.language import (
     where,
 )
 from onnx_strata.passes.formulas.numeric.arithmetic import on_reals, unary
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import chosen, require_shape
 from onnx_strata.passes.formulas.registry import lowers
 
 

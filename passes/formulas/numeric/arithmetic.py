@@ -27,12 +27,7 @@ from onnx_strata.passes.formulas.language import (
     primitive,
     where,
 )
-from onnx_strata.passes.formulas.operands import (
-    axis_of,
-    chosen,
-    item_of,
-    require_all,
-)
+from onnx_strata.passes.formulas.operands import axis_of, chosen, item_of, require_all
 from onnx_strata.passes.formulas.registry import lowers
 
 

@@ -7,34 +7,11 @@ from onnx import TensorProto
 
 from onnx_strata.dialects import dtypes
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.dtypes import (
-    BOOL,
-    C64,
-    F32,
-    F64,
-    I64,
-    STRING,
-    U8,
-    U32,
-    U64,
-    DType,
-)
+from onnx_strata.dialects.dtypes import BOOL, C64, F32, F64, I64, STRING, U8, U32, U64, DType
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.scalar import bitcast
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    clamp,
-    elementwise,
-    is_infinite,
-    is_nan,
-    primitive,
-    where,
-)
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    require_choice,
-)
+from onnx_strata.passes.formulas.language import Tensor, cast, clamp, elementwise, is_infinite, is_nan, primitive, where
+from onnx_strata.passes.formulas.operands import chosen, require_choice
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.text.conversion import from_text, to_text
 

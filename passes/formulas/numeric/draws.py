@@ -32,9 +32,7 @@ from onnx_strata.passes.formulas.language import (
     sqrt,
     where,
 )
-from onnx_strata.passes.formulas.operands import (
-    item_of,
-)
+from onnx_strata.passes.formulas.operands import item_of
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine
 

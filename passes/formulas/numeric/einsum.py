@@ -12,15 +12,7 @@ from typing import NamedTuple
 
 from onnx_strata.dialects import index
 from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    broadcast_shapes,
-    compute,
-    equal,
-    require,
-    size,
-    sum_over,
-)
+from onnx_strata.passes.formulas.language import Tensor, broadcast_shapes, compute, equal, require, size, sum_over
 from onnx_strata.passes.formulas.registry import lowers
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")

@@ -24,12 +24,7 @@ from onnx_strata.passes.formulas.language import (
     where,
 )
 from onnx_strata.passes.formulas.numeric.activations import swish
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    dims,
-    require_choice,
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import chosen, dims, require_choice, require_shape
 from onnx_strata.passes.formulas.registry import lowers, lowers_contrib
 from onnx_strata.passes.formulas.structure.indexing import scatter_nd
 

@@ -6,17 +6,8 @@ from onnx_strata.dialects import dtypes, scalar
 from onnx_strata.dialects.dtypes import INDEX
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.scalar import const
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    compute,
-    equal,
-    require,
-    where,
-)
-from onnx_strata.passes.formulas.operands import (
-    dims,
-    item_of,
-)
+from onnx_strata.passes.formulas.language import Tensor, compute, equal, require, where
+from onnx_strata.passes.formulas.operands import dims, item_of
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Array, Routine
 

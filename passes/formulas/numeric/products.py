@@ -4,18 +4,8 @@ from __future__ import annotations
 
 from onnx_strata.dialects.dtypes import F64
 from onnx_strata.dialects.expr import Expr
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    broadcast_shapes,
-    compute,
-    equal,
-    require,
-    sum_over,
-)
-from onnx_strata.passes.formulas.operands import (
-    require_all_below,
-    require_shape,
-)
+from onnx_strata.passes.formulas.language import Tensor, broadcast_shapes, compute, equal, require, sum_over
+from onnx_strata.passes.formulas.operands import require_all_below, require_shape
 from onnx_strata.passes.formulas.registry import lowers
 
 

@@ -27,11 +27,7 @@ from onnx_strata.passes.formulas.language import (
     sqrt,
     where,
 )
-from onnx_strata.passes.formulas.operands import (
-    Integers,
-    axes_of,
-    axis_of,
-)
+from onnx_strata.passes.formulas.operands import Integers, axes_of, axis_of
 from onnx_strata.passes.formulas.registry import lowers
 
 Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]

@@ -3,21 +3,8 @@
 from __future__ import annotations
 
 from onnx_strata.dialects import scalar
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    equal,
-    exp,
-    inserted,
-    log,
-    maximum,
-    primitive,
-    replaced,
-    where,
-)
-from onnx_strata.passes.formulas.operands import (
-    axis_of,
-    one_axis,
-)
+from onnx_strata.passes.formulas.language import Tensor, equal, exp, inserted, log, maximum, primitive, replaced, where
+from onnx_strata.passes.formulas.operands import axis_of, one_axis
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine
 

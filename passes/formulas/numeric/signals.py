@@ -30,12 +30,7 @@ from onnx_strata.passes.formulas.language import (
     update,
     where,
 )
-from onnx_strata.passes.formulas.operands import (
-    dims,
-    item_of,
-    one_axis,
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import dims, item_of, one_axis, require_shape
 from onnx_strata.passes.formulas.registry import lowers
 
 _SHORT = 64

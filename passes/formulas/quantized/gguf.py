@@ -23,10 +23,7 @@ from onnx_strata.passes.formulas.language import (
     size,
     where,
 )
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import chosen, require_shape
 from onnx_strata.passes.formulas.quantized.packing import bit_field
 from onnx_strata.passes.formulas.registry import lowers
 

@@ -7,15 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onnx_strata.dialects.dtypes import DType
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    elementwise,
-    equal,
-    floor,
-    require,
-    size,
-    where,
-)
+from onnx_strata.passes.formulas.language import Tensor, elementwise, equal, floor, require, size, where
 from onnx_strata.passes.formulas.layers.normalization import softmax, softmax_axes
 from onnx_strata.passes.formulas.layers.pooling import average_pool, global_average_pool, max_pool, pool
 from onnx_strata.passes.formulas.layers.window import Window

@@ -28,10 +28,7 @@ from onnx_strata.passes.formulas.language import (
     where,
 )
 from onnx_strata.passes.formulas.numeric.casts import convert_element
-from onnx_strata.passes.formulas.operands import (
-    axis_of,
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import axis_of, require_shape
 from onnx_strata.passes.formulas.registry import lowers, lowers_contrib
 
 _LONG_ROW = 128

@@ -6,21 +6,8 @@ import math
 
 from onnx_strata.dialects.dtypes import F32, I32, INDEX
 from onnx_strata.dialects.expr import Expr
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    equal,
-    full,
-    require,
-    sum_over,
-    where,
-)
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-    require_all_below,
-    require_choice,
-)
+from onnx_strata.passes.formulas.language import Tensor, cast, compute, equal, full, require, sum_over, where
+from onnx_strata.passes.formulas.operands import chosen, require_all_below, require_choice
 from onnx_strata.passes.formulas.quantized.linear import dequantize_element
 from onnx_strata.passes.formulas.quantized.packing import bit_field
 from onnx_strata.passes.formulas.registry import lowers_contrib

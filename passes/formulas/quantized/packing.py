@@ -19,12 +19,7 @@ from onnx_strata.passes.formulas.language import (
     require,
     sum_over,
 )
-from onnx_strata.passes.formulas.operands import (
-    axis_of,
-    chosen,
-    item_of,
-    require_all_below,
-)
+from onnx_strata.passes.formulas.operands import axis_of, chosen, item_of, require_all_below
 from onnx_strata.passes.formulas.registry import lowers
 
 

@@ -9,18 +9,10 @@ import numpy as np
 from onnx_strata.dialects import index
 from onnx_strata.dialects.dtypes import F32, I32, I64, DType
 from onnx_strata.dialects.expr import Dim
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    elementwise,
-    require,
-    size,
-)
+from onnx_strata.passes.formulas.language import Tensor, cast, elementwise, require, size
 from onnx_strata.passes.formulas.layers.convolution import conv
 from onnx_strata.passes.formulas.numeric.products import matmul
-from onnx_strata.passes.formulas.operands import (
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import require_shape
 from onnx_strata.passes.formulas.quantized.layers import per_tensor, requantize
 from onnx_strata.passes.formulas.quantized.linear import centre, dynamic_quantize
 from onnx_strata.passes.formulas.registry import lowers, lowers_contrib

@@ -11,13 +11,7 @@ import numpy as np
 from onnx_strata.dialects.dtypes import I32, STRING, DType
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.strings import encoded
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    constant,
-    equal,
-    is_nan,
-    where,
-)
+from onnx_strata.passes.formulas.language import Tensor, constant, equal, is_nan, where
 from onnx_strata.passes.formulas.routine import Routine
 from onnx_strata.passes.formulas.text.conversion import byte, require_bounded
 

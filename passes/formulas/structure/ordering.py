@@ -26,12 +26,7 @@ from onnx_strata.passes.formulas.language import (
     unflatten,
     where,
 )
-from onnx_strata.passes.formulas.operands import (
-    axis_of,
-    chosen,
-    item_of,
-    require_shape,
-)
+from onnx_strata.passes.formulas.operands import axis_of, chosen, item_of, require_shape
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine
 from onnx_strata.passes.formulas.structure.indexing import scatter

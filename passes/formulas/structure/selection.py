@@ -7,18 +7,8 @@ from onnx_strata.dialects.dtypes import I32, I64
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.scalar import all_of
 from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    clamp,
-    elementwise,
-    equal,
-    primitive,
-    reduce_axes,
-    require,
-)
-from onnx_strata.passes.formulas.operands import (
-    axis_of,
-)
+from onnx_strata.passes.formulas.language import Tensor, clamp, elementwise, equal, primitive, reduce_axes, require
+from onnx_strata.passes.formulas.operands import axis_of
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine
 from onnx_strata.passes.formulas.structure.movement import gather

@@ -34,14 +34,7 @@ from onnx_strata.passes.formulas.language import (
     undefined,
     update,
 )
-from onnx_strata.passes.formulas.operands import (
-    axis_of,
-    dims,
-    item_of,
-    require_all_below,
-    require_shape,
-    wrapped,
-)
+from onnx_strata.passes.formulas.operands import axis_of, dims, item_of, require_all_below, require_shape, wrapped
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.structure.movement import concat, cut, pieces, take
 from onnx_strata.passes.formulas.tracer import Subgraph

@@ -31,14 +31,7 @@ from onnx_strata.passes.formulas.language import (
     size,
     where,
 )
-from onnx_strata.passes.formulas.operands import (
-    Integers,
-    axes_of,
-    axis_of,
-    dims,
-    ints,
-    stash_dtype,
-)
+from onnx_strata.passes.formulas.operands import Integers, axes_of, axis_of, dims, ints, stash_dtype
 from onnx_strata.passes.formulas.registry import lowers
 
 

@@ -24,12 +24,7 @@ from onnx_strata.passes.formulas.language import (
     require,
     shape_tensor,
 )
-from onnx_strata.passes.formulas.operands import (
-    axis_of,
-    chosen,
-    item_of,
-    require_all_below,
-)
+from onnx_strata.passes.formulas.operands import axis_of, chosen, item_of, require_all_below
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.structure.movement import take
 from onnx_strata.passes.formulas.tracer import Subgraph

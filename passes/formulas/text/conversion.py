@@ -7,16 +7,8 @@ from onnx_strata.dialects.dtypes import F64, I64, STRING, U64, DType
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.strings import encoded
 from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    elementwise,
-    primitive,
-    where,
-)
-from onnx_strata.passes.formulas.operands import (
-    require_all,
-)
+from onnx_strata.passes.formulas.language import Tensor, cast, elementwise, primitive, where
+from onnx_strata.passes.formulas.operands import require_all
 
 length, byte, char, concat, substring = map(primitive, ("length", "byte", "char", "concat", "substring"))
 

@@ -9,18 +9,9 @@ from typing import Any
 import numpy as np
 
 from onnx_strata.dialects.dtypes import F32, I32, I64, STRING, DType
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    constant,
-    full,
-    minimum,
-    require,
-)
+from onnx_strata.passes.formulas.language import Tensor, cast, constant, full, minimum, require
 from onnx_strata.passes.formulas.ml.scores import as_rows
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-)
+from onnx_strata.passes.formulas.operands import chosen
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine
 from onnx_strata.passes.formulas.structure.lookup import look_up, positions

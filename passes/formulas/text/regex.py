@@ -10,16 +10,8 @@ from onnx_strata.dialects import index
 from onnx_strata.dialects.dtypes import BOOL, INDEX, U8, U16
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.limits import LimitError, limit
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    constant,
-    equal,
-    where,
-)
-from onnx_strata.passes.formulas.operands import (
-    required,
-)
+from onnx_strata.passes.formulas.language import Tensor, cast, constant, equal, where
+from onnx_strata.passes.formulas.operands import required
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine
 from onnx_strata.passes.formulas.text.conversion import byte, length

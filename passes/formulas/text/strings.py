@@ -10,20 +10,8 @@ from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.scalar import const
 from onnx_strata.dialects.strings import encoded
 from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    clamp,
-    compute,
-    elementwise,
-    equal,
-    full,
-    require,
-    where,
-)
-from onnx_strata.passes.formulas.operands import (
-    chosen,
-)
+from onnx_strata.passes.formulas.language import Tensor, cast, clamp, compute, elementwise, equal, full, require, where
+from onnx_strata.passes.formulas.operands import chosen
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine, Variable
 from onnx_strata.passes.formulas.structure.lookup import look_up, positions

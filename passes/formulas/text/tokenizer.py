@@ -8,19 +8,8 @@ from typing import NamedTuple
 from onnx_strata.dialects.dtypes import I32, INDEX, STRING
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.passes.formulas.builder import current
-from onnx_strata.passes.formulas.language import (
-    Tensor,
-    cast,
-    compute,
-    constant,
-    equal,
-    full,
-    require,
-    where,
-)
-from onnx_strata.passes.formulas.operands import (
-    require_positive,
-)
+from onnx_strata.passes.formulas.language import Tensor, cast, compute, constant, equal, full, require, where
+from onnx_strata.passes.formulas.operands import require_positive
 from onnx_strata.passes.formulas.registry import lowers_contrib
 from onnx_strata.passes.formulas.routine import Routine, Variable
 from onnx_strata.passes.formulas.structure.selection import largest_count

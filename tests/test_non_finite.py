@@ -104,3 +104,13 @@ def test_products_with_tails_and_borders(target):
     x[0, [0, 2, 1, 2], [0, 12, 6, 0], [0, 14, 7, 14]] = SPECIAL
     feeds = {"x": x, "rows": one_in_each_place(19)}
     assert_same(load(model, target).run(None, feeds), run_onnx_runtime(model, feeds))
+
+
+def test_a_strict_transposed_convolution_keeps_them_in_their_windows(target):
+    graph = """(float[1, 4, 5, 6] x) => (float a, float b) {
+        a = ConvTranspose<strides = [2, 2], pads = [1, 0, 0, 1], output_padding = [1, 0]>(x, w, bias)
+        b = ConvTranspose<strides = [2, 4], dilations = [3, 2], group = 2>(x, w)
+    }"""
+    model, x = parse(graph, w=(4, 3, 3, 3), bias=(3,)), np.random.default_rng(0).standard_normal((1, 4, 5, 6), "f")
+    x[0, [0, 2, 1, 3], [0, 4, 2, 0], [0, 5, 3, 5]] = SPECIAL
+    assert_same(load(model, target, strict_float=True).run(None, {"x": x}), run_onnx_runtime(model, {"x": x}))

@@ -8,6 +8,7 @@ from typing import Any
 
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.scalar import all_of
+from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.images.interpolation import LINEAR, Taps, near_the_input, sample
 from onnx_strata.passes.formulas.language import (
     Tensor,
@@ -57,6 +58,24 @@ def conv(
     return compute((x.shape[0], filters, *window.output), element)
 
 
+def _transposed_directly(x: Tensor, w: Tensor, b: Tensor | None, group: int, spread: TransposedWindow) -> Tensor:
+    """Each output tests every tap. That is slow, but an infinity meets only the weights that it should."""
+    channels, width, *kernel = w.shape
+    depth, strides = channels // group, spread.strides
+
+    def element(n: Expr, m: Expr, *position: Expr) -> Expr:
+        def term(c: Expr, *tap: Expr) -> Expr:
+            reach = [o + cut - k * d for o, cut, k, d in zip(position, spread.before, tap, spread.dilations)]
+            source, channel = [r // s for r, s in zip(reach, strides)], m // width * depth + c
+            meets = within(source, x.shape[2:]) & all_of(equal(r % s, 0) for r, s in zip(reach, strides))
+            return where(meets, x[n, channel, *source] * w.at(channel, m % width, *tap), 0)
+
+        total = sum_over((depth, *kernel), term)
+        return total if b is None else total + b.at(m)
+
+    return compute((x.shape[0], group * width, *spread.output), element)
+
+
 @lowers("ConvTranspose")
 def conv_transpose(
     x: Tensor, w: Tensor, b: Tensor | None, *, group: int = 1, kernel_shape: Sequence[int] = (), **geometry: Any
@@ -67,7 +86,12 @@ def conv_transpose(
     fits = equal(x.shape[1], channels) & equal(channels % max(group, 1), 0) & (group > 0)
     require(fits, f"input {x} and weight {w} do not fit together in {group} group{'s' * (group != 1)}")
     spread = TransposedWindow(x.shape[2:], kernel, **geometry)
+    if b is not None:
+        require_shape(b, [group * width], "the bias")
     axes, depth = spread.phases, channels // group
+    filled_with_zeros = any(axis.count * axis.taps != k for axis, k in zip(axes, kernel))
+    if filled_with_zeros and current().settings.strict_float:
+        return _transposed_directly(x, w, b, group, spread)
     filters = (group, *(axis.count for axis in axes), width)
 
     def weight(f: Expr, c: Expr, *tap: Expr) -> Expr:
@@ -86,8 +110,6 @@ def conv_transpose(
         value = where(all_of(met), phased[n, *step, flatten((m // width, *phase, m % width), filters)], 0)
         return value if b is None else value + b.at(m)
 
-    if b is not None:
-        require_shape(b, [group * width], "the bias")
     return compute((x.shape[0], group * width, *spread.output), element)
 
 

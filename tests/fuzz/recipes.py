@@ -297,7 +297,7 @@ def pool(g, x):
 def resample(g, x):
     need(x.rank == 4 and x.filled)
     mode = g.pick("nearest", "nearest", "linear", "cubic", "grid")
-    need(is_float(x) or mode == "nearest")
+    need((is_float(x) or mode == "nearest") and (mode != "cubic" or g.opset >= 11))
     if mode == "grid":
         grid = g.operand([x.shape[0], 3, g.pick(2, 9), 2], x.dtype)
         named = {"padding_mode": g.pick("zeros", "border", "reflection"), "align_corners": g.pick(0, 1)}

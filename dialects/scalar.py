@@ -137,14 +137,26 @@ def _logic(op: str, a: Expr, b: Expr = FALSE) -> Expr | None:
         return a.args[0] if a.op == "not" else index.nonnegative(-1 - a.args[0]) if a.op == "nonneg" else None
     if op == "and":
         parts = dict.fromkeys(conjuncts(a) + conjuncts(b))
-        return FALSE if FALSE in parts else reduce(lambda x, y: node("and", (x, y), None, BOOL), parts)
+        if FALSE in parts or any(_exclude(x, y) for x in conjuncts(a) for y in conjuncts(b)):
+            return FALSE
+        return reduce(lambda x, y: node("and", (x, y), None, BOOL), parts)
     if op in ("eq", "xor") and a is b:
         return const(op == "eq", BOOL)
     if op == "or":
         if b is FALSE or a is b or a is TRUE:
             return a
+        if a.op == b.op == "nonneg" and _exclude(~a, ~b):
+            return TRUE
         return b if a is FALSE or b is TRUE else None
     return None
+
+
+def _exclude(a: Expr, b: Expr) -> bool:
+    """Whether they are bounds on one index that leave it no value, as i >= 1 and i < 1 do."""
+    if not {a.op, b.op} <= {"nonneg", "zero"} or index.atoms(a.args[0]) != index.atoms(b.args[0]):
+        return False
+    left, right = ([each.args[0], -each.args[0]] if each.op == "zero" else each.args for each in (a, b))
+    return any((x + y).hi < 0 for x in left for y in right)
 
 
 def _arithmetic(op: str, a: Expr, b: Expr | None = None, *_: Expr) -> Expr | None:

@@ -110,3 +110,12 @@ def test_a_condition_is_as_simple_as_its_own_text_read_back():
     patch = block * 20 + scalar.apply("min", index.var("patch", 20), 34 - block * 20)  # at most 34
     assert (4 * (patch // 7) < 19) is index.TRUE
     assert (4 * (patch // 7) + 3 < 20) is index.TRUE
+
+
+def test_two_bounds_on_one_index_fold_where_they_always_or_never_hold():
+    bounds = [test for n in range(1, 5) for test in (n <= I, n > I, scalar.apply("eq", I, n))]
+    for a, b in itertools.product(bounds, bounds):
+        both, either = evaluate(a) & evaluate(b), evaluate(a) | evaluate(b)
+        assert ((a & b) is index.FALSE) == (not both.any()), (a, b)
+        assert either.all() or (a | b) is not index.TRUE, (a, b)
+    assert ((I >= 2) | (I < 2)) is index.TRUE

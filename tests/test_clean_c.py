@@ -11,7 +11,7 @@ from onnx_strata.c.runtime import support_for
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.targets import TARGETS
 from onnx_strata.running import session
-from support import ISO_C99, WARNINGS, parse, random_inputs, require
+from support import ISO_C99, WARNINGS, assert_matches, parse, random_inputs, require
 
 NETWORK = """(float[1,3,9,h] x, int64[2] picks) => (float y, int64 best, int8 q, float16 half)
 <float s = {0.05}, int8 z = {3}> {
@@ -140,3 +140,11 @@ def test_the_sanitizers_find_a_planted_fault(fault, finding, monkeypatch):
 def test_sanitize_says_what_it_needs(flags, message, tmp_path):
     (file := tmp_path / "relu.onnx").write_bytes(parse(RELU).SerializeToString())
     compile_command(file, "-o", tmp_path / "net.c", "--sanitize", *flags).refused(message)
+
+
+@pytest.mark.parametrize("source", ["int8", "int16", "int32", "int64"])
+def test_unsigned_arithmetic_on_converted_integers_builds_cleanly(source):
+    graph = f"""({source}[7] x, uint32[7] y) => (uint32 a, uint32 b, uint32 c, uint32 d) {{
+        u = Cast<to = 12>(x)  a = Mod(u, y)  b = Div(y, u)  c = Min(u, y)  d = BitShift<direction = "LEFT">(u, y)
+    }}"""
+    assert_matches(parse(graph), targets=["generic"])

@@ -197,7 +197,8 @@ def _primitive(expr: Expr, args: Sequence[Spelling]) -> Spelling:
         return _infix(*_ARITHMETIC[op], args) if plain else _call(f"strata_{op}", args)
     if dtype.is_integer and op in ("add", "sub", "mul", "neg"):
         return _wrapping(expr, args)
-    spelt = _call(f"strata_{op}_{_carrier(dtype)}", args)
+    widened = [_as(U64, arg) for arg in args] if dtype is U32 else args  # gcc may warn of an implicit conversion
+    spelt = _call(f"strata_{op}_{_carrier(dtype)}", widened)
     return spelt if _carrier(dtype) is dtype else _as(dtype, spelt)
 
 

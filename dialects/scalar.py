@@ -167,6 +167,8 @@ def _arithmetic(op: str, a: Expr, b: Expr | None = None, *_: Expr) -> Expr | Non
         return a
     if (op == "mul" and a == 1) or (op == "add" and a == 0 and a.dtype.is_integer):
         return b
+    if op in ("sub", "xor") and a is b and a.dtype.is_integer and a.dtype.lanes == 1:
+        return zero(a.dtype)
     if a.dtype.is_integer and (x := _as_index(a)) is not None and (y := _as_index(b)) is not None:
         # Arithmetic on shapes stays in the index algebra, where it can be reasoned about.
         if op in ("div", "rem") and x.lo >= 0 and y.lo > 0:

@@ -148,3 +148,26 @@ def test_unsigned_arithmetic_on_converted_integers_builds_cleanly(source):
         u = Cast<to = 12>(x)  a = Mod(u, y)  b = Div(y, u)  c = Min(u, y)  d = BitShift<direction = "LEFT">(u, y)
     }}"""
     assert_matches(parse(graph), targets=["generic"])
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = Less(x, two)  b = Greater(x, five)  y = And(a, b)",
+        "a = Greater(x, two)  b = Less(x, five)  y = Or(a, b)",
+        "a = BitwiseAnd(x, two)  y = Equal(a, five)",
+        "a = BitwiseOr(x, two)  y = Equal(a, five)",
+        "a = Less(x, two)  b = Cast<to = 6>(a)  c = BitwiseNot(b)  y = Less(c, x)",
+        "a = Cast<to = 12>(small)  b = BitwiseNot(a)  y = Less(b, a)",
+        "a = Cast<to = 13>(small)  b = Constant<value = uint64 {256}>()  y = Equal(a, b)",
+        "a = Cast<to = 12>(small)  b = Cast<to = 12>(x)  c = Add(b, a)  y = Less(b, c)",
+        "a = Cast<to = 2>(x)  b = Sub(a, a)  c = Cast<to = 2>(small)  y = Less(c, b)",
+        "a = Cast<to = 1>(x)  b = Constant<value = float {-inf}>()  c = Equal(b, a)  y = Not(c)",
+    ],
+)
+def test_a_comparison_that_looks_like_a_slip_builds_cleanly(nodes, tmp_path):
+    graph = f"(int32[19] x, int8[19] small) => (bool y) <int32 two = {{2}}, int32 five = {{5}}> {{ {nodes} }}"
+    assert_matches(model := parse(graph, opset=18), targets=["generic"])
+    onnx_strata.compile(model).write(tmp_path / "net.c")
+    for compiler in ("gcc", "clang"):
+        build(tmp_path, compiler, *WARNINGS, "-O2", "-c", "net.c")

@@ -110,6 +110,22 @@ def choose(g, x):
     return test if g.chance(0.25) else g.op("Where", test, *g.random.sample([x, partner(g, x)], 2))
 
 
+@recipe(2)
+def predicate(g, x):
+    """Tests that are joined, masked and counted. Some always or never hold, which C compilers like to point out."""
+
+    def number():
+        return g.constant(g.pick(0, 1, 2, 5, 127), x.dtype)
+
+    def test(y):
+        return g.op(g.pick("Less", "Greater", "Equal"), *g.random.sample([y, number()], 2))
+
+    if x.dtype.kind in "iu" and g.chance(0.5):
+        x = g.op(g.pick("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Sub"), x, g.pick(x, number(), number()))
+    joined = g.op(g.pick("And", "Or", "Xor", "Equal"), test(x), g.op(g.pick("Not", "Identity"), test(x)))
+    return joined if g.chance(0.5) else test(g.op("Cast", joined, to=helper.np_dtype_to_tensor_dtype(x.dtype)))
+
+
 @recipe(3)
 def cast(g, x):
     to = np.dtype(g.pick(*TYPES))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from onnx_strata.c.text import c_type, literal
 from onnx_strata.dialects import index, scalar
@@ -64,6 +64,34 @@ def _carrier(dtype: DType) -> DType:
     return dtype if dtype in (I64, U64, INDEX) or dtype.is_float else U64 if dtype is U32 else I32
 
 
+def _as_stored(expr: Expr, spelt: Spelling) -> str:
+    """A comparison is an int in C, and GCC warns of narrowing some that it has rewritten."""
+    return (_as(BOOL, spelt) if expr.dtype is BOOL and spelt[1] < UNARY else spelt)[0]
+
+
+def _set_apart(exprs: Sequence[Expr]) -> Iterator[Expr]:
+    """The operands that C compilers take for slips, unless they are named.
+
+    Those are masks and converted bools that are compared or inverted, and numbers that lose their sign on the way to an
+    operator.
+    """
+    for expr in exprs:
+        tested = expr.op in (*_COMPARISONS, "not")
+        for operand in expr.args if tested or expr.op in (*_BITWISE, *_ARITHMETIC) else ():
+            core, signed = operand, False
+            while core.op == "cast":
+                core = core.args[0]
+                signed |= core.dtype.kind == "int"
+            masked = core.dtype is BOOL or core.op in (*_BITWISE, "not")
+            if (tested and masked and operand.dtype.is_integer) or (signed and operand.dtype.kind == "uint"):
+                yield operand
+
+
+def _bound_one_value(a: Expr, b: Expr) -> bool:
+    """Whether both compare the same data. Clang warns of && and || on ranges that leave nothing, or everything."""
+    return a.op in _COMPARISONS and b.op in _COMPARISONS and any(x.op != "const" and x in {*b.args} for x in a.args)
+
+
 class ExprWriter:
     """Spells the expressions of one statement. `lines` declares the temporaries that must stand before it."""
 
@@ -77,12 +105,13 @@ class ExprWriter:
         self._name, self._lane = name, lane
         self._spelt: dict[Expr, Spelling] = {}
         self.lines: list[str] = []
-        named = set(temporaries(roots))
-        for expr in walk(roots, lambda expr: expr.op != "var"):
+        exprs = list(walk(roots, lambda expr: expr.op != "var"))
+        named = {*temporaries(roots), *_set_apart(exprs)}
+        for expr in exprs:
             self._spelt[expr] = self._spell(expr)
             if expr in named:
                 temporary = fresh()
-                self.lines.append(f"const {c_type(expr.dtype)} {temporary} = {self._spelt[expr][0]};")
+                self.lines.append(f"const {c_type(expr.dtype)} {temporary} = {_as_stored(expr, self._spelt[expr])};")
                 self._spelt[expr] = temporary, ATOM
 
     def __call__(self, expr: Expr, tightness: int = 0) -> str:
@@ -156,7 +185,7 @@ class ExprWriter:
         else:
             place = buffer + "".join(f"[{self(i)}]" for i in scalar.subscripts(expr))
         if expr.op == "write":
-            return f"{place} = {args[0][0]}", 0
+            return f"{place} = {_as_stored(expr.args[0], args[0])}", 0
         if expr.args[-1] is index.TRUE:
             return place, ATOM
         nothing = f"({c_type(expr.dtype)}){{0}}" if vector else literal(scalar.zero(expr.dtype).attr, expr.dtype)
@@ -177,6 +206,8 @@ def _primitive(expr: Expr, args: Sequence[Spelling]) -> Spelling:
             return f"!{bound(args[0], UNARY)}", 3  # in parentheses beside a comparison, as compilers ask
         if op == "xor":
             return f"{bound(args[0], 4)} != {bound(args[1], 4)}", 3
+        if _bound_one_value(*expr.args):
+            return f"({args[0][0]}) {_BITWISE[op]} ({args[1][0]})", 0
         same = expr.args[0].op == op
         return f"{bound(args[0], 1 if same else 3)} {_BITWISE[op] * 2} {bound(args[1], 3)}", 2 if op == "and" else 1
     if op in _BITWISE or op == "not":

@@ -94,6 +94,20 @@ def test_casts_between_plain_types():
     check([cast(x, to) for x in feeds for to in ("bool", "int8", "uint32", "int64", "float32", "float64")], feeds, 13)
 
 
+@pytest.mark.parametrize("source", ["float32", "float64"])
+def test_a_float_that_an_integer_cannot_hold(source):
+    """ONNX leaves this open, so the rule is that of docs/limits.md. Constants follow it too."""
+    sizes = np.array([0.5, 200, 70_000, 2.0**31, 2.0**32, 2.0**40, 2.0**63, 2.0**64, np.inf, np.nan])
+    x = np.r_[sizes, -sizes].astype(source)
+    cases = {}
+    for name in INTEGERS:
+        ends = np.iinfo({"uint64": "uint64", "int64": "int64", "uint32": "int64"}.get(name, "int32"))
+        saturated = [0 if np.isnan(value) else int(min(max(value, ends.min), ends.max)) for value in x.tolist()]
+        cases[cast("x", name)] = np.array(saturated, ends.dtype).astype(name)
+    check(cases, {"x": x}, 13, BOTH)
+    check(cases, {}, 13, x=x)
+
+
 def test_casts_of_strings():
     feeds = {
         "text": np.array(["1.5", "-2e3", "INF"], object),

@@ -10,6 +10,7 @@ import pytest
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.evaluation import Evaluator
 from onnx_strata.dialects.expr import substitute
+from onnx_strata.passes.formulas.checked_ranges import compares_extents, implies
 
 N, M = index.symbol("n", 1, 5), index.symbol("m", 2, 4)
 I, J, K = index.var("i", 6), index.var("j", 4), index.var("k", N)  # noqa: E741
@@ -119,3 +120,17 @@ def test_two_bounds_on_one_index_fold_where_they_always_or_never_hold():
         assert ((a & b) is index.FALSE) == (not both.any()), (a, b)
         assert either.all() or (a | b) is not index.TRUE, (a, b)
     assert ((I >= 2) | (I < 2)) is index.TRUE
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_what_follows_from_a_check_holds_wherever_it_passes(seed):
+    rng, proved = random.Random(seed), 0
+    for _ in range(300):
+        (a, x), (b, y) = random_index(rng, rng.randint(0, 2)), random_index(rng, rng.randint(0, 1))
+        least = int(rng.choice(x))
+        claim, values = rng.choice([(a // 2, x // 2), (a * b, x * y), (a + b, x + y), (b, y)])
+        tight = claim - int(values[x >= least].min())
+        if compares_extents(fact := a >= least):
+            assert not (compares_extents(tight > 0) and implies([fact], tight > 0)), f"{fact} and {tight}"
+            proved += compares_extents(tight >= 0) and implies([fact], tight >= 0)
+    assert proved

@@ -298,3 +298,70 @@ def test_the_caches_of_a_decoder_share_their_length(mask):
     model = parse(f"(float[new, 4] x0, float[total] mask, {caches}) => (float x3) {{ {body} }}", zero=[0], one=[1])
     session = load(model, dims={"new": (1, 4), "past": (0, 8), "total": (1, 12)})
     assert input_shapes(session)[2:] == [["past", 4]] * 6
+
+
+def flattened_and_back(first, times, attributes=""):
+    """Turns an image into tokens and back, as a vision transformer's blocks do."""
+    blocks = "".join(
+        f"""sides{n} = Shape<start=2>(v{n})
+        area{n} = ReduceProd(sides{n})
+        flat{n} = Concat<axis=0>(front, area{n})
+        tokens{n} = Reshape{attributes}(v{n}, flat{n})
+        mixed{n} = Softmax(tokens{n})
+        image{n} = Concat<axis=0>(front, sides{n})
+        v{n + 1} = Reshape{attributes}(mixed{n}, image{n})
+        """
+        for n in range(times)
+    )
+    graph = f"(float[1,4,h,w] x, float[1,4,p,w] past) => (float y) {{ {first}\n {blocks} y = Relu(v{times}) }}"
+    return parse(graph, front=np.array([1, -1]), one=np.array([1]), two=np.array([2]), end=np.array([99]))
+
+
+@pytest.mark.parametrize(
+    ("first", "least"),
+    [
+        ("v0 = MaxPool<kernel_shape=[3,3]>(x)", 3),
+        ("v0 = MaxPool<kernel_shape=[4,4], strides=[2,2], ceil_mode=1>(x)", 3),
+        ("a = MaxPool<kernel_shape=[3,3], strides=[2,2]>(x) v0 = MaxPool<kernel_shape=[3,3], strides=[2,2]>(a)", 7),
+        ("a = MaxPool<kernel_shape=[3,3]>(x) v0 = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(a)", 3),
+        ("a = Concat<axis=2>(past, x) v0 = MaxPool<kernel_shape=[4,4], strides=[2,2]>(a)", 4),
+    ],
+)
+def test_a_range_may_start_below_what_a_window_needs(first, least):
+    model = flattened_and_back(first, 3)
+    loose, tight = ({"h": (lo, 32), "w": (lo, 32), "p": (0, 8)} for lo in (1, least))
+    session = load(model, dims=loose)
+    for h, w in [(least, least), (17, 14), (32, 32)]:
+        assert_runs(session, model, x=(1, 4, h, w), past=(1, 4, 2, w))
+    with pytest.raises(RunError) as raised:
+        session.run(None, feeds(x=(1, 4, 9, least - 1), past=(1, 4, 2, least - 1)))
+    assert raised.value.status is Status.SHAPE
+    arenas = [onnx_strata.compile(model, dims=dims).summary.arena_bytes for dims in (loose, tight)]
+    assert arenas[0] <= 1.1 * arenas[1]
+
+
+def test_a_check_in_one_branch_says_nothing_of_what_follows_it():
+    model = parse(
+        """(float[1,2,n] x, bool pool) => (float y, float z) {
+            y = If(pool) <then_branch = t () => (r) { r = MaxPool<kernel_shape=[3]>(x) },
+                          else_branch = e () => (r) { r = Neg(x) }>
+            length = Shape<start=2>(x)
+            fewer = Sub(length, two)
+            shape = Concat<axis=0>(fewer, two, one)
+            z = Reshape(x, shape)
+        }""",
+        one=np.array([1]),
+        two=np.array([2]),
+    )
+    given = feeds(x=(1, 2, 1)) | {"pool": np.array(False)}
+    assert_same(load(model, dims={"n": (1, 8)}).run(None, given), run_onnx_runtime(model, given))
+
+
+def test_both_remedies_work_for_an_extent_that_a_reshape_may_read_as_a_copy():
+    first, dims = "v0 = Slice(x, one, end, two)", {"h": (1, 32), "w": (1, 32), "p": 1}
+    with pytest.raises(CompileError, match=r"(?s)past the limit.*raise the lower bounds.*allowzero") as raised:
+        onnx_strata.compile(flattened_and_back(first, 3), dims=dims)
+    assert len(str(raised.value)) < 1000
+    for attributes, h in [("", (2, 32)), ("<allowzero=1>", (1, 32))]:
+        model = flattened_and_back(first, 3, attributes)
+        assert_runs(load(model, dims=dims | {"h": h}), model, x=(1, 4, 5, 3), past=(1, 4, 1, 3))

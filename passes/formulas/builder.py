@@ -18,6 +18,7 @@ from onnx_strata.dialects.diagnostics import NeedsValueError, Status
 from onnx_strata.dialects.expr import Dim, Expr, find, to_dim
 from onnx_strata.dialects.limits import LimitError, require_rank
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.passes.formulas.checked_ranges import compares_extents, implies
 from onnx_strata.passes.formulas.computed_extents import derived_bound, in_integers
 from onnx_strata.passes.formulas.known_values import KnownValues, ancestors
 from onnx_strata.passes.formulas.value_ranges import ranged
@@ -53,6 +54,8 @@ class Builder:
         self._symbols: dict[str, Expr] = {}
         self._extents: ChainMap[Expr, Expr] = ChainMap()
         """The symbol of each extent that depends on data, as far as it is defined in the present block."""
+        self._checked: ChainMap[Expr, None] = ChainMap()
+        """The inequalities of extents that have been checked on the way to the end of the present block."""
         self.known = KnownValues()
 
     @contextmanager
@@ -69,12 +72,13 @@ class Builder:
     @contextmanager
     def inside(self, block: Block, *steps: Expr) -> Iterator[Block]:
         """Sends new ops to the block of a region: that of a loop, if it is given the loop's step."""
-        outer = self.block, self._extents, self.steps
-        self.block, self._extents, self.steps = block, self._extents.new_child(), (*self.steps, *steps)
+        outer = self.block, self._extents, self._checked, self.steps
+        self.block, self.steps = block, (*self.steps, *steps)
+        self._extents, self._checked = self._extents.new_child(), self._checked.new_child()
         try:
             yield block
         finally:
-            self.block, self._extents, self.steps = outer
+            self.block, self._extents, self._checked, self.steps = outer
 
     @contextmanager
     def scratch(self) -> Iterator[None]:
@@ -149,6 +153,11 @@ class Builder:
     def check(self, condition: Expr, status: Status, message: str) -> None:
         if condition is not index.TRUE:
             self.emit(tensor.CheckOp.of(condition, status, message))
+            self._checked.update({part: None for part in scalar.conjuncts(condition) if compares_extents(part)})
+
+    def assured(self, condition: Expr) -> Expr:
+        """The condition, or true if the checks so far imply it."""
+        return index.TRUE if compares_extents(condition) and implies(self._checked, condition) else condition
 
     def unbounded(self, exprs: Sequence[Expr], what: str) -> NeedsValueError:
         """The error for an extent that depends on `exprs` and has no bound."""

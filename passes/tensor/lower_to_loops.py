@@ -26,7 +26,7 @@ from onnx_strata.dialects.core import (
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import BOOL
 from onnx_strata.dialects.expr import Expr, find
-from onnx_strata.dialects.types import TensorType, tensor_type
+from onnx_strata.dialects.types import TensorType, spell_shape, tensor_type
 from onnx_strata.passes.base import Pass
 from onnx_strata.passes.tensor import kernel_bodies
 from onnx_strata.passes.tensor.kernel_bodies import Body
@@ -66,13 +66,24 @@ def _refuse_unbounded(graph: GraphOp) -> None:
     for op, own in typed:
         assert isinstance(own, TensorType)
         if own.capacity > MOST_ELEMENTS or any(index.largest(dim) >= scalar.INDEX_LIMIT for dim in own.shape):
-            error = CompileError(
-                f"a tensor of type {own} is past the limit of {MOST_ELEMENTS} elements, and 2**30 along an axis",
-                help="no flag raises it, as the C's indices have 32 bits; split the tensor in the model, or give it "
-                "tighter bounds with --dim, --input-shape, --max-extent or --max-sequence",
-            )
+            error = _too_large(own)
             error.node = label_of(op)
             raise error
+
+
+def _too_large(own: TensorType) -> CompileError:
+    remedy = (
+        "no flag raises it, as the C's indices have 32 bits; split the tensor in the model, or give it "
+        "tighter bounds with --dim, --input-shape, --max-extent or --max-sequence"
+    )
+    if find([index.lift(dim) for dim in own.shape], "select"):
+        remedy += (
+            ". If a Reshape before it is given an extent that can be 0, which means 'copy', "
+            "raise the lower bounds until it cannot, or set the node's allowzero to 1"
+        )
+    largest = f"{own.dtype}{spell_shape(map(index.largest, own.shape))}"
+    message = f"a tensor of up to {largest} is past the limit of {MOST_ELEMENTS} elements, and 2**30 along an axis"
+    return CompileError(message, help=remedy)
 
 
 class _Lowering:

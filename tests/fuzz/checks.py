@@ -142,7 +142,9 @@ def reduced(model, values, options, fault):
     """A smaller model and fewer options with the same kind of fault. Cut values keep their data and their limits."""
 
     def fails(model, options):
+        made = {name for node in model.graph.node for name in node.output}
         known = all(y.name in values for y in model.graph.output)
+        known &= all(x.name.removeprefix(STATE) in made for x in model.graph.input if is_state(x))
         return known and (found := check(model, values, options, [])) is not None and found.kind == fault.kind
 
     for key in [key for key in options if key not in ("target", "cc", "cflags")]:

@@ -84,15 +84,34 @@ def reshape(x: Tensor, shape: Integers, *, allowzero: int = 0) -> Tensor:
     """0 copies the input's extent at that place, and -1 takes what is left."""
     asked = [index.lift(n) for n in dims(shape)]
     message = f"{x} cannot be reshaped to {spell_shape(asked) if not any(n.reads for n in asked) else 'that shape'}"
-    wanted = [n if allowzero or d >= x.rank else where(equal(n, 0), x.shape[d], n) for d, n in enumerate(asked)]
-    open_places = sum(where(n < 0, 1, 0) for n in wanted)
-    require(all_of(n >= -1 for n in wanted) & (open_places <= 1), message)
-    known = size(where(n < 0, 1, n) for n in wanted)
+    wanted = [
+        n if allowzero or d >= x.rank or _is_at_least(1, n, x) else where(equal(n, 0), x.shape[d], n)
+        for d, n in enumerate(asked)
+    ]
+    is_open = [index.FALSE if _is_at_least(0, n, x) else n < 0 for n in asked]
+    open_places = sum(where(left, 1, 0) for left in is_open)
+    require(all_of(n >= -1 for n in asked if not _is_at_least(0, n, x)) & (open_places <= 1), message)
+    known = size(where(left, 1, n) for left, n in zip(is_open, wanted))
     rest = index.divide_exactly(x.size, known)
-    resolved = [where(n < 0, x.size // index.lift(known) if rest is None else rest, n) for n in wanted]
+    rest = x.size // index.lift(known) if rest is None else rest
+    resolved = [where(left, rest, n) for left, n in zip(is_open, wanted)]
     new = _sharing(x.size, resolved)
     require(equal(size(new), x.size) & all_of(map(equal, new, resolved)), message)
     return x.reshape(*new)
+
+
+def _is_at_least(least: int, n: Expr, x: Tensor) -> bool:
+    """Whether the checks so far show that n is at least 0, or 1. It is often a product of extents of x."""
+
+    def holds(factor: Dim) -> bool:
+        return current().assured(index.lift(factor) >= least) is index.TRUE
+
+    for extent in x.shape:
+        if holds(n):
+            return True
+        if isinstance(extent, Expr) and (rest := index.divide_exactly(n, extent)) is not None and holds(extent):
+            n = index.lift(rest)
+    return holds(n)
 
 
 def _sharing(total: Dim, extents: Sequence[Expr]) -> list[Dim]:

@@ -23,6 +23,7 @@ from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType, with_shape
 from onnx_strata.passes.formulas.builder import Builder
+from onnx_strata.passes.formulas.checked_ranges import compares_extents
 from onnx_strata.passes.formulas.known_values import SMALL
 from onnx_strata.passes.formulas.language import Tensor, Value, shape_tensor
 from onnx_strata.passes.formulas.operands import dims
@@ -124,6 +125,10 @@ class _Relations(Builder):
                     self._merge_equal(difference, find([difference], "min"))
         if self._merges_left <= 0:
             raise _AllRelated
+
+    def assured(self, condition: Expr) -> Expr:
+        """Extents relate alike at every size, so none is taken to be empty."""
+        return index.TRUE if compares_extents(condition) else condition
 
     def _merge(self, a: Expr, b: Expr) -> None:
         self._merges_left -= self._groups[a] is not self._groups[b]

@@ -47,6 +47,19 @@ def schema_of(kind, domain, version):
     return onnx.defs.get_schema(kind, version, domain)
 
 
+@cache
+def session_options():
+    """With memory capped, so that a node with a huge result is rejected before it has filled the machine."""
+    ort = onnxruntime
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": 1 << 29}))
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return options
+
+
 @dataclass(eq=False)
 class Value:
     name: str
@@ -208,11 +221,8 @@ class Graph:
 
     def _runs(self, nodes, read, names):
         """For each feed, the results as they are and then on moved operands."""
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
         model = self._model(nodes, [x.typed() for x in read], [onnx.ValueInfoProto(name=name) for name in names])
-        session, runs = onnxruntime.InferenceSession(model.SerializeToString(), options), []
+        session, runs = onnxruntime.InferenceSession(model.SerializeToString(), session_options()), []
         for feed in range(FEEDS):
             given = {x.name: x.arrays[feed] for x in read}
             runs.append([session.run(None, given)])

@@ -155,9 +155,9 @@ class Builder:
             self.emit(tensor.CheckOp.of(condition, status, message))
             self._checked.update({part: None for part in scalar.conjuncts(condition) if compares_extents(part)})
 
-    def assured(self, condition: Expr) -> Expr:
-        """The condition, or true if the checks so far imply it."""
-        return index.TRUE if compares_extents(condition) and implies(self._checked, condition) else condition
+    def assures(self, condition: Expr) -> bool:
+        """Whether the checks so far imply the condition."""
+        return condition is index.TRUE or (compares_extents(condition) and implies(self._checked, condition))
 
     def unbounded(self, exprs: Sequence[Expr], what: str) -> NeedsValueError:
         """The error for an extent that depends on `exprs` and has no bound."""

@@ -90,7 +90,8 @@ def reshape(x: Tensor, shape: Integers, *, allowzero: int = 0) -> Tensor:
     ]
     is_open = [index.FALSE if _is_at_least(0, n, x) else n < 0 for n in asked]
     open_places = sum(where(left, 1, 0) for left in is_open)
-    require(all_of(n >= -1 for n in asked if not _is_at_least(0, n, x)) & (open_places <= 1), message)
+    valid = (n >= -1 for left, n in zip(is_open, asked) if left is not index.FALSE)
+    require(all_of(valid) & (open_places <= 1), message)
     known = size(where(left, 1, n) for left, n in zip(is_open, wanted))
     rest = index.divide_exactly(x.size, known)
     rest = x.size // index.lift(known) if rest is None else rest
@@ -104,7 +105,7 @@ def _is_at_least(least: int, n: Expr, x: Tensor) -> bool:
     """Whether the checks so far show that n is at least 0, or 1. It is often a product of extents of x."""
 
     def holds(factor: Dim) -> bool:
-        return current().assured(index.lift(factor) >= least) is index.TRUE
+        return current().assures(index.lift(factor) >= least)
 
     for extent in x.shape:
         if holds(n):

@@ -126,9 +126,9 @@ class _Relations(Builder):
         if self._merges_left <= 0:
             raise _AllRelated
 
-    def assured(self, condition: Expr) -> Expr:
+    def assures(self, condition: Expr) -> bool:
         """Extents relate alike at every size, so none is taken to be empty."""
-        return index.TRUE if compares_extents(condition) else condition
+        return condition is index.TRUE or compares_extents(condition)
 
     def _merge(self, a: Expr, b: Expr) -> None:
         self._merges_left -= self._groups[a] is not self._groups[b]

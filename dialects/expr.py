@@ -195,7 +195,9 @@ def node(
     op: str, args: tuple[Expr, ...], attr: Any, dtype: DType, bounds: Callable[[], tuple[Any, Any]] | None = None
 ) -> Expr:
     """The node itself, unsimplified. Only the constructors in `index` and `scalar` call this."""
-    key = (op, args, repr(attr) if op == "const" else attr, dtype)  # repr keeps -0.0 from 0.0, and NaN equal to NaN
+    # repr keeps -0.0 from 0.0, and NaN equal to NaN. A key that held the operands would keep their memos alive, and
+    # through a memo that holds this node, itself.
+    key = (op, repr(attr) if op == "const" else attr, dtype, *map(id, args))
     if (known := _INTERNED.get(key)) is not None:
         return known
     new = Expr()

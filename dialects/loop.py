@@ -280,8 +280,21 @@ class KernelOp(StrataOp):
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
 
-    def __init__(self, symbol: str, parameters: Sequence[Parameter], body: Iterable[Operation], macs: int = 0) -> None:
-        super().__init__(properties={"signature": PyAttr((symbol, tuple(parameters), macs))}, regions=[[Block(body)]])
+    def __init__(
+        self,
+        symbol: str,
+        parameters: Sequence[Parameter],
+        body: Iterable[Operation],
+        macs: int = 0,
+        exact: bool = False,
+    ) -> None:
+        signature = PyAttr((symbol, tuple(parameters), macs, exact))
+        super().__init__(properties={"signature": signature}, regions=[[Block(body)]])
+
+    @property
+    def exact(self) -> bool:
+        """Whether its sums are later compared or rounded, so that they must be exact where their terms are."""
+        return self.signature.data[3]
 
     @property
     def macs(self) -> int:
@@ -297,7 +310,7 @@ class KernelOp(StrataOp):
         return self.signature.data[1]
 
     def set_parameters(self, parameters: Iterable[Parameter]) -> None:
-        self.properties["signature"] = PyAttr((self.symbol, tuple(parameters), self.macs))
+        self.properties["signature"] = PyAttr((self.symbol, tuple(parameters), self.macs, self.exact))
 
     def arguments(self, call: CallOp) -> list[tuple[Parameter, str]]:
         """Each parameter, with the buffer that a call passes for it."""
@@ -321,6 +334,7 @@ class KernelOp(StrataOp):
         printer.print_string(f" @{self.symbol}")
         print_symbols(printer, self)
         printer.print_string(f" ({', '.join(map(str, self.parameters))})" + f" macs {self.macs}" * bool(self.macs))
+        printer.print_string(" exact" if self.exact else "")
         print_body(printer, self.body)
 
     @classmethod
@@ -330,8 +344,8 @@ class KernelOp(StrataOp):
         exprs.declare_symbols()
         with exprs.scope():
             parameters = exprs.list_of(lambda: Parameter.parse(exprs))
-            macs = exprs.count_after("macs")
-            return cls(symbol, parameters, parse_block(exprs), macs)
+            macs, exact = exprs.count_after("macs"), exprs.accept("exact")
+            return cls(symbol, parameters, parse_block(exprs), macs, exact)
 
 
 @irdl_op_definition

@@ -1,6 +1,7 @@
 """What each scalar primitive computes, in NumPy. The C printer spells the same table.
 
 Integers wrap. Integer division and remainder truncate, and give 0 for a zero divisor. `min` and `max` pass NaN on.
+`fma` rounds once where the processor can, and else twice; the C compiler fuses nothing by itself.
 """
 
 from __future__ import annotations

@@ -15,6 +15,7 @@ from onnx_strata.passes.fold_constants import FoldConstants
 from onnx_strata.passes.loop.dots.store_unsigned import StoreUnsigned
 from onnx_strata.passes.loop.dots.unpack_nibbles import UnpackNibbles
 from onnx_strata.passes.loop.dots.use_dot_products import UseDotProducts
+from onnx_strata.passes.loop.fuse_multiply_adds import FuseMultiplyAdds
 from onnx_strata.passes.loop.hoist_scalars import HoistScalars
 from onnx_strata.passes.loop.inline_math import InlineMath
 from onnx_strata.passes.loop.memory.liveness import arena_size
@@ -44,9 +45,11 @@ from onnx_strata.passes.tensor.fuse_elementwise import FuseElementwise
 from onnx_strata.passes.tensor.layouts.assign_layouts import AssignLayouts
 from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
 from onnx_strata.passes.tensor.quantized.lower_quantized import LowerQuantized
+from onnx_strata.passes.tensor.split_long_sums import SplitLongSums
 from onnx_strata.passes.tensor.streaming.fit_cache import FitCache
 from onnx_strata.passes.tensor.streaming.fit_ram_limit import FitRamLimit
 from onnx_strata.passes.tensor.use_reciprocals import UseReciprocals
+from onnx_strata.passes.tensor.widen_halves import WidenHalves
 
 PASSES: dict[str, type[ModulePass]] = {
     each.name: each
@@ -61,7 +64,9 @@ PASSES: dict[str, type[ModulePass]] = {
         FuseLogSumExp,
         LowerToTensor,
         AppendInPlace,
+        WidenHalves,
         LowerQuantized,
+        SplitLongSums,
         MergeDuplicates,
         FuseElementwise,
         AssignLayouts,
@@ -78,6 +83,7 @@ PASSES: dict[str, type[ModulePass]] = {
         ShareKernels,
         Tile,
         PeelBorders,
+        FuseMultiplyAdds,
         Vectorize,
         InlineMath,
         UnrollAndJam,
@@ -124,8 +130,10 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         FuseLogSumExp(),
         LowerToTensor(),
         AppendInPlace(),
+        WidenHalves(),
         LowerQuantized(fixed_point=not target.cache),
         fold,
+        SplitLongSums(),
         MergeDuplicates(),
         FuseElementwise(),
         AssignLayouts(),
@@ -141,6 +149,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         ShareKernels(),
         Tile(),
         PeelBorders(),
+        FuseMultiplyAdds(),
         *([Vectorize()] if target.lanes > 1 else []),
         *([InlineMath()] if target.portable else []),
         UnrollAndJam(),

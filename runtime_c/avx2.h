@@ -16,6 +16,7 @@ STRATA_INLINE void strata_store_first_f32v(float *p, strata_f32v v, ptrdiff_t n)
 
 STRATA_INLINE strata_f32v strata_fma_f32v(strata_f32v a, strata_f32v b, strata_f32v c) {
 #ifdef __clang__
+#pragma STDC FP_CONTRACT ON
     return a * b + c;
 #else
     return __builtin_ia32_vfmaddps256(a, b, c);
@@ -42,7 +43,7 @@ STRATA_INLINE strata_i32v strata_low_bytes(strata_i32v v, size_t size) {
         strata_i32v v; \
         element some[8] = {0}; \
         if (!__builtin_constant_p(n) || n != STRATA_LANES) p = (const element *)memcpy(some, p, (size_t)n * sizeof *p); \
-        __asm__(widen " %1, %0" : "=x"(v) : "m"(*(const element(*)[8])p)); \
+        __asm__(widen STRATA_UNARY : "=x"(v) : "m"(*(const element(*)[8])p)); \
         return v; \
     } \
     STRATA_INLINE void store(element *p, strata_i32v v, ptrdiff_t n) { \

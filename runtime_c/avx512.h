@@ -16,6 +16,7 @@ STRATA_INLINE void strata_store_first_f32v(float *p, strata_f32v v, ptrdiff_t n)
 
 STRATA_INLINE strata_f32v strata_fma_f32v(strata_f32v a, strata_f32v b, strata_f32v c) {
 #ifdef __clang__
+#pragma STDC FP_CONTRACT ON
     return a * b + c;
 #else
     return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
@@ -27,10 +28,10 @@ STRATA_INLINE strata_f32v strata_exp_f32v(strata_f32v x) {
     const strata_f32v magic = strata_splat_f32v(12582912.0f); /* adding it rounds to an integer */
     unsigned short kept;
     strata_f32v y;
-    __asm__("vcmpnltps %2, %1, %0" : "=Yk"(kept) : "v"(x), "v"(strata_splat_f32v(-104.0f)));
+    __asm__("vcmpnltps" STRATA_BINARY : "=Yk"(kept) : "v"(x), "v"(strata_splat_f32v(-104.0f)));
     x = strata_lesser_f32v(strata_splat_f32v(89.0f), x);
     const strata_f32v n = strata_fma_f32v(x, strata_splat_f32v(1.44269504f), magic) - magic;
-    __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(y) : "v"(strata_exp_rest_f32v(x, n)), "v"(n), "Yk"(kept));
+    __asm__("vscalefps {%2, %1, %0%{%3%}%{z%}|%0%{%3%}%{z%}, %1, %2}" : "=v"(y) : "v"(strata_exp_rest_f32v(x, n)), "v"(n), "Yk"(kept));
     return y;
 }
 
@@ -56,7 +57,7 @@ STRATA_INLINE strata_f32v strata_erf_f32v(strata_f32v x) {
     strata_f32v sum = {0};
     STRATA_UNROLL for (int i = 0; i < 6; i++) {
         strata_f32v coefficient; /* the low bits of `shifted` are n */
-        __asm__("vpermps %2, %1, %0" : "=v"(coefficient) : "v"(shifted), "vm"(pieces[i]));
+        __asm__("vpermps" STRATA_BINARY : "=v"(coefficient) : "v"(shifted), "vm"(pieces[i]));
         sum = i ? strata_fma_f32v(sum, t, coefficient) : coefficient;
     }
     return strata_signed_f32v(sum, x);
@@ -75,15 +76,15 @@ STRATA_INLINE strata_f32v strata_erf_f32v(strata_f32v x) {
 #define STRATA_NARROW(load, store, element, widen, narrow) \
     STRATA_INLINE strata_i32v load(const element *p, ptrdiff_t n) { \
         strata_i32v v; \
-        if (__builtin_constant_p(n) && n == STRATA_LANES) __asm__(widen " %1, %0" : "=v"(v) : "m"(*(const element(*)[16])p)); \
-        else if (__builtin_constant_p(n) && n == 8) __asm__(widen " %1, %t0" : "=v"(v) : "m"(*(const element(*)[8])p)); \
-        else __asm__(widen " %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*(const element(*)[STRATA_SOME])p), "Yk"((unsigned short)((1u << n) - 1))); \
+        if (__builtin_constant_p(n) && n == STRATA_LANES) __asm__(widen STRATA_UNARY : "=v"(v) : "m"(*(const element(*)[16])p)); \
+        else if (__builtin_constant_p(n) && n == 8) __asm__(widen " {%1, %t0|%t0, %1}" : "=v"(v) : "m"(*(const element(*)[8])p)); \
+        else __asm__(widen " {%1, %0%{%2%}%{z%}|%0%{%2%}%{z%}, %1}" : "=v"(v) : "m"(*(const element(*)[STRATA_SOME])p), "Yk"((unsigned short)((1u << n) - 1))); \
         return v; \
     } \
     STRATA_INLINE void store(element *p, strata_i32v v, ptrdiff_t n) { \
-        if (__builtin_constant_p(n) && n == STRATA_LANES) __asm__(narrow " %1, %0" : "=m"(*(element(*)[16])p) : "v"(v)); \
-        else if (__builtin_constant_p(n) && n == 8) __asm__(narrow " %t1, %0" : "=m"(*(element(*)[8])p) : "v"(v)); \
-        else __asm__(narrow " %1, %0%{%2%}" : "+m"(*(element(*)[STRATA_SOME])p) : "v"(v), "Yk"((unsigned short)((1u << n) - 1))); \
+        if (__builtin_constant_p(n) && n == STRATA_LANES) __asm__(narrow STRATA_UNARY : "=m"(*(element(*)[16])p) : "v"(v)); \
+        else if (__builtin_constant_p(n) && n == 8) __asm__(narrow " {%t1, %0|%0, %t1}" : "=m"(*(element(*)[8])p) : "v"(v)); \
+        else __asm__(narrow " {%1, %0%{%2%}|%0%{%2%}, %1}" : "+m"(*(element(*)[STRATA_SOME])p) : "v"(v), "Yk"((unsigned short)((1u << n) - 1))); \
     }
 
 STRATA_NARROW(strata_load_i8v, strata_store_i8v, int8_t, "vpmovsxbd", "vpmovdb")

@@ -3,4 +3,4 @@
 #ifndef __AVX512VNNI__
 #error "This file was generated for x86-64-v4-vnni: build it with -march=x86-64-v4 -mavx512vnni, or -march=native on such a machine."
 #endif
-#define STRATA_VNNI(name, sums, a, b) __asm__("" name " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
+#define STRATA_VNNI(name, sums, a, b) __asm__("" name STRATA_BINARY : "+v"(sums) : "v"(a), "v"(b))

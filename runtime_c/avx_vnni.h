@@ -3,4 +3,4 @@
 #ifndef __AVXVNNI__
 #error "This file was generated for x86-64-v3-vnni: build it with -march=x86-64-v3 -mavxvnni, or -march=native on such a machine."
 #endif
-#define STRATA_VNNI(name, sums, a, b) __asm__("%{vex%} " name " %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b))
+#define STRATA_VNNI(name, sums, a, b) __asm__("%{vex%} " name STRATA_BINARY : "+x"(sums) : "x"(a), "x"(b))

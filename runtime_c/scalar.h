@@ -79,6 +79,23 @@ static inline ptrdiff_t strata_index_i64(int64_t x) {
 
 static inline ptrdiff_t strata_index_u64(uint64_t x) { return x > 0x40000000u ? 0x40000000 : (ptrdiff_t)x; }
 
+/* a * b + c, rounded once where that is an instruction. */
+static inline float strata_fma_f32(float a, float b, float c) {
+#if defined(__GNUC__) && (defined(__FP_FAST_FMAF) || defined(__FMA__) || (defined(__ARM_FEATURE_FMA) && defined(__ARM_FP)))
+    return __builtin_fmaf(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+static inline double strata_fma_f64(double a, double b, double c) {
+#if defined(__GNUC__) && (defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__aarch64__))
+    return __builtin_fma(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
 /* The minimum and the maximum of floats pass NaN on. */
 static inline float strata_min_f32(float a, float b) { return a < b || a != a ? a : b; }
 

@@ -59,28 +59,27 @@ STRATA_INLINE strata_f32v strata_wave_f32v(strata_f32v x, strata_f32v n, strata_
     return (strata_f32v)((strata_u32v)y ^ (odd << 31));
 }
 
-/* Whether some lane is so large that three floats do not hold enough of pi. */
-STRATA_INLINE int strata_is_far_f32v(strata_f32v x) {
-    return strata_across_min_i32v(strata_lt_f32v(strata_splat_f32v(524288.0f), strata_abs_f32v(x)));
+static __attribute__((noinline, cold)) strata_f32v strata_some_lanes_f32v(float (*function)(float), strata_f32v x, strata_i32v chosen, strata_f32v y) {
+    for (int l = 0; l < STRATA_LANES; l++) y[l] = chosen[l] ? function(x[l]) : y[l];
+    return y;
 }
 
-static __attribute__((noinline, cold)) strata_f32v strata_each_lane_f32v(float (*function)(float), strata_f32v x) {
-    for (int l = 0; l < STRATA_LANES; l++) x[l] = function(x[l]);
-    return x;
+/* y, but the C library's result in the lanes where x is so large that three floats do not hold enough of pi. */
+STRATA_INLINE strata_f32v strata_unless_far_f32v(float (*function)(float), strata_f32v x, strata_f32v y) {
+    const strata_i32v is_far = strata_lt_f32v(strata_splat_f32v(524288.0f), strata_abs_f32v(x));
+    return strata_across_min_i32v(is_far) ? strata_some_lanes_f32v(function, x, is_far, y) : y;
 }
 
 /* sin(x) = (-1)^n sin(x - n pi). It is taken of the magnitude, which keeps the sign of zero. */
 STRATA_INLINE strata_f32v strata_sin_f32v(strata_f32v x) {
-    if (strata_is_far_f32v(x)) return strata_each_lane_f32v(sinf, x);
     const strata_f32v magic = strata_splat_f32v(12582912.0f), a = strata_abs_f32v(x);
     const strata_f32v shifted = strata_fma_f32v(a, strata_splat_f32v(0.318309886f), magic);
-    return strata_wave_f32v(a, shifted - magic, (strata_u32v)shifted ^ ((strata_u32v)x >> 31));
+    return strata_unless_far_f32v(sinf, x, strata_wave_f32v(a, shifted - magic, (strata_u32v)shifted ^ ((strata_u32v)x >> 31)));
 }
 
 /* cos(x) = (-1)^n sin(x - (n - 1/2) pi). */
 STRATA_INLINE strata_f32v strata_cos_f32v(strata_f32v x) {
-    if (strata_is_far_f32v(x)) return strata_each_lane_f32v(cosf, x);
     const strata_f32v magic = strata_splat_f32v(12582912.0f);
     const strata_f32v shifted = strata_fma_f32v(x, strata_splat_f32v(0.318309886f), strata_splat_f32v(0.5f)) + magic;
-    return strata_wave_f32v(x, shifted - magic - 0.5f, (strata_u32v)shifted);
+    return strata_unless_far_f32v(cosf, x, strata_wave_f32v(x, shifted - magic - 0.5f, (strata_u32v)shifted));
 }

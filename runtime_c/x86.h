@@ -1,49 +1,54 @@
 /* Instructions that AVX2 and AVX-512 spell alike. As assembly they serve gcc and clang, whose built-ins differ. */
 
+/* The operands %0 = %1, %2 and %0 = %1, in AT&T's order and in that of -masm=intel. */
+#define STRATA_BINARY " {%2, %1, %0|%0, %1, %2}"
+
+#define STRATA_UNARY " {%1, %0|%0, %1}"
+
 /* a > b ? a : b, so b where either is NaN. */
 STRATA_INLINE strata_f32v strata_greater_f32v(strata_f32v a, strata_f32v b) {
     strata_f32v r;
-    __asm__("vmaxps %2, %1, %0" : "=v"(r) : "v"(a), "v"(b));
+    __asm__("vmaxps" STRATA_BINARY : "=v"(r) : "v"(a), "v"(b));
     return r;
 }
 
 STRATA_INLINE strata_f32v strata_lesser_f32v(strata_f32v a, strata_f32v b) {
     strata_f32v r;
-    __asm__("vminps %2, %1, %0" : "=v"(r) : "v"(a), "v"(b));
+    __asm__("vminps" STRATA_BINARY : "=v"(r) : "v"(a), "v"(b));
     return r;
 }
 
 STRATA_INLINE strata_f32v strata_sqrt_f32v(strata_f32v x) { __asm__("vsqrtps %0, %0" : "+v"(x)); return x; }
 
-STRATA_INLINE strata_f32v strata_round_f32v(strata_f32v x) { __asm__(STRATA_ROUND " $8, %0, %0" : "+v"(x)); return x; }
+STRATA_INLINE strata_f32v strata_round_f32v(strata_f32v x) { __asm__(STRATA_ROUND " {$8, %0, %0|%0, %0, 8}" : "+v"(x)); return x; }
 
-STRATA_INLINE strata_f32v strata_floor_f32v(strata_f32v x) { __asm__(STRATA_ROUND " $9, %0, %0" : "+v"(x)); return x; }
+STRATA_INLINE strata_f32v strata_floor_f32v(strata_f32v x) { __asm__(STRATA_ROUND " {$9, %0, %0|%0, %0, 9}" : "+v"(x)); return x; }
 
-STRATA_INLINE strata_f32v strata_ceil_f32v(strata_f32v x) { __asm__(STRATA_ROUND " $10, %0, %0" : "+v"(x)); return x; }
+STRATA_INLINE strata_f32v strata_ceil_f32v(strata_f32v x) { __asm__(STRATA_ROUND " {$10, %0, %0|%0, %0, 10}" : "+v"(x)); return x; }
 
 STRATA_INLINE strata_i32v strata_max_i32v(strata_i32v a, strata_i32v b) {
     strata_i32v r;
-    __asm__("vpmaxsd %2, %1, %0" : "=v"(r) : "v"(a), "v"(b));
+    __asm__("vpmaxsd" STRATA_BINARY : "=v"(r) : "v"(a), "v"(b));
     return r;
 }
 
 STRATA_INLINE strata_i32v strata_min_i32v(strata_i32v a, strata_i32v b) {
     strata_i32v r;
-    __asm__("vpminsd %2, %1, %0" : "=v"(r) : "v"(a), "v"(b));
+    __asm__("vpminsd" STRATA_BINARY : "=v"(r) : "v"(a), "v"(b));
     return r;
 }
 
 /* Towards zero, saturating, and NaN as 0. The instruction gives INT32_MIN for all that does not fit. */
 STRATA_INLINE strata_i32v strata_i32v_from_f32v(strata_f32v x) {
     strata_i32v whole;
-    __asm__("vcvttps2dq %1, %0" : "=v"(whole) : "v"(x));
+    __asm__("vcvttps2dq" STRATA_UNARY : "=v"(whole) : "v"(x));
     return (whole ^ (x >= 2147483648.0f)) & (x == x);
 }
 
 /* Adds to each lane the products of its two int16 in a with those in b. */
 STRATA_INLINE strata_i32v strata_add_pairs_i32v(strata_i32v sums, strata_i32v a, strata_i32v b) {
     strata_i32v products;
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+    __asm__("vpmaddwd {%3, %2, %1|%1, %2, %3}\n\tvpaddd {%1, %0, %0|%0, %0, %1}" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
     return sums;
 }
 

@@ -5,6 +5,7 @@ Indices and conditions may depend on counters, symbols and weights, but not on d
 
 import itertools
 import math
+from collections import defaultdict
 
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.expr import ACCESSES, WRITES, walk
@@ -37,7 +38,7 @@ def python(expr):
 
 
 def source(statements, names, held):
-    """Python that yields each access to one of `names`, and each call and `loop.buffer`, which it puts in `held`."""
+    """Python that yields each access to one of `names`, each thread's number, and the ops that it puts in `held`."""
 
     def block(head, body):
         return [head, *(" " + line for line in source(body, names, held))]
@@ -45,7 +46,8 @@ def source(statements, names, held):
     yield "pass"
     for op in statements:
         if isinstance(op, loop.ForOp):
-            yield from block(f"for {op.var.attr} in range({python(op.var.args[0])}):", op.statements())
+            head, *body = block(f"for {op.var.attr} in range({python(op.var.args[0])}):", op.statements())
+            yield from [head, *[f" yield {op.var.attr}"] * (op.kind == "threads"), *body]
         elif isinstance(op, loop.WhileOp):
             yield from block(f"while {python(op.condition)}:", op.statements())
         elif isinstance(op, loop.IfOp):
@@ -53,7 +55,7 @@ def source(statements, names, held):
                 yield from block(head, op.statements(region))
         elif isinstance(op, loop.BindOp):
             yield f"{', '.join(map(python, op.values))} = {', '.join(map(python, op.values.values()))}"
-        elif isinstance(op, loop.CallOp | loop.BufferOp):
+        elif isinstance(op, loop.CallOp | loop.BufferOp | loop.BarrierOp):
             yield f"yield held[{len(held)}]"
             held.append(op)
         else:
@@ -77,6 +79,14 @@ class Arena:
 
     def __init__(self, buffers):
         self.buffers, self.owner, self.written = buffers, {}, {name: set() for name in buffers}
+        self.thread, self.touched, self.changed = 0, defaultdict(set), defaultdict(set)
+        """The running thread, and the bytes that each has used and written since the last barrier."""
+
+    def barrier(self):
+        for a, b in itertools.permutations(self.touched, 2):
+            assert self.changed[a].isdisjoint(self.touched[b]), f"thread {a} races with thread {b}"
+        self.touched.clear()
+        self.changed.clear()
 
     def size(self, buffer):
         own = self.buffers[buffer].type
@@ -86,7 +96,9 @@ class Arena:
         """Returns the bytes of the arena."""
         assert size <= 0 or 0 <= first <= self.size(buffer) - size, f"an access leaves {buffer}"
         places = range(start := self.buffers[buffer].offset + first, start + size)
+        self.touched[self.thread].update(places)
         if writes:
+            self.changed[self.thread].update(places)
             self.owner.update(dict.fromkeys(places, buffer))
             self.written[buffer].update(places)
         for place in self.written[buffer].intersection(places):
@@ -95,7 +107,7 @@ class Arena:
 
 
 def check_plan(module, **symbols):
-    """Every byte that is read still holds what its own buffer put there, and no `restrict` is broken.
+    """Every byte that is read still holds what its own buffer put there, no `restrict` is broken, and no threads race.
 
     Returns the number of calls in which two buffers used the same byte.
     """
@@ -105,13 +117,17 @@ def check_plan(module, **symbols):
     arena, sharing = Arena({op.buffer: op for op in statements if isinstance(op, loop.BufferOp)}), 0
     for buffer in (name for name in arena.buffers if name.startswith("input")):
         arena.access(buffer, True, 0, arena.size(buffer))
+    arena.barrier()
     for event in events(program, arena.buffers, symbols, weights):
         if isinstance(event, loop.CallOp):
             sharing += check_call(kernels[event.callee], event, arena, symbols, weights)
+        elif isinstance(event, loop.BarrierOp):
+            arena.barrier()
         elif not isinstance(event, loop.BufferOp):
             arena.access(*event)
         elif not event.buffer.startswith("input"):
             arena.written[event.buffer].clear()
+    arena.barrier()
     for buffer in (name for name in arena.buffers if name.startswith("output")):
         arena.access(buffer, False, 0, arena.size(buffer))
     return sharing
@@ -123,10 +139,15 @@ def check_call(kernel, call, arena, symbols, weights):
     given = {name: buffer for name, buffer in pairs if buffer in arena.buffers}
     constants = {name: weights[buffer] for name, buffer in pairs if buffer in weights}
     touched, changed = {name: set() for name in given}, set()
-    for name, writes, first, size in events(kernel, given, symbols, constants):
+    for event in events(kernel, given, symbols, constants):
+        if isinstance(event, int):
+            arena.thread = event
+            continue
+        name, writes, first, size = event
         places = arena.access(given[name], writes, first, size)
         touched[name].update(places)
         changed.update(places if writes else ())
+    arena.thread = 0
     aliased = {a for a, b in itertools.permutations(given, 2) if touched[a] & touched[b] & changed}
     assert not aliased & {each.name for each in kernel.parameters if each.restrict}, f"{call.callee} breaks a restrict"
     return bool(aliased)

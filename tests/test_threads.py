@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from memory_tracer import check_plan
 
 import onnx_strata
 from onnx_strata import CompileError, RunError
@@ -111,3 +112,14 @@ def test_a_missing_barrier_is_a_race():
         op.detach()
     with pytest.raises(CompileError, match="data race"):
         program.load(["-O0"], sanitize=True).run(None, random_inputs(model))
+
+
+def test_no_thread_writes_over_an_operand_that_another_has_yet_to_read():
+    """Three rows do not divide among two threads, so each nest of a row would be shared out by itself."""
+    heavy = " ".join(f"t{n + 1} = Tanh(t{n})" for n in range(40))
+    graph = f"""(float[3,16] a, float[3,8] b) => (float y, float z) {{
+        x = MatMul(b, w)  s = ReduceMax<axes = [1]>(a)  d = Sub(x, s)  y = ReduceMax<axes = [1]>(d)
+        t0 = Mul(x, s)  {heavy}  z = MatMul(t40, v) }}"""
+    model = parse(graph, w=(8, 16384), v=(16384, 4))
+    module = onnx_strata.compile(model, target="x86-64-v3", threads=2, **EVERYWHERE).module
+    assert check_plan(module) == 1  # a result does reuse an operand

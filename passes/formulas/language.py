@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import ConstantOp, ShapeOp
 from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError, Status
-from onnx_strata.dialects.dtypes import F32, I64, INDEX, DType
+from onnx_strata.dialects.dtypes import I64, INDEX, DType
 from onnx_strata.dialects.expr import Dim, Expr, Operand, to_dim
 from onnx_strata.dialects.index import FALSE
 from onnx_strata.dialects.limits import require_rank
@@ -257,27 +257,9 @@ max_over = partial(reduce_over, "max")
 min_over = partial(reduce_over, "min")
 
 
-def _sum_in_blocks(x: Tensor, d: int) -> Tensor:
-    """x summed along one axis, which stays. What the whole blocks leave is summed apart, so no read needs a mask."""
-    n = x.shape[d]
-
-    def sums(count: Dim, length: Dim, start: Dim) -> Tensor:
-        return compute(
-            replaced(x.shape, d, count),
-            lambda *i: sum_over(length, lambda k: x.at(*replaced(i, d, start + i[d] * length + k))),
-        )
-
-    if index.largest(n) <= _LONGEST_SUM:
-        return sums(1, n, 0)
-    return reduce_axes("add", sums(n // _BLOCK, _BLOCK, 0), [d]) + sums(1, n % _BLOCK, n - n % _BLOCK)
-
-
 def reduce_axes(op: str, x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
     """`x` combined with `op` along axes that count from the front."""
     kept, gone = [d for d in range(x.rank) if d not in axes], sorted(axes)
-    if op == "add" and x.dtype is F32 and _LONGEST_SUM < index.largest(size(x.shape[d] for d in gone)) < math.inf:
-        longest = max(reversed(gone), key=lambda d: index.largest(x.shape[d]))
-        return reduce_axes(op, _sum_in_blocks(x, longest), axes, keepdims)
 
     def element(*i: Expr) -> Expr:
         outer = {d: i[d if keepdims else n] for n, d in enumerate(kept)}

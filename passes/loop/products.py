@@ -40,6 +40,7 @@ class Product:
     total: Expr
     epilogue: list[Statement]
     constants: Mapping[str, Any]
+    exact: bool
 
     def is_per_column(self, expr: Expr) -> bool:
         """Whether it is a constant that is the same for every row."""
@@ -97,7 +98,7 @@ def _find_product(kernel: KernelOp, constants: Mapping[str, Any], dtype: DType) 
     column = max(reversed(columns), key=lambda axis: axis.hi)
     groups = [axis for axis in axes if axis in weight.vars and axis is not column]
     rows = [axis for axis in axes if axis not in weight.vars]
-    return Product(groups, rows, column, depth, guard, x, weight, total, epilogue, constants)
+    return Product(groups, rows, column, depth, guard, x, weight, total, epilogue, constants, kernel.exact)
 
 
 class Replacement(NamedTuple):

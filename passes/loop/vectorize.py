@@ -10,6 +10,7 @@ from onnx_strata.dialects.dtypes import BOOL, F32, I8, I16, I32, INDEX, U8, U16,
 from onnx_strata.dialects.expr import Dim, Expr, rewrite, substitute, walk
 from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.passes.loop.fuse_multiply_adds import with_multiply_adds
 from onnx_strata.passes.loop.rewriting import KernelPass, rewrite_loops
 
 _NARROW = (I8, U8, I16, U16)
@@ -17,7 +18,7 @@ _NARROW = (I8, U8, I16, U16)
 VECTOR_TYPES = (F32, I32, *_NARROW)
 _EXACT = {"add", "sub", "mul", "neg", "abs", "min", "max", "lt", "le", "eq"}
 _OPERATIONS: dict[DType, set[str]] = {
-    F32: _EXACT | {"div", "sqrt", "round", "floor", "ceil"},
+    F32: _EXACT | {"div", "fma", "sqrt", "round", "floor", "ceil"},
     I32: _EXACT | {"and", "or", "xor", "not", "shl", "shr", "clamp", "mul_high"},
     **{dtype: {"min", "max", "lt", "le", "eq"} for dtype in _NARROW},
     BOOL: {"and", "or", "xor", "not"},
@@ -37,6 +38,10 @@ def _low_bits(value: Expr, dtype: DType) -> Expr:
     return value.args[0] if idle else value
 
 
+def _is_approximate(expr: Expr) -> bool:
+    return expr.op in _APPROXIMATE and expr.dtype is F32
+
+
 def _is_short_product(expr: Expr) -> bool:
     """Whether it multiplies two int32 that fit 16 bits."""
     short = all(I16.limits[0] <= arg.lo and arg.hi <= I16.limits[1] for arg in expr.args)
@@ -47,7 +52,8 @@ def _is_short_product(expr: Expr) -> bool:
 class Vectorize(KernelPass):
     """Replaces each `vector` loop by operations on all its steps at once.
 
-    What has no vector form, such as a strided load, is done lane by lane through a small array.
+    What has no vector form, such as a strided load, is done lane by lane through a small array. Single
+    elements get the vector forms of exp and the like too, so that a function has one result for one operand.
     """
 
     name = "vectorize"
@@ -62,9 +68,19 @@ class Vectorize(KernelPass):
             diverges = any(op.var in expr.vars for inner in control for expr in inner.expressions())
             if diverges or settings.machine.lanes < max(index.largest(op.extent), 2):
                 return [ForOp.of(op.var, loop.copied(op.statements()))]
-            return _Vectorizer(op, settings, sizes).block(op.statements())
+            body = op.statements() if settings.strict_float else with_multiply_adds(op.statements())
+            return _Vectorizer(op, settings, sizes).block(body)
+
+        def in_one_lane(call: Expr) -> Expr | None:
+            if not _is_approximate(call):
+                return None
+            vector = scalar.apply(call.op, scalar.splat(call.args[0], settings.machine.lanes))
+            return scalar.vector_op("lane", [vector, index.ZERO], None, F32)
 
         rewrite_loops(kernel.statements(), rule)
+        has_vector_math = settings.machine.lanes > 1 and not settings.strict_float
+        if has_vector_math and any(map(_is_approximate, walk(loop.expressions_in(kernel.statements())))):
+            kernel.set_statements(loop.rewritten(kernel.statements(), in_one_lane))
 
 
 class _Vectorizer:
@@ -184,7 +200,7 @@ class _Vectorizer:
         if expr.op == "select":
             return expr.dtype in VECTOR_TYPES
         dtype = expr.args[0].dtype if expr.args and expr.op != "load" else INDEX
-        return expr.op in _OPERATIONS.get(dtype, ()) or (dtype is F32 and expr.op in _APPROXIMATE and not self.strict)
+        return expr.op in _OPERATIONS.get(dtype, ()) or (_is_approximate(expr) and not self.strict)
 
     def _combine(self, expr: Expr, args: Sequence[Expr]) -> Expr:
         """The operation of `expr` on vectors."""
@@ -200,13 +216,6 @@ class _Vectorizer:
             a, b = args[1].args  # their upper halves add nothing if one of those is zero
             unsigned = any(factor.lo >= 0 for factor in expr.args[1].args)
             return scalar.apply("add_pairs", args[0], a, b if unsigned else b & 0xFFFF)
-        # A C compiler would choose which products to fuse, and differently from one copy of a loop to the next.
-        if expr.op in ("add", "sub") and expr.dtype is F32 and not self.strict:
-            (a, b), adds = args, expr.op == "add"
-            if b.op == "mul":
-                return scalar.apply("fma", b.args[0], b.args[1] if adds else -b.args[1], a)
-            if a.op == "mul":
-                return scalar.apply("fma", *a.args, b if adds else -b)
         return scalar.rebuild(expr, tuple(args))
 
     def _leaf(self, expr: Expr) -> Expr:

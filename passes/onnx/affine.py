@@ -13,9 +13,6 @@ from onnx_strata.dialects.onnx import OnnxOp, is_op
 from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import insert_before
 
-_CANCELLATION = 64.0
-"""Shifts up to this size may cancel. Larger ones that do are there to round, as in (x + 2**23) - 2**23."""
-
 
 class Affine(NamedTuple):
     """The arrays are float64, and broadcast against `source` without enlarging it."""
@@ -24,20 +21,16 @@ class Affine(NamedTuple):
     scale: Any
     shift: Any
 
-    def then(self, after: Affine) -> Affine | None:
-        """Both in turn, unless one rounding in place of two would change the result by much."""
-        with np.errstate(all="ignore"):
-            scale, carried = self.scale * after.scale, self.shift * after.scale
-            shift = carried + after.shift
-        largest = np.maximum(abs(carried), abs(after.shift))
-        cancels = (largest > _CANCELLATION * abs(scale)) & (largest > _CANCELLATION * abs(shift))
-        grows = max(scale.size, shift.size) > max(map(np.size, (*self[1:], *after[1:])))
-        return None if grows or cancels.any() or not is_ordinary(scale, shift) else Affine(self.source, scale, shift)
-
 
 def is_ordinary(*arrays: Any) -> bool:
     """Whether all elements are zero, or far from where float32 overflows or loses precision."""
     return all(((a == 0) | ((abs(a) > 1e-18) & (abs(a) < 1e18))).all() for a in arrays)
+
+
+def is_exact_sum(a: Any, b: Any, like: SSAValue) -> bool:
+    """Whether the element type of `like` holds a + b."""
+    total = np.asarray(a + b, tensor_type(like).dtype.numpy).astype(np.float64)
+    return bool(((total - a == b) & (total - b == a)).all())
 
 
 def as_affine(op: Operation | Block) -> Affine | None:

@@ -14,14 +14,19 @@ from onnx_strata.dialects.onnx import OnnxOp, is_op, onnx_op
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import tensor_type
 from onnx_strata.passes.base import Pass, erase, erase_dead, insert_for, replace
-from onnx_strata.passes.onnx.affine import Affine, as_affine, constant_before
+from onnx_strata.passes.exactness import is_power_of_two, on_a_grid
+from onnx_strata.passes.onnx.affine import Affine, as_affine, constant_before, is_exact_sum, is_ordinary
+
+_CANCELLATION = 64
+"""A bias may cancel to this share of itself. One that cancels further is there to round, as in (x + 2**23) - 2**23."""
 
 
 @dataclass(frozen=True)
 class FoldScales(Pass):
     """Moves a scale, a shift or a BatchNormalization per output channel into the weights and bias before it.
 
-    That is after Conv, ConvTranspose, Gemm and MatMul. It reassociates, so it does nothing under `--strict-float`.
+    That is after Conv, ConvTranspose, Gemm and MatMul. Weights such as small integers, whose sums can be exact, take
+    only what keeps them so. It reassociates, so it does nothing under `--strict-float`.
     """
 
     name = "fold-scales"
@@ -68,6 +73,10 @@ def _fold(op: Operation, affine: Affine) -> None:
     scale, shift = _per_channel(affine.scale, axis, shape), _per_channel(affine.shift, axis, shape)
     if scale is None or shift is None or (layer.op_type == "MatMul" and (scale == 1).all()):
         return
+    with np.errstate(all="ignore"):
+        carried = beta * biases.astype(np.float64) * scale
+        if not _keeps_accuracy(weights, scale, carried, shift, weight):
+            return
     if (scale != 1).any():
         if not weight.has_one_use():  # it would be stored twice
             return
@@ -76,8 +85,15 @@ def _fold(op: Operation, affine: Affine) -> None:
         if not np.isfinite(scaled).all():
             return
         weight = constant_before(op, scaled, weight)
-    with np.errstate(all="ignore"):
-        _replace_both(layer, op, x, weight, beta * biases * scale + shift)
+    _replace_both(layer, op, x, weight, carried + shift)
+
+
+def _keeps_accuracy(weights: Any, scale: Any, bias: Any, shift: Any, like: SSAValue) -> bool:
+    """Whether the sum will be no less accurate than its terms made it. `bias` is scaled already."""
+    remaining = np.maximum(abs(bias + shift), abs(scale))
+    if not is_ordinary(bias) or (abs(bias) > _CANCELLATION * remaining).any():
+        return False
+    return not on_a_grid(weights) or (is_power_of_two(scale) and is_exact_sum(bias, shift, like))
 
 
 def _replace_both(layer: OnnxOp, op: Operation, x: SSAValue | None, weight: SSAValue, biases: Any) -> None:

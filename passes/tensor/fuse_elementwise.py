@@ -17,6 +17,7 @@ from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import constant_of, graph_of, name_of, nodes_of
 from onnx_strata.dialects.dtypes import BOOL, INDEX
 from onnx_strata.dialects.expr import Expr, find, substitute, walk
+from onnx_strata.dialects.primitives import MATH
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.tensor import ComputeOp, axes_at, reduced_axes
 from onnx_strata.dialects.types import tensor_type
@@ -30,6 +31,9 @@ DEEPEST_INDEX = 24
 """A load whose indices are nested deeper takes in no further view, which keeps the index algebra quick."""
 MOST_RECOMPUTED = 4
 """Of a chain of ops that each have several readers. Each reader repeats the chain so far, which is quadratic work."""
+_ROUND_ALIKE = {"add", "sub", "mul", "sqrt"}
+"""Of the float operations that round, those whose copies every pass and C library leave with the same result."""
+_ROUNDING = {*_ROUND_ALIKE, "div", "pow", "fma", *MATH} - {"floor", "ceil", "round"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class FuseElementwise(Pass):
     Views go into every reader. Elementwise ops go into the op that reads them, as a further result of it where others
     need them too, and a reduction goes into the elementwise ops after it, which become its epilogue. One
     operation on a cache, such as scaling the keys, goes into every reader too, since its result would be a copy.
+    Several readers compute a cheap value for themselves only if all will get the same bits.
     """
 
     name = "fuse-elementwise"
@@ -63,11 +68,14 @@ class _Group:
         """The loads still to be decided, each with the axes of the reduction around it."""
         self.inlined: dict[Expr, Expr] = {}
         """The loads that have been replaced, each with its formula. That may hold further such loads."""
+        self.searches = False
+        """Whether it takes a minimum or a maximum."""
         self.note_loads(self.writes, ())
 
     def note_loads(self, exprs: Sequence[Expr], around: tuple[Expr, ...]) -> None:
         def enter(expr: Expr) -> bool:
             if expr.op == "reduce":
+                self.searches |= expr.attr in ("min", "max")
                 self.note_loads(expr.args[:1], expr.args[1:])
             return (expr.reads or expr.op == "write") and expr.op != "reduce" and expr not in self.inlined
 
@@ -137,6 +145,16 @@ def _work(body: Expr) -> int:
         return not free and bool(expr.args) and (expr.reads or expr.dtype not in (INDEX, BOOL))
 
     return sum(map(counts, walk([body])))
+
+
+def _rounds_alike(write: Expr, readers: Sequence[_Group]) -> bool:
+    """Whether copies of the formula are sure to agree.
+
+    A value that is searched for its maximum will be compared with that, or have it subtracted. It must agree even in a
+    build that keeps extra precision, as x87 code does, or that fuses products whatever the file says.
+    """
+    rounding = {expr.op for expr in walk([write]) if expr.dtype.is_float} & _ROUNDING
+    return not rounding if any(group.searches for group in readers) else rounding <= _ROUND_ALIKE
 
 
 def _folds(view: Expr) -> bool:
@@ -210,7 +228,7 @@ class _Fusion:
         readers, others = list(self.readers.get(value, ())), list(self._other_uses(value))
         roomy = [group for group in readers if self._has_room(group, op)]
         work, chain = _work(write.args[0]), self.recomputed[value]
-        cheap = work <= 2 and chain < MOST_RECOMPUTED
+        cheap = work <= 2 and chain < MOST_RECOMPUTED and _rounds_alike(write, readers)
         if not work or (work == 1 and not op.reductions and any(map(views_cache, op.operands))):
             folded = self.spacious and _folds(write)
             takers = [group for group in roomy if not (folded and group.reduces and group.repeats(value))]

@@ -21,6 +21,7 @@ class Body(NamedTuple):
     values: list[SSAValue]
     statements: list[loop.Statement]
     macs: int = 0
+    exact: bool = False
 
 
 def _accumulate(total: Expr, name: str) -> tuple[list[loop.Statement], Expr]:

@@ -28,9 +28,11 @@ from onnx_strata.dialects.dtypes import BOOL
 from onnx_strata.dialects.expr import Expr, find
 from onnx_strata.dialects.types import TensorType, spell_shape, tensor_type
 from onnx_strata.passes.base import Pass
+from onnx_strata.passes.exactness import Exactness
 from onnx_strata.passes.tensor import kernel_bodies
 from onnx_strata.passes.tensor.kernel_bodies import Body
 from onnx_strata.passes.tensor.kernel_names import KernelNames
+from onnx_strata.passes.tensor.split_long_sums import SplitLongSums
 
 MOST_ELEMENTS = (1 << 31) - 1
 
@@ -45,7 +47,8 @@ class LowerToLoops(Pass):
     def run(self, module: ModuleOp) -> None:
         graph = graph_of(module)
         _refuse_unbounded(graph)
-        lowering, states = _Lowering(), list(loop.port_buffers("state", graph.states))
+        SplitLongSums().run(module)  # for a pipeline that has left it out
+        lowering, states = _Lowering(Exactness(graph)), list(loop.port_buffers("state", graph.states))
         lowering.buffers.update(zip(graph.block.args, [*loop.port_buffers("input", graph.inputs), *states]))
         body = lowering.lower_into(graph.block, list(loop.port_buffers("output", graph.outputs)), states)
         program = loop.ProgramOp(graph.inputs, graph.outputs, [*lowering.weights, *body], graph.states)
@@ -89,7 +92,8 @@ def _too_large(own: TensorType) -> CompileError:
 class _Lowering:
     """What the blocks of a graph share: each value's buffer, and the kernels and weights so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, exactness: Exactness) -> None:
+        self.exactness = exactness
         self.buffers: dict[SSAValue, str] = {}
         self.kernels: list[loop.KernelOp] = []
         self.weights: list[loop.WeightOp] = []
@@ -110,7 +114,7 @@ class _Lowering:
 
     def add_kernel(self, body: Body, nodes: Sequence[Node]) -> str:
         name = self._kernel_names.fresh(nodes, multiplies=body.macs > 0)
-        self.kernels.append(loop.KernelOp(name, body.parameters, body.statements, body.macs))
+        self.kernels.append(loop.KernelOp(name, body.parameters, body.statements, body.macs, body.exact))
         return name
 
 
@@ -237,7 +241,8 @@ class _BlockLowering:
             for position, result in enumerate(op.results):
                 self._place(op, result, self._start(op, position))
             body = _BODIES[type(op)](op)  # type: ignore[operator]
-            self._call(body, [self.buffers[value] for value in body.values], op)
+            exact = body.macs > 0 and any(expr.op == "reduce" for expr in self.outer.exactness.within(op))
+            self._call(body._replace(exact=exact), [self.buffers[value] for value in body.values], op)
         else:
             raise CompileError(f"{op.name} cannot be lowered to loops")
 

@@ -44,22 +44,28 @@ class Splitter:
         self.results = {p.name for p in kernel.parameters if p.written and not p.scratch}
         self.rereads = any(e.attr in self.results and e.op not in WRITES for e in loop.accesses_in(kernel.statements()))
         self.scratch = {p.name for p in kernel.parameters if p.scratch}
-        self.overwritten = self.results.union(*(p.reuses for p in kernel.parameters))
+        self.reuses = {p.name: p.reuses for p in kernel.parameters}
         self._turn = 0
 
     def _writes_results(self, op: Statement) -> bool:
         return any(store.write.attr in self.results for store in loop.ops_in([op], loop.StoreOp))
 
     def _are_entangled(self, statements: Sequence[Statement], writing: Sequence[bool]) -> bool:
-        """Whether a shared statement fills scratch for a later one, or writes over what an unshared one reads."""
+        """Whether a shared statement fills scratch for a later one, or may write over what another reads.
+
+        An operand that a result reuses is safe only in the statements that write that result, element for element.
+        """
+        touched = [loop.accesses_in([op]) for op in statements] if len(statements) > 1 else []
+        stored = [{access.attr for access in accesses if access.op in WRITES} for accesses in touched]
         partial: set[str] = set()
-        for op, shared in zip(statements, writing) if len(statements) > 1 else ():
-            accesses = loop.accesses_in([op])
+        for accesses, own, shared in zip(touched, stored, writing):
             first = {access.attr: access for access in reversed(accesses)}
             needed = {name for name, access in first.items() if access.op not in WRITES}
-            if needed & partial or (not shared and needed & self.overwritten):
+            written_by_others = self.results.intersection(set().union(*stored) - own if shared else self.results)
+            if needed & partial or any(needed & {name, *self.reuses[name]} for name in written_by_others):
                 return True
-            partial |= self.scratch & {access.attr for access in accesses if shared and access.op in WRITES}
+            if shared:
+                partial |= self.scratch & own
         return False
 
     def block(self, statements: Sequence[Statement]) -> Split | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx_strata.dialects import scalar
 from onnx_strata.dialects.expr import Expr
 
 PAIRS = {4: (1.0,), 6: (0.625, 1.5)}
@@ -17,12 +18,19 @@ PAIRS = {4: (1.0,), 6: (0.625, 1.5)}
 
 
 def _combination(terms: Iterable[tuple[float, Expr]]) -> Expr:
-    """The sum of factor * value, in a form that makes each product a multiply-add."""
+    """The sum of factor * value. It starts with a term that needs no multiplication, if there is one."""
     (factor, total), *others = sorted(((float(f), v) for f, v in terms if f), key=lambda term: term[0] != 1)
     total = total * factor
     for factor, value in others:
-        total = total - value * -factor if factor < 0 else total + value * factor
+        total = _plus(total, factor, value)
     return total
+
+
+def _plus(total: Expr, factor: float, value: Expr) -> Expr:
+    """total + factor * value, as one operation."""
+    if abs(factor) == 1:
+        return total + value if factor > 0 else total - value
+    return scalar.apply("fma", value, factor, total)
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class Filter:
         for point in PAIRS[self.points]:
             row = self._vanishing(point)
             even, odd = _combination(zip(row[::2], inputs[::2])), _combination(zip(row[1::2] / point, inputs[1::2]))
-            factors += [even + odd * point, even - odd * point]
+            factors += [_plus(even, point, odd), _plus(even, -point, odd)]
         return [*factors, _combination(zip(self._vanishing(None), inputs))]
 
     def gather(self, products: Sequence[Expr]) -> list[Expr]:

@@ -40,7 +40,7 @@ class UseWinograd(Pass):
     """Computes a float convolution of stride 1 from up to four times fewer multiplications, where that is faster.
 
     A block of patches of the input is transformed, multiplied by transformed weights at each point, and transformed
-    back. `--strict-float`, `--ram-limit` and `--optimize=size` turn it off.
+    back. An `exact` kernel stays as it is, and `--strict-float`, `--ram-limit` and `--optimize=size` turn it off.
     """
 
     name = "use-winograd"
@@ -54,7 +54,7 @@ class UseWinograd(Pass):
         resident = sum(op.constant.array.nbytes for op in stored) <= target.cache
 
         def rule(product: Product) -> Replacement | None:
-            windows = find_windows(product)
+            windows = [] if product.exact else find_windows(product)
             if not windows or (plan := choose_plan(product, windows, settings, resident)) is None:
                 return None
             weights = product.evaluate(product.weight, product.depth)[0]

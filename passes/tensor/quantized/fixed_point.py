@@ -22,6 +22,8 @@ _FINE = 2.0**-10
 """An error, in steps, that changes few results. A cheaper form is taken if it stays within this."""
 _COARSE = 0.25
 """An error that leaves every result within one step."""
+_MOST_CANCELLED = {F32: 2.0**18, F64: 2.0**45}
+"""Steps that may cancel in a sum of this type, for its rounding errors to stay well within `_COARSE`."""
 _ROUNDER = 1.5 * 2**23
 """Floats this large are whole numbers, so adding it rounds. The sum's bits are `_BITS` plus the rounded number."""
 _BITS = int(np.float32(_ROUNDER).view(np.int32))
@@ -31,6 +33,7 @@ class Rounding:
     """round(form) + zero. Where the scales are exact in binary, ties go to even as the specification asks.
 
     `offset` and each of `scales` is an array over `axes`. `reach` is the most that the form's magnitude can be.
+    `cancelled` is the most that its parts can take from each other in a result that does not saturate.
     """
 
     def __init__(self, form: Linear, zero: int, space: Workspace) -> None:
@@ -44,6 +47,8 @@ class Rounding:
         self.axes, (self.offset, *self.scales) = evaluate([offset, *form.terms.values()])
         self.magnitudes = [space.magnitude(integer) for integer in self.integers]
         self.reach = self._spread([np.abs(scale) for scale in self.scales], np.abs(self.offset))
+        parts = [np.abs(scale) * float(most) for scale, most in zip(self.scales, self.magnitudes)]
+        self.cancelled = float(np.max(np.abs(self.offset) + np.sort(parts, 0)[:-1].sum(0), initial=0))
 
     def _spread(self, per_unit: Sequence[Any], constant: Any) -> float:
         """The most that the sum comes to, if each integer contributes this much per unit."""
@@ -58,6 +63,8 @@ class Rounding:
             return None
         if not self.integers:
             return self._table(np.clip(np.rint(self.offset), -SATURATED, SATURATED) + self.zero, I32)
+        if self.cancelled > _MOST_CANCELLED[F64]:  # the scales and the offset were worked out in doubles
+            return None
         for attempt in (lambda: self._shifted(I32, _FINE), self._high_product, lambda: self._shifted(I64, _COARSE)):
             if (found := attempt()) is not None:
                 return found
@@ -67,11 +74,17 @@ class Rounding:
         """A float multiply-add per term, rounded by adding `_ROUNDER`. Whole scales need no floats."""
         if not self.integers or not self.reach < 1e38 or self._is_whole():
             return self.in_integers()
+        if self.cancelled > _MOST_CANCELLED[F32]:
+            return None
         integers, offset = self._with_bias()
-        terms = [scalar.cast(a, F32) * self._table(scale, F32) for a, scale in zip(integers, self.scales)]
-        total = reduce(add, [self._table(offset, F32), *terms] if offset.any() else terms)
+        terms = [(scalar.cast(a, F32), self._table(scale, F32)) for a, scale in zip(integers, self.scales)]
+        if len(terms) == 1 and not offset.any():
+            raised = scalar.apply("fma", *terms[0], _ROUNDER)
+        else:
+            raised = reduce(lambda total, term: scalar.apply("fma", *term, total), terms, self._table(offset, F32))
+            raised += _ROUNDER
         # The bits rise with the total, and are negative wherever the sum is, so clamping them clamps the total.
-        bits = scalar.bitcast(total + _ROUNDER, I32)
+        bits = scalar.bitcast(raised, I32)
         return scalar.apply("clamp", bits, _BITS - SATURATED, _BITS + SATURATED) - (_BITS - self.zero)
 
     def _with_bias(self) -> tuple[list[Expr], Any]:

@@ -28,8 +28,12 @@ def _on_data(module: ModuleOp) -> Iterator[tuple[StrataOp, list[SSAValue]]]:
 
 def quantizes(module: ModuleOp) -> bool:
     """Whether it rounds an activation to a narrow integer."""
-    writes = (write for op, _ in _on_data(module) if isinstance(op, ComputeOp) for write in op.writes)
-    return any(is_narrow(write.dtype) and find([write], "round") for write in writes)
+    return any(isinstance(op, ComputeOp) and is_quantization(op) for op, _ in _on_data(module))
+
+
+def is_quantization(op: ComputeOp) -> bool:
+    """Whether one op both rounds and narrows, as QuantizeLinear does. A model's own Round and Cast are two."""
+    return any(is_narrow(write.dtype) and find([write], "round") for write in op.held_writes)
 
 
 def record_float_nodes(module: ModuleOp) -> None:

@@ -22,12 +22,13 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.tensor import ComputeOp, element_at, writers_of
 from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import Pass, erase_dead, insert_for, replace_results
-from onnx_strata.passes.tensor.quantized.float_nodes import quantizes, record_float_nodes
+from onnx_strata.passes.exactness import Exactness, is_power_of_two, on_a_grid
+from onnx_strata.passes.tensor.quantized.float_nodes import is_quantization, quantizes, record_float_nodes
 from onnx_strata.passes.tensor.quantized.linear import is_constant, is_narrow
 from onnx_strata.passes.tensor.quantized.rounded import Quantizer
 from onnx_strata.passes.tensor.quantized.softmax import integer_softmax
 from onnx_strata.passes.tensor.quantized.sums import integer_reduction
-from onnx_strata.passes.tensor.quantized.workspace import Workspace
+from onnx_strata.passes.tensor.quantized.workspace import Workspace, evaluate
 
 _LARGEST_FORMULA = 200
 """Nodes. A longer formula is not followed into its readers."""
@@ -52,7 +53,8 @@ class LowerQuantized(Pass):
         quantized = quantizes(module)
         narrow = any(is_narrow(tensor_type(value).dtype) for op in ops for value in op.operands)
         if narrow and not Settings.of(module).strict_float:
-            lowering = _Lowering(self.fixed_point)
+            exactness = Exactness(module, lenient=set(filter(is_quantization, ops)))
+            lowering = _Lowering(self.fixed_point, exactness)
             for op in ops:
                 lowering.visit(op)
             erase_dead(module)
@@ -68,8 +70,8 @@ class _Formula(NamedTuple):
 
 
 class _Lowering:
-    def __init__(self, fixed_point: bool) -> None:
-        self.fixed_point = fixed_point
+    def __init__(self, fixed_point: bool, exactness: Exactness) -> None:
+        self.fixed_point, self.exactness = fixed_point, exactness
         self.formulas: dict[SSAValue, _Formula] = {}
         self.magnitudes: dict[SSAValue, int] = {}
         """For each integer sum that has been made, the most that it can be."""
@@ -80,6 +82,7 @@ class _Lowering:
         if len(op.results) > 1:
             return
         (write,) = op.writes
+        must_divide = any(map(_has_no_exact_scale, self.exactness.within(op)))
         absorbed = [node for value in op.operands if value in self.formulas for node in self.formulas[value].nodes]
         nodes = list(dict.fromkeys([*absorbed, *op.nodes]))
         space, value = Workspace(op, nodes, self.magnitudes), self.inlined(write.args[0])
@@ -96,7 +99,7 @@ class _Lowering:
             # The float op stays as it is written, where `integer_softmax` looks for it, if it is only a maximum.
             if any(total.attr == "add" for total in totals):
                 op = self._replace(op, write, value, op.nodes)
-        if op.is_plain() and self._is_worth_noting(value):
+        if op.is_plain() and not must_divide and self._is_worth_noting(value):
             own = scalar.write(None, scalar.subscripts(write), value)
             self.formulas[op.results[0]] = _Formula(own, () if is_constant(value) else space.nodes)
 
@@ -162,6 +165,14 @@ class _Lowering:
         insert_for(op, new, nodes, op.names)
         replace_results(op, new.results)
         return new
+
+
+def _has_no_exact_scale(quotient: Expr) -> bool:
+    """Whether it divides by a number such as 3: some quotients are exact, and no product with a scale would be."""
+    if quotient.op != "div" or not is_constant(quotient.args[1]):
+        return False
+    _, (divisors,) = evaluate(quotient.args[1:])
+    return on_a_grid(divisors) and not is_power_of_two(divisors)
 
 
 def _pieces(value: Expr, indices: Sequence[Expr], op: ComputeOp) -> list[ComputeOp]:

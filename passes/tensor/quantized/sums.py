@@ -12,6 +12,7 @@ from onnx_strata.dialects.expr import Expr
 from onnx_strata.passes.tensor.quantized.linear import is_constant, is_narrow, linear
 from onnx_strata.passes.tensor.quantized.workspace import Workspace, evaluate
 
+_FLOATS = np.finfo(np.float32)
 _WIDEST_FACTOR = 1 << 17
 """In a sum that is of integers already, a larger factor is no quantised value less its zero point."""
 _WORTH_A_ROW_SUM = 4
@@ -30,9 +31,12 @@ def integer_reduction(total: Expr, space: Workspace) -> Expr | None:
     if form is None or form.single is None or not form.single[1].vars.isdisjoint(axes) or is_constant(term):
         return None
     integer, scale = form.single
+    _, (scales,) = evaluate([scale])
+    if not ((scales == 0) | ((abs(scales) >= _FLOATS.smallest_normal) & (abs(scales) <= _FLOATS.max))).all():
+        return None
     if total.attr == "add":
         found = _sum(axes, guard, integer, space)
-    elif total.attr in ("min", "max") and (evaluate([scale])[1][0] > 0).all():
+    elif total.attr in ("min", "max") and (scales > 0).all():
         found = _extreme(total.attr, axes, guard, integer, space)
     else:
         return None

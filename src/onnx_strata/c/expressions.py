@@ -22,7 +22,7 @@ _ARITHMETIC = {
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
-_LIBM = {**{name: name for name in MATH}, "round": "rint", "abs": "fabs", "rem": "fmod", "pow": "pow", "fma": "fma"}
+_LIBM = {**{name: name for name in MATH}, "round": "rint", "abs": "fabs", "rem": "fmod", "pow": "pow"}
 _FORMATS = {
     "f16": "5, 10, STRATA_IEEE",
     "bf16": "8, 7, STRATA_IEEE",

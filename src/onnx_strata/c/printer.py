@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from onnx_strata.c.entry import EntryWriter
 from onnx_strata.c.header import banner, spell_header
 from onnx_strata.c.interface import Interface
-from onnx_strata.c.runtime import support_for
+from onnx_strata.c.runtime import rounding_rules, support_for
 from onnx_strata.c.statements import StatementWriter, indented
 from onnx_strata.c.text import c_type, comment, identifier, spell_nodes, wrapped_call
 from onnx_strata.c.weights import constant_bytes, placement, spell_weights, weights_mode
@@ -24,14 +24,6 @@ from onnx_strata.dialects.settings import Settings
 _WIDE_ENOUGH = """\
 #if PTRDIFF_MAX < INT32_MAX
 #error "This file needs a processor of at least 32 bits."
-#endif"""
-
-_STRICT = """\
-/* Every product is rounded before it is added. */
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC optimize("fp-contract=off")
-#else
-#pragma STDC FP_CONTRACT OFF
 #endif"""
 
 
@@ -62,8 +54,8 @@ def print_c(module: ModuleOp, stem: str = "net") -> dict[str, bytes | bytearray]
     sections = [
         [*comment([banner(module, f"{stem}.c")]), f'#include "{stem}.h"'],
         [_WIDE_ENOUGH],
+        rounding_rules("\n".join([*support, *code])),
         includes,
-        [_STRICT] * settings.strict_float,
         [f"#define STRATA_STRING_SIZE {settings.max_string + 1}"]
         * any("STRATA_STRING_SIZE" in text for text in support),
         *([text] for text in support),

@@ -33,6 +33,12 @@ def support_for(code: str, target: Target) -> list[str]:
     return definitions_for(code, target.headers + _COMMON)
 
 
+def rounding_rules(code: str) -> list[str]:
+    """What must stand before code that has floats."""
+    has_floats = re.search(r"\b(float|double)\b", _COMMENT.sub("", code))
+    return definitions_for("STRATA_ROUNDING", ("rounding.h",)) if has_floats else []
+
+
 def definitions_for(code: str, headers: tuple[str, ...]) -> list[str]:
     """The definitions that `code` needs, each after those that it needs itself."""
     definitions = _definitions(headers)

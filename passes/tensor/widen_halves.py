@@ -1,0 +1,87 @@
+"""The `widen-halves` pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from onnx_strata.dialects import scalar
+from onnx_strata.dialects.dtypes import F16, F32
+from onnx_strata.dialects.expr import Expr, rewrite
+from onnx_strata.dialects.tensor import ComputeOp
+from onnx_strata.dialects.types import TensorType, tensor_type
+from onnx_strata.passes.base import Pass, erase_dead, insert_for, replace
+
+_CASTS = ("Cast", "CastLike")
+
+
+@dataclass(frozen=True)
+class WidenHalves(Pass):
+    """Keeps a float16 value in float32 on its way from one node's arithmetic to the next's, so that it cannot overflow.
+
+    A value is still rounded, for all its readers, if the model casts it, or if it leaves the formulas: as an output,
+    or for control flow.
+    """
+
+    name = "widen-halves"
+    levels = ("tensor",)
+
+    def run(self, module: ModuleOp) -> None:
+        ops = [op for op in module.walk() if isinstance(op, ComputeOp)]
+        if not any(tensor_type(result).dtype is F16 for op in ops for result in op.results):
+            return
+        rounded, wide = _rounded_values(ops), dict[SSAValue, SSAValue]()
+        for op in ops:
+            _rebuild(op, rounded, wide)
+        erase_dead(module)
+
+
+def _rounded_values(ops: Sequence[ComputeOp]) -> set[SSAValue]:
+    """The values that must keep their type."""
+    rounded: set[SSAValue] = set()
+    for op in reversed(ops):
+        may_be_cast = not op.nodes or any(node.op_type in _CASTS for node in op.nodes)
+        for position, value in enumerate(op.results):
+            leaves = any(not isinstance(use.operation, ComputeOp) for use in value.uses)
+            if leaves or may_be_cast or len(op.results) > 1:
+                rounded.add(value)
+            if value in rounded and (start := op.destination(position)) is not None:
+                rounded.add(start)
+    return rounded
+
+
+def _rebuild(op: ComputeOp, rounded: set[SSAValue], wide: dict[SSAValue, SSAValue]) -> None:
+    """Has the op read the `wide` forms of its operands. If its result gets one, the op itself ends up unused."""
+    skipped: set[Expr] = set()
+
+    def from_wide(expr: Expr) -> Expr | None:
+        if expr.op == "load" and expr.attr in wide:
+            narrowed = scalar.cast(scalar.load(wide[expr.attr], scalar.subscripts(expr), F32, expr.args[-1]), F16)
+            skipped.add(narrowed)
+            return narrowed
+        is_widening = expr.op == "cast" and expr.dtype is F32 and expr.args[0].dtype is F16
+        return _widened(expr.args[0], skipped) if is_widening else None
+
+    writes, result = rewrite(op.writes, from_wide), op.results[0]
+    value, start = writes[0].args[0], writes[0].attr
+    if value.op == "cast" and value.args[0].dtype is F32:
+        skipped.add(value)
+    gains = start in wide if start is not None else bool(skipped)
+    if value.dtype is F16 and result not in rounded and gains:
+        write = scalar.write(wide.get(start), scalar.subscripts(writes[0]), _widened(value, skipped))
+        insert_for(op, new := ComputeOp.of(op.axes, [write], [TensorType.of(F32, tensor_type(result).shape)]), op.nodes)
+        wide[result] = new.results[0]
+    elif not wide.keys().isdisjoint(op.operands):
+        replace(op, ComputeOp.of(op.axes, writes, op.result_types))
+
+
+def _widened(value: Expr, skipped: set[Expr]) -> Expr:
+    """A float16 expression as float32, without the roundings in `skipped`."""
+    if value in skipped:
+        return value.args[0]
+    if value.op == "select":
+        return scalar.select(value.args[0], *(_widened(branch, skipped) for branch in value.args[1:]))
+    return scalar.cast(value, F32)

@@ -2,7 +2,7 @@
 
 import random
 
-from fuzz import classical, control, fused, rare
+from fuzz import classical, control, fused, rare, traps
 from fuzz import recipes as r
 from fuzz.graphs import STATE, Graph
 from fuzz.quantised import four_bits, quantised
@@ -17,8 +17,12 @@ STYLES = {
     "quantised": (18, 3, [quantised]),
     "tables": (10, 7, [*classical.RECIPES, r.cut, r.extend, r.index]),
     "others": (20, 6, [*rare.RECIPES, *fused.RECIPES, control.listed, r.arithmetic, r.transpose]),
+    "traps": (35, 4, [*traps.RECIPES, r.affine, r.reduce, r.order]),
+    "long": (1, 2, [traps.long_product]),
 }
 """The share of the seeds, the most results, and the recipes that are preferred."""
+FAST_MATH = ["-fassociative-math", "-freciprocal-math", "-fno-signed-zeros", "-fno-trapping-math"]
+"""-ffast-math itself would have the loaded library flush subnormal numbers in the whole process."""
 OPSETS = [9, 10, 11, 12, 13, 13, 14, 16, 17, 18, 19, 20, 21, 22, 23, 23]
 
 
@@ -27,7 +31,7 @@ def style_of(seed):
 
 
 def first_input(g, style):
-    if style in ("mixed", "views"):
+    if style in ("mixed", "views") or (style == "traps" and g.chance(0.5)):
         shape = [g.pick(1, 1, 2, 3, 4, 5, 6, 8, 9, 16, 19) for _ in range(g.pick(0, 1, 2, 2, 3, 3, 4, 4, 4, 5))]
         shape = [min(n, 4) if len(shape) > 3 and g.chance(0.5) else n for n in shape]
     elif style in ("tables", "others"):
@@ -44,6 +48,7 @@ def first_input(g, style):
             shape[axis] = (most, least := g.pick(0, 1, 1, 1, most // 2, most // 2), g.random.randint(least, most))
     types = {"quantised": ["int8", "uint8", "float32"], "rows": ["float32"], "images": ["float32"]}
     types |= {"tables": ["float32", "float32", "float64", "int64", object], "others": ["float32"]}
+    types |= {"traps": ["float32"]}
     return g.input(shape, g.pick(*types.get(style, r.TYPES + ["float32"] * 12)))
 
 
@@ -75,17 +80,19 @@ def options_for(seed):
     others = [name for name, target in TARGETS.items() if not runs_here(target) and (target.board or target.emulated)]
     shares = [62, 35, 3] if style in ("mixed", "views", "tables") else [30, 60, 10]
     target = rng.choice(rng.choices([["generic"], vectors or ["generic"], others], shares)[0])
-    optional = sorted({each.name for each in default_pipeline(TARGETS[target])} - {*LOWERINGS})
+    optional = sorted({each.name for each in default_pipeline(TARGETS[target])} - {*LOWERINGS, "widen-halves"})
     drawn = {
         "disable_pass": (0.35, rng.sample(optional, rng.choice([1, 1, 2, 4, 10]))),
         "io_in_arena": (0.25, True),
         "optimize": (0.15, "size"),
         "strict_float": (0.1, True),
-        "threads": (0.25 * (target in vectors), rng.choice([2, 3])),
+        "threads": (0.35 * (target in vectors), rng.choice([2, 3])),
         "ram_limit": (0.25 if style in ("images", "quantised") else 0.03, rng.choice([0.5, 0.7, 0.9])),
         "sanitize": (0.06 * (target not in others), True),
-        "cache": (0.4 * bool(TARGETS[target].cache), rng.choice([1 << 13, 1 << 15, 1 << 16])),
+        "cache": (0.4 * bool(TARGETS[target].cache), rng.choice([1 << 11, 1 << 13, 1 << 15, 1 << 16])),
         "eager": (0.5, True),
+        "shrunk": (0.5, rng.choice([32, 128, 512])),
+        "blanks": (0.3, True),
         "weights": (0.15 * (target not in others), rng.choice(["source", "external"])),
         "functions": (0.1, True),
         "exported": (0.1, True),
@@ -96,5 +103,10 @@ def options_for(seed):
         options = {key: value for key, value in options.items() if key not in ("disable_pass", "eager")}
     if target == "generic" and "sanitize" not in options and rng.random() < 0.85:
         return options | {"cc": "tcc"}
-    level = rng.choices(["-O0", "-O1", "-O2"], [7, 1, 2])[0]
-    return options | {"cc": "clang" if "threads" not in options and rng.random() < 0.2 else "gcc", "cflags": [level]}
+    level = rng.choices(["-O0", "-O1", "-O2"], [6, 1, 3])[0]
+    cflags = [level]
+    if target not in others:
+        cflags += ["-march=native"] * (target == "generic" and rng.random() < 0.5)
+        cflags += ["-masm=intel"] * (target.startswith("x86") and rng.random() < 0.15)
+        cflags += FAST_MATH * (rng.random() < 0.15)
+    return options | {"cc": "clang" if "threads" not in options and rng.random() < 0.2 else "gcc", "cflags": cflags}

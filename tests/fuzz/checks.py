@@ -3,7 +3,7 @@
 import os
 import re
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
@@ -12,7 +12,7 @@ import numpy as np
 from memory_tracer import check_plan
 
 import onnx_strata
-from fuzz.forms import exported, in_functions, survives_printing
+from fuzz.forms import exported, in_functions, survives_printing, with_blanks
 from fuzz.graphs import FEEDS, STATE
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.targets import TARGETS
@@ -20,10 +20,37 @@ from onnx_strata.opt.reducer import reduce_while
 from onnx_strata.passes.pipeline import default_pipeline
 from support import WARNINGS
 
-OWN = ("cc", "cflags", "sanitize", "ram_limit", "cache", "eager", "functions", "exported", "printed")
-"""`ram_limit` is a share of the arena. A smaller `cache` and `eager` passes treat a small model like a large one. The
-last three are the forms in `fuzz.forms`."""
+OWN = (
+    "cc",
+    "cflags",
+    "sanitize",
+    "ram_limit",
+    "cache",
+    "eager",
+    "shrunk",
+    "blanks",
+    "functions",
+    "exported",
+    "printed",
+)
+"""`ram_limit` is a share of the arena. A smaller `cache`, `eager` passes and `shrunk` thresholds treat a small model
+like a large one. The last four are the forms in `fuzz.forms`."""
 EAGER = {"use-threads": {"cycles": 0}, "order-kernels": {"overlap": True}, "plan-buffers": {"overlap": True}}
+
+
+def thresholds(size):
+    """Every size at which a pass changes its ways, for a processor whose nearest cache has `size` bytes."""
+    return {
+        "loop.rows.fuse_rows": {"_NEAREST": size, "_NARROWEST": 4, "_UNIT": 1 + size // 128, "_PRODUCT_UNIT": 3},
+        "loop.tiling.tile": {"_NEAR": size},
+        "loop.dots.use_dot_products": {"_NEAR": size},
+        "loop.dots.unpack_nibbles": {"_FEW_ROWS": 2},
+        "loop.prefetch_weights": {"_SMALLEST": size},
+        "loop.winograd.plan": {"_WORTH_IT": 100},
+        "tensor.streaming.fit_cache": {"_CALL": 0, "_SLOWER": 0, "_NEAR_BYTE": 0},
+        "tensor.split_long_sums": {"_LONGEST_AXIS": size // 2, "_MOST_TERMS": size, "_BLOCK_TERMS": size // 4},
+        "tensor.fuse_elementwise": {"MOST_OPS": size // 8, "MOST_OPERANDS": size // 4},
+    }
 
 
 class Fault(NamedTuple):
@@ -48,6 +75,8 @@ def is_state(x):
 def compiled(model, options):
     dims, state = bounds_of(model), {x.name.removeprefix(STATE): x.name for x in model.graph.input if is_state(x)}
     keywords = {key: value for key, value in options.items() if key not in OWN} | {"state": state}
+    if "blanks" in options:
+        model = with_blanks(model)
     if "functions" in options:
         model = in_functions(model, state)
     if "exported" in options and not state:  # a value that is no output may be simplified away
@@ -56,7 +85,11 @@ def compiled(model, options):
     if "eager" in options:
         passes = default_pipeline(target)
         keywords["pass_pipeline"] = [replace(each, **EAGER.get(each.name, {})) for each in passes]
-    with mock.patch.dict(TARGETS, {target.name: replace(target, cache=options.get("cache", target.cache))}):
+    with ExitStack() as patches:
+        small = replace(target, cache=options.get("cache", target.cache))
+        patches.enter_context(mock.patch.dict(TARGETS, {target.name: small}))
+        for module, values in thresholds(options["shrunk"]).items() if "shrunk" in options else ():
+            patches.enter_context(mock.patch.multiple(f"onnx_strata.passes.{module}", **values))
         program = onnx_strata.compile(model, dims=dims, **keywords)
         if limit := int(options.get("ram_limit", 0) * program.summary.arena_bytes):
             try:
@@ -73,10 +106,10 @@ def difference(actual, value, feed):
     expected = value.arrays[feed]
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return f"{value.name} is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
-    limit = value.error * (2 if expected.dtype.kind == "f" else 1)  # both sides round
-    wrong = ~(np.abs(actual.astype(float) - expected) <= limit) if limit else actual != expected
+    limit = np.broadcast_to(value.errors[feed], expected.shape) * (2 if expected.dtype.kind == "f" else 1)  # both round
+    wrong = ~(np.abs(actual.astype(float) - expected) <= limit) if limit.any() else actual != expected
     if wrong.any():
-        found = f"{actual[wrong][:3]} for {expected[wrong][:3]}, limit {limit:.2g}"
+        found = f"{actual[wrong][:3]} for {expected[wrong][:3]}, limit {limit[wrong][:3]}"
         return f"{value.name} on feed {feed}: {wrong.sum()} of {wrong.size} differ, {found}"
     return None
 
@@ -92,7 +125,7 @@ def extreme(x):
 
 def trace_plan(program, model, values):
     """Whether the tracer could follow the plan: it needs small kernels, whose addresses do not depend on data."""
-    if program.summary.multiply_adds > 3000 or not 0 < program.summary.arena_bytes < 3000:
+    if program.summary.multiply_adds > 10_000 or not 0 < program.summary.arena_bytes < 10_000:
         return False
     symbols = {
         dim.dim_param: size

@@ -56,7 +56,7 @@ def branch(g: Graph, x):
         bodies[key] = helper.make_graph(nodes, key, [], [ends[-1].typed()])
     need(g.opset >= 11 or ends[0].shape == ends[1].shape)
     y = g.op("If", g.input([], bool) if g.chance(0.8) else g.constant(g.chance(0.5)), **bodies)
-    y.error = max(y.error, *(end.error for end in ends))
+    y.errors = [max(y.error, *(end.error for end in ends))] * FEEDS
     return y
 
 

@@ -16,7 +16,7 @@ def with_function(model, rng, kept):
     nodes, name = list(model.graph.node), f"f{len(model.functions)}"
     start = rng.randrange(len(nodes))
     end = rng.randint(start + 1, len(nodes))
-    made = [value for node in nodes[start:end] for value in node.output]
+    made = [value for node in nodes[start:end] for value in node.output if value]
     read = dict.fromkeys(value for node in nodes[start:end] for value in values_read(node) if value not in ["", *made])
     wanted = {*kept, made[-1], *(value for node in nodes[end:] for value in values_read(node))}
     call = helper.make_node(name, read, [value for value in made if value in wanted], domain="local")
@@ -40,6 +40,17 @@ def in_functions(model, kept):
     for _ in range(3):
         with_function(model, rng, {*kept, *(y.name for y in model.graph.output)})
     model.graph.node.sort(key=lambda _: rng.random())
+    return model
+
+
+def with_blanks(model):
+    """Each optional output that a node leaves out is there, with a blank name."""
+    model = onnx.load_from_string(model.SerializeToString())
+    for node in (node for node in model.graph.node if not node.domain):
+        version = next(each.version for each in model.opset_import if not each.domain)
+        schema = onnx.defs.get_schema(node.op_type, version)
+        left_out = schema.outputs[len(node.output) :]
+        node.output.extend("" for formal in left_out if formal.option == schema.FormalParameterOption.Optional)
     return model
 
 

@@ -2,7 +2,8 @@
 
 ONNX Runtime runs each new node on its operands, and again on operands moved both ways by their error. The spread, plus
 the node's own rounding, is the error of the result. A node is dropped if that makes a result vague, as when a Floor or
-an ArgMax stands near a tie. So every output has a tight limit, and integers and moved data have none.
+an ArgMax stands near a tie. So every element has a tight limit, and integers and moved data have none. An element that
+is exact as the model is written is not moved for a reader that compares or rounds it.
 """
 
 import random
@@ -16,12 +17,14 @@ import onnxruntime
 from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
+from fuzz.precision import LOCAL, exact_elements, is_jump
 from onnx_strata.dialects.onnx_protos import values_read
 
 FEEDS = 3
 ROUNDING = {"float16": 1e-3, "float32": 5e-7, "float64": 1e-12}
-"""Of a plain operation, as a share of the largest value."""
+"""Of a plain operation, as a share of its result."""
 VAGUE = {"float16": 3e-2, "float32": 1e-3, "float64": 1e-3}
+TEXTURES = ["normal"] * 6 + ["grid", "grid", "whole", "whole", "mask", "repeated", "far"]
 LARGEST = 100_000
 """Elements."""
 STATE = "was_"
@@ -64,7 +67,13 @@ def session_options():
 class Value:
     name: str
     arrays: list
-    error: float = 0.0
+    errors: list = (0.0,) * FEEDS
+    """For each feed, how far each element may be off."""
+    exact: list = (False,) * FEEDS
+
+    @property
+    def error(self):
+        return float(max(np.max(each, initial=0) for each in self.errors))
 
     @property
     def dtype(self):
@@ -109,12 +118,25 @@ class Value:
         return helper.make_tensor_value_info(self.name, helper.np_dtype_to_tensor_dtype(self.dtype), [None] * self.rank)
 
 
+def _errors(value, moved, rounding, floor):
+    """The spread of each element, plus its own rounding. With a `floor`, all elements get the largest of those."""
+    unit = ROUNDING[value.dtype.name] * (min(rounding, 2) if value.dtype == "float16" else rounding)
+    spreads = [
+        sum((np.max([np.abs(x.astype(float) - y) for y in group], 0) for group in groups), np.zeros(x.shape))
+        for x, groups in zip(value.arrays, moved)
+    ]
+    if floor is not None:
+        return [max(each.max(initial=0) for each in spreads) + unit * max(value.scale, floor)] * FEEDS
+    least = np.finfo(value.dtype).smallest_normal
+    return [spread + unit * np.where(x == 0, 0, np.maximum(abs(x), least)) for x, spread in zip(value.arrays, spreads)]
+
+
 class Graph:
     def __init__(self, seed, opset):
         self.random, self.numbers, self.opset = random.Random(seed), np.random.default_rng(seed), opset
         self.nodes, self.inputs, self.constants, self.pool = [], [], [], []
         self.values, self._pending, self._count = {}, [], 0
-        self.nesting = 0
+        self.nesting, self.texture = 0, self.pick(*TEXTURES)
         self.opsets = {"": opset, ML: self.random.randint(1, 5), CONTRIB: 1}
 
     def name(self):
@@ -130,8 +152,7 @@ class Graph:
     def draw(self, shape, dtype):
         dtype = np.dtype(dtype)
         if dtype.kind == "f":
-            x = self.numbers.standard_normal(shape)
-            return np.asarray(np.round(x * 4) / 4 if self.chance(0.25) else x, dtype)  # the grid makes ties
+            return np.asarray(self._floats(shape), dtype)
         if dtype.kind == "O":
             return np.asarray(self.numbers.choice(np.array(WORDS, object), shape), object)
         if dtype.kind == "b":
@@ -140,8 +161,24 @@ class Graph:
         reach = self.pick(5, 100, 1 << 15) if dtype.itemsize > 1 else 255
         return np.asarray(self.numbers.integers(max(limits.min, -reach), min(limits.max, reach) + 1, shape), dtype)
 
+    def _floats(self, shape):
+        """Mostly of the graph's own texture."""
+        x = self.numbers.standard_normal(shape)
+        match self.texture if self.chance(0.85) else self.pick(*TEXTURES):
+            case "grid":
+                return np.round(x * 4) / 4
+            case "whole":
+                return np.round(x * 2)
+            case "mask":
+                return x > 0
+            case "repeated":
+                return self.numbers.choice(self.numbers.standard_normal(3), shape)
+            case "far":
+                return x + self.pick(0, 10, 100, -1000)
+        return x
+
     def add(self, arrays, error=0.0, name=None):
-        value = Value(name or self.name(), arrays, error)
+        value = Value(name or self.name(), arrays, [error] * FEEDS)
         self.values[value.name] = value
         return value
 
@@ -181,8 +218,8 @@ class Graph:
     def op(self, kind, *operands, rounding=0, floor=0.0, off_by=0, **named):
         """Adds a node and runs it.
 
-        Its own error is `rounding` plain operations on the result's scale, or on `floor` if that is larger. An integer
-        result may be `off_by` off, and is then good only as an output.
+        Its own error is `rounding` plain operations: on each element for a `LOCAL` node, and else on the result's
+        scale, or on `floor` if that is larger. An integer result may be `off_by` off, and then feeds no further node.
         """
         names = self.node(kind, *operands, **named)
         results = self.run(self._pending[-1].output, rounding, floor, off_by)
@@ -192,50 +229,68 @@ class Graph:
         """Runs the nodes that wait, and these."""
         nodes, self._pending = [*self._pending, *nodes], []
         read = [self.values[n] for n in dict.fromkeys(n for x in nodes for n in values_read(x)) if n in self.values]
+        is_local = len(nodes) == 1 and nodes[0].op_type in LOCAL
         try:
-            runs = self._runs(nodes, read, names)
+            runs = self._runs(nodes, read, names, is_local)
         except Exception as error:  # ONNX Runtime's errors have no common base
             raise Rejected from error
         results = []
         for place, name in enumerate(names):
-            value = Value(name, [own[0][place] for own in runs])
+            value = Value(name, [plain[place] for plain, _ in runs])
             need(all(x.ndim == value.rank <= 6 and x.size <= LARGEST for x in value.arrays))
             need(
                 all(len(word) < 20 for x in value.arrays for word in x.flat) if value.is_text else value.scale < np.inf
             )
-            pairs = [(own[0][place], moved[place]) for own in runs for moved in own[1:]]
+            moved = [[[each[place] for each in group] for group in groups] for _, groups in runs]
+            pairs = [(x, y) for x, groups in zip(value.arrays, moved) for group in groups for y in group]
             need(all(x.shape == y.shape for x, y in pairs))
             if value.dtype.kind == "f":
-                spread = np.max([0, *(np.abs(x.astype(float) - y).max(initial=0) for x, y in pairs)])
-                unit = ROUNDING[value.dtype.name] * (min(rounding, 2) if value.dtype == "float16" else rounding)
-                value.error = float(spread) + unit * max(value.scale, floor)
+                value.errors = _errors(value, moved, rounding, None if is_local else floor)
                 need(value.error <= VAGUE[value.dtype.name] * value.scale and not 0 < value.scale < 1e-3)
-                need(value.scale < (1e3 if value.dtype == "float16" else 1e6))
+                need(value.scale < (1e3 if value.dtype == "float16" else 1e13 if is_local else 1e6))
+                if len(nodes) == 1 and all(x in self.values for x in nodes[0].input):
+                    operands = [self.values[x] for x in nodes[0].input]
+                    value.exact = [exact_elements(nodes[0], operands, *each) for each in enumerate(value.arrays)]
             else:
                 need(off_by or all(np.array_equal(x, y) for x, y in pairs))
-                value.error = off_by
+                value.errors = [off_by] * FEEDS
             results.append(value)
         self.nodes += nodes
         self.values |= {value.name: value for value in results}
         return results
 
-    def _runs(self, nodes, read, names):
-        """For each feed, the results as they are and then on moved operands."""
+    def _runs(self, nodes, read, names, is_local):
+        """For each feed, the results as they are, and groups of results on moved operands, whose spreads add up."""
         model = self._model(nodes, [x.typed() for x in read], [onnx.ValueInfoProto(name=name) for name in names])
         session, runs = onnxruntime.InferenceSession(model.SerializeToString(), session_options()), []
+        vague = [x for x in read if x.error]
         for feed in range(FEEDS):
             given = {x.name: x.arrays[feed] for x in read}
-            runs.append([session.run(None, given)])
-            for _ in range(2 * any(x.error for x in read)):
-                noise = {x.name: self._noise(x, feed) for x in read if x.error}
-                for sign in (1, -1):
-                    moved = {name: np.asarray(given[name] + sign * by, given[name].dtype) for name, by in noise.items()}
-                    runs[-1].append(session.run(None, given | moved))
+            plain = session.run(None, given)
+            errors = {x.name: x.errors[feed] for x in vague}
+            if is_local and is_jump(nodes[0], plain[0]):
+                errors = {x.name: np.where(x.exact[feed], 0, x.errors[feed]) for x in vague}
+
+            def moved(noises):
+                return [
+                    session.run(None, given | {n: np.asarray(given[n] + sign * by, given[n].dtype) for n, by in noise})
+                    for noise in noises
+                    for sign in (1, -1)
+                ]
+
+            if is_local:  # each operand by itself, and then two against each other
+                groups = [moved([[each]]) for each in errors.items()]
+                opposed = [(name, by * (-1) ** n) for n, (name, by) in enumerate(errors.items())]
+                groups += [moved([opposed])] if len(errors) > 1 and plain[0].dtype.kind != "f" else []
+            else:
+                noises = [[(n, self._noise(given[n].shape) * by) for n, by in errors.items()] for _ in range(2)]
+                groups = [moved(noises)] if errors else []
+            runs.append((plain, groups))
         return runs
 
-    def _noise(self, value, feed):
-        x = self.numbers.random(value.arrays[feed].shape) - 0.5
-        return (x + np.copysign(1, x)) * value.error
+    def _noise(self, shape):
+        x = self.numbers.random(shape) - 0.5
+        return x + np.copysign(1, x)
 
     def _model(self, nodes, inputs, outputs, constants=()):
         graph = helper.make_graph(nodes, "fuzz", inputs, outputs, constants)

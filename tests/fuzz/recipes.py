@@ -101,7 +101,7 @@ def arithmetic(g, x):
         return g.op(kind, x, y, fmod=g.pick(0, 1) if kind == "Mod" else None, rounding=1)
     operands = [x, y] if kind == "PRelu" or g.chance(0.6) else [y, x]
     operands += [partner(g, x)] if kind in ("Min", "Max", "Sum") and g.chance(0.3) else []
-    return g.op(kind, *operands, rounding=kind not in ("Min", "Max"), floor=max(x.scale, y.scale) * (kind != "Mul"))
+    return g.op(kind, *operands, rounding=kind not in ("Min", "Max"), floor=max(x.scale, y.scale))
 
 
 @recipe(3, text=True)
@@ -144,7 +144,7 @@ def reduce(g, x):
     rounding = 0 if kind in ("Max", "Min") else 2 + math.sqrt(count)
     floor = max(x.scale, kind == "LogSumExp")
     y = g.op(f"Reduce{kind}", x, axes=axes, keepdims=(keep := g.pick(0, 1)), rounding=rounding, floor=floor)
-    return g.op("Sub", x, y, rounding=1, floor=floor) if keep and g.chance(0.4) else y
+    return g.op("Sub", x, y, rounding=1) if keep and g.chance(0.4) else y
 
 
 @recipe(2)
@@ -270,9 +270,9 @@ def affine(g, x):
     need(is_float(x) and x.rank > 1)
     for _ in range(g.pick(1, 2, 3)):
         shape = g.pick([], [x.fixed(-1)], *[[x.fixed(1)] + [1] * (x.rank - 2)] * 2)
-        kind, by = g.pick("Add", "Sub", "Mul", "Mul", "Div"), g.numbers.choice([-1.5, 0.6, 1, 1.3], shape)
+        kind, by = g.pick("Add", "Sub", "Mul", "Mul", "Div"), g.numbers.choice([-1.5, 0.6, 1, 1.3, 2, -4, 1000], shape)
         operands = [x, g.constant(by, x.dtype)][:: 1 if kind == "Div" else g.pick(1, -1)]
-        x = g.op(kind, *operands, rounding=2, floor=max(1, x.scale))
+        x = g.op(kind, *operands, rounding=1)
     return x
 
 

@@ -36,10 +36,6 @@ Value: TypeAlias = Any
 Formula: TypeAlias = Callable[..., Any]
 """Takes one index per dimension, and gives the element there."""
 
-_LONGEST_SUM = 1 << 16
-"""A float32 sum of more terms is taken in blocks, or the running total would round the later terms away."""
-_BLOCK = 1 << 10
-
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Tensor | Operand], Tensor]:
     def method(self: Tensor, other: Tensor | Operand) -> Tensor:

@@ -60,6 +60,7 @@ class OnnxOp(StrataOp):
         opset: int = 0,
     ) -> Self:
         """A node with these operands, result types and attributes, the last as Python values."""
+        outputs = outputs[: output_count(cls.domain, cls.op_type, [each is not None for each in outputs])]
         given, wanted = (tuple(each is not None for each in side) for side in (inputs, outputs))
         form = _Form(given, wanted, tuple(subgraphs or ()), opset)
         return cls.create(
@@ -155,6 +156,18 @@ class OnnxOp(StrataOp):
             Parser.Delimiter.NONE, lambda: None if exprs.accept("_") else parse_type(exprs)
         )
         return cls.make(inputs, outputs, attributes, subgraphs, opset).tag(*cls.parse_tags(exprs))
+
+
+def output_count(domain: str, op_type: str, present: Sequence[bool]) -> int:
+    """How many outputs a node has. Blanks at the end are outputs left out, and do not count.
+
+    They do where the schema needs the place: that of a required output, or of one in a variadic list, such as Split's.
+    """
+    schema = find_schema(domain, op_type, newest_opset(domain))
+    if schema and schema.outputs[-1].option == defs.OpSchema.FormalParameterOption.Variadic:
+        return len(present)
+    least = max(schema.min_output, 1) if schema else 1
+    return max([least, *(position + 1 for position, there in enumerate(present) if there)])
 
 
 def _spread(values: Sequence[SSAValue], present: Sequence[bool]) -> list[SSAValue | None]:

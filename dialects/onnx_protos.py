@@ -244,7 +244,7 @@ class NodeReader:
         opset = self._opsets.get(domain, 0)
         attributes: dict[str, Any] = {}
         if (function := self._functions.get((domain, proto.op_type, proto.overload))) is not None:
-            if len(inputs) > len(function.input) or len(proto.output) > len(function.output):
+            if len(inputs) > len(function.input) or any(proto.output[len(function.output) :]):
                 raise CompileError("it has more inputs or outputs than the function that it calls")
             present, path = [value is not None for value in inputs], f"{node.index}/{proto.op_type}/"
             subgraphs = {FUNCTION_BODY: self.read_function(function, present, resolved, path)}

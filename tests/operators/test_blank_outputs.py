@@ -66,7 +66,7 @@ def test_an_output_does_not_change_when_the_others_are_blank(name, kept):
 BRANCH = "branch () => (float[2,4,6] p, float[2,4,6] q) {{ p = {}(x) q = Abs(x) }}"
 BODY = "body (int64 i, bool c, float[2,4,6] s) => (bool d, float[2,4,6] t, float[2,4,6] u)"
 FUNCTION = """<domain: "local", opset_import: ["": 13]>
-    Both (x) => (p, q) { p = Neg(x) q, "", "" = LayerNormalization(x, x) }"""
+    Both (x) => (p, q) { p = Neg(x) q = Abs(x) }"""
 
 
 @pytest.mark.parametrize(

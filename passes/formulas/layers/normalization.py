@@ -112,14 +112,16 @@ def channels_of(x: Tensor) -> Dim:
     return x.shape[1]
 
 
-@lowers("LayerNormalization")
+@lowers("LayerNormalization", widen=False)
 def layer_normalization(
-    x: Tensor, scale: Tensor, bias: Tensor | None, *, axis: int, epsilon: float, stash_type: int
+    x: Tensor, scale: Tensor, bias: Tensor | None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
-    y, centre, inverse = standardize(stashed(x, stash_type), axes_from(x, axis), epsilon)
-    y = y.astype(x.dtype) * scale.expand(x.shape)
-    stash = stash_dtype(stash_type)
-    return [y if bias is None else y + bias.expand(x.shape), centre.astype(stash), inverse.astype(stash)]
+    """ONNX Runtime has it before opset 17 too, with these defaults, and with a result of the scale's type."""
+    wide, stash = scale.dtype.widened, stash_dtype(stash_type)
+    y, centre, inverse = standardize(stashed(x.astype(x.dtype.widened), stash_type), axes_from(x, axis), epsilon)
+    y = y.astype(wide) * scale.astype(wide).expand(x.shape)
+    y = y if bias is None else y + bias.astype(wide).expand(x.shape)
+    return [y.astype(scale.dtype), centre.astype(stash), inverse.astype(stash)]
 
 
 @lowers("RMSNormalization")
@@ -184,9 +186,19 @@ def batch_normalization(
 
 
 @lowers("MeanVarianceNormalization")
-def mean_variance_normalization(x: Tensor, *, axes: Sequence[int], epsilon: float = 1e-9) -> Tensor:
+def mean_variance_normalization(
+    x: Tensor,
+    *,
+    axes: Sequence[int] | None = None,
+    epsilon: float = 1e-9,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
+) -> Tensor:
+    """The last two attributes are those of ONNX Runtime's operator before opset 9, which has no `axes`."""
+    if axes is None:
+        axes = [d for d in ((0, 1, 2, 3) if across_channels else (0, 2, 3)) if d < x.rank]
     offset, _, variance = _moments(x, axes_of(axes, x.rank) or range(x.rank))
-    return offset / (elementwise(sqrt, variance) + epsilon)
+    return offset / (elementwise(sqrt, variance) + epsilon) if normalize_variance else offset
 
 
 @lowers("LpNormalization")

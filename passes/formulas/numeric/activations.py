@@ -81,7 +81,8 @@ def celu(x: Tensor, *, alpha: float) -> Tensor:
 
 
 @lowers("ThresholdedRelu")
-def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    """ONNX Runtime has it before opset 10 too."""
     return elementwise(lambda v: where(v > alpha, v, 0), x)
 
 

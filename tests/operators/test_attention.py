@@ -90,6 +90,19 @@ def test_rotary_embeddings(interleaved):
         assert_status(program, feeds | bad, Status.INDEX)
 
 
+@pytest.mark.parametrize("interleaved", [0, 1])
+def test_a_partial_rotation_with_caches_as_wide_as_a_head(interleaved):
+    model = model_of(
+        "float[2,3,16] x, float[2,2,3,8] h, int64[2,3] ids, int64[1] first",
+        "y z",
+        f"""y = MS.RotaryEmbedding<num_heads=2, rotary_embedding_dim=4, interleaved={interleaved}>(x, ids, cos, sin)
+        z = MS.RotaryEmbedding<num_heads=2, rotary_embedding_dim=6, interleaved={interleaved}>(h, first, cos, sin)""",
+        cos=(9, 4),
+        sin=(9, 4),
+    )
+    assert_matches(model)
+
+
 MASKS = {
     "ends": np.int32([5, 2]),
     "nothing_kept": np.int32([0, 9]),

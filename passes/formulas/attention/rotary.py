@@ -58,6 +58,15 @@ def rotary_embedding(
     return merge_heads(y) if x.rank == 3 else y
 
 
+def _narrowed_cache(cache: Tensor, pairs: int, width: Dim) -> Tensor:
+    """A cache may have a column for every pair of a head. ONNX Runtime still steps through it by rows of `pairs`."""
+    fits = cache.rank == 2 and equal(cache.shape[1], pairs) | equal(cache.shape[1], width // 2)
+    require(fits, f"the cache {cache} must be a matrix of {pairs} or {width // 2} columns")
+    if cache.shape[1] == pairs:
+        return cache
+    return compute((cache.shape[0], pairs), lambda position, pair: cache.flat(position * pairs + pair))
+
+
 @lowers_contrib("RotaryEmbedding")
 def contrib_rotary_embedding(
     x: Tensor,
@@ -78,6 +87,9 @@ def contrib_rotary_embedding(
         positions = compute((1, x.shape[-2]), lambda _, s: first + s)
     if x.rank == 3 and not num_heads and not rotary_embedding_dim:
         num_heads = int(x.shape[2]) // (2 * int(cos.shape[-1]))
+    if rotary_embedding_dim:
+        width = split_heads(x, num_heads if x.rank == 3 else None).shape[3]
+        cos, sin = (_narrowed_cache(cache, rotary_embedding_dim // 2, width) for cache in (cos, sin))
     return rotary_embedding(
         x, cos, sin, positions, interleaved=interleaved, num_heads=num_heads, rotary_embedding_dim=rotary_embedding_dim
     )

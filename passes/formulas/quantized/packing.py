@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import I32, INDEX, U8, U32, U64
 from onnx_strata.dialects.expr import Dim, Expr
@@ -26,6 +28,20 @@ from onnx_strata.passes.formulas.registry import lowers
 def bit_field(word: Expr, start: Dim, width: int) -> Expr:
     """`width` bits of a word from bit `start` up, as int32."""
     return cast(word, I32) >> cast(start, I32) & (1 << width) - 1
+
+
+def code_at(x: Tensor, place: Sequence[Expr], bits: int) -> Expr:
+    """A code from the bytes along the last axis, which hold them from their low bits up. `place[-1]` counts codes."""
+    *row, position = place
+    if 8 % bits == 0:
+        per_byte = 8 // bits
+        return bit_field(x[*row, position // per_byte], position % per_byte * bits, bits)
+    low, high = (cast(x[*row, position * bits // 8 + n], I32) for n in (0, 1))
+    return bit_field(high * 256 + low, position * bits % 8, bits)
+
+
+def require_block_size(block_size: int) -> None:
+    require(block_size >= 16 and block_size.bit_count() == 1, f"block_size {block_size} is no power of two from 16")
 
 
 def _grouping(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import onnx_strata
-from node_lists import MS, assert_status
+from node_lists import MS, assert_status, check_cases
 from onnx_strata.dialects.diagnostics import CompileError, Status
 from support import assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
 
@@ -43,6 +43,19 @@ def test_fused_conv():
     nodes = [f"{MS}.FusedConv<group=2, {each}>(x, w, b)" for each in options]
     nodes += [f'{MS}.FusedConv<group=2, activation="Relu">(x, w, b, z)', f"{MS}.FusedConv<group=2>(x, w)"]
     assert_matches(nodes_model("float[1,4,6,7] x, float[1,6,4,5] z", nodes, w=(6, 2, 3, 3), b=(6,)))
+
+
+def test_causal_conv_with_state():
+    model = model_of(
+        "float[2,6,s] x, float[2,6,2] past, float[2,s,6] rows, float[2,4,6] long",
+        "float y, float present, float z, float start, float u, float kept",
+        f"""y, present = {MS}.CausalConvWithState<activation="silu", ndim=1, state_window=0>(x, w, b, past)
+        z, start = {MS}.CausalConvWithState(x, w)
+        u, kept = {MS}.CausalConvWithState<dilation=2, channels_last=1>(rows, w, "", long)""",
+        w=(6, 1, 3),
+        b=(6,),
+    )
+    check_cases(model, [random_inputs(model, s=s) for s in (1, 5)], dims={"s": (1, 5)})
 
 
 def test_fused_gemm():
@@ -120,6 +133,7 @@ def test_a_model_from_the_optimiser(tmp_path):
         ('FusedGemm<activation="Swirl">(x, x)', "activation is 'Swirl'"),
         ('FusedGemm<activation="LeakyRelu">(x, x)', "takes 1 parameters, not 0"),
         ("FusedMatMul<gamma=1.0>(x, x)", "gamma"),
+        ("CausalConvWithState<state_window=2>(x, x)", "state_window = 0"),
         ("BiasGelu(x, x)", "the bias"),
         ("BiasSoftmax(x, x)", "is_inner_broadcast"),
     ],

@@ -1,4 +1,4 @@
-"""ONNX Runtime's Attention and MultiHeadAttention. A scale of zero stands for the default."""
+"""ONNX Runtime's Attention, QAttention and MultiHeadAttention. A scale of zero stands for the default."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ from onnx_strata.passes.formulas.language import (
 )
 from onnx_strata.passes.formulas.numeric.products import matmul
 from onnx_strata.passes.formulas.operands import item_of, required
+from onnx_strata.passes.formulas.quantized.layers import per_tensor
+from onnx_strata.passes.formulas.quantized.products import matmul_integer_to_float
 from onnx_strata.passes.formulas.registry import lowers_contrib
 from onnx_strata.passes.formulas.structure.movement import cut, stack, take
 
@@ -153,6 +155,42 @@ def projected_attention(
     stages, present = _attend_with_past(
         (q, k, v), pasts, used, mask, attention_bias, mask_filter_value, scale, unidirectional
     )
+    y = merge_heads(stages.output)
+    return [y] if outputs == 1 else [y, stack(present)]
+
+
+@lowers_contrib("QAttention")
+def quantized_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask: Tensor | None,
+    x_zero: Tensor | None,
+    weight_zero: Tensor | None,
+    past: Tensor | None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    outputs: int,
+) -> list[Tensor]:
+    """Attention whose projection is a product of integers.
+
+    ONNX Runtime's kernel does not rotate, and no input tells how much of a shared buffer is filled.
+    """
+    if do_rotary or (past_present_share_buffer and past is not None):
+        message = "its attributes do_rotary and past_present_share_buffer are not supported"
+        raise CompileError(message, help="leave the node out of the quantisation: Attention supports both")
+    require(x.rank == 3 and weights.rank == 2, f"the input {x} must have 3 axes, and the weights {weights} 2")
+    projected = matmul_integer_to_float(x, weights, per_tensor(x_scale), weight_scale, x_zero, weight_zero, bias)
+    heads = [split_heads(y, num_heads) for y in split_qkv(projected, [weights.shape[1] // 3] * 3)]
+    pasts = [None, None] if past is None else _unstacked(past, 0, 2)
+    stages, present = _attend_with_past(heads, pasts, None, mask, None, mask_filter_value, scale, unidirectional)
     y = merge_heads(stages.output)
     return [y] if outputs == 1 else [y, stack(present)]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import F32, I32
 from onnx_strata.passes.formulas.attention.rotary import rows_at
 from onnx_strata.passes.formulas.language import Tensor, cast, compute, equal, full, maximum, require, size, sum_over
@@ -19,8 +20,9 @@ from onnx_strata.passes.formulas.layers.normalization import (
 )
 from onnx_strata.passes.formulas.numeric.activations import ACTIVATIONS, Activation, gelu, swish
 from onnx_strata.passes.formulas.numeric.products import gemm, matmul
-from onnx_strata.passes.formulas.operands import axis_of, chosen, require_shape, stash_dtype
+from onnx_strata.passes.formulas.operands import axis_of, chosen, require_positive, require_shape, stash_dtype
 from onnx_strata.passes.formulas.registry import lowers, lowers_contrib
+from onnx_strata.passes.formulas.structure.movement import channels_first, channels_restored, concat, cut
 
 
 def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
@@ -43,6 +45,36 @@ def fused_conv(
 ) -> Tensor:
     y = conv(x, w, b, **geometry)
     return _activated(y if z is None else y + z.expand(y.shape), activation, activation_params)
+
+
+@lowers_contrib("CausalConvWithState")
+def causal_conv_with_state(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    past: Tensor | None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+    channels_last: int = 0,
+    ndim: int = 1,
+    state_window: int = 0,
+) -> list[Tensor]:
+    """A depthwise convolution over the past and then x, and the positions that the next call needs as its past."""
+    if ndim != 1 or state_window or x.rank != 3:
+        message = "only an input of three axes is supported, with ndim = 1 and state_window = 0"
+        raise CompileError(message, help="export it as Concat, Conv and Slice")
+    require_positive("dilation", dilation)
+    x = channels_first(x, channels_last)
+    batch, channels, length = x.shape
+    require_shape(w, (channels, 1, w.shape[-1]), "the weight")
+    shape = (batch, channels, (w.shape[2] - 1) * dilation)
+    past = full(shape, 0, x.dtype) if past is None else channels_first(past, channels_last)
+    require_shape(past, shape, "the past, with its channels first,")
+    both = concat(past, x, axis=2)
+    y = conv(both, w, bias, group=int(channels), dilations=[dilation])
+    y = swish(y, alpha=1.0) if chosen("activation", activation, {"none": False, "silu": True, "swish": True}) else y
+    return [channels_restored(each, channels_last) for each in (y, cut(both, 2, length, shape[2]))]
 
 
 @lowers_contrib("FusedGemm")
@@ -122,6 +154,36 @@ def bias_softmax(x: Tensor, bias: Tensor, *, axis: int = 1, is_inner_broadcast: 
     return softmax(x.reshape(*groups, width) + bias.reshape(*bias_groups, width), [2]).reshape(*x.shape)
 
 
+def embedding_rows(
+    ids: Tensor,
+    position_ids: Tensor | None,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+) -> list[Tensor]:
+    """Each token's row of the word and position embeddings, and of the segment embedding if there is one."""
+    require(ids.rank == 2, f"the ids are {ids}, and must be a matrix")
+    require((segment_ids is None) == (segments is None), "segment ids and their embedding must be given together")
+    position_ids = position_ids or compute(ids.shape[1:], lambda s: s)
+    rows = [rows_at(words, ids, "the word embedding"), rows_at(positions, position_ids, "the position embedding")]
+    if segments is not None and segment_ids is not None:
+        rows.append(rows_at(segments, segment_ids, "the segment embedding"))
+    return rows
+
+
+def normalized_embeddings(
+    rows: Sequence[Tensor], gamma: Tensor, beta: Tensor, mask: Tensor | None, epsilon: float
+) -> list[Tensor]:
+    """The normalised sum of the rows, the count of ones in each row of the mask, and the sum itself."""
+    total = sum((each.expand(rows[0].shape) for each in rows[1:]), rows[0])
+    batch, length, _ = total.shape
+    mask = full((batch, length), 0, I32) if mask is None else mask
+    require_shape(mask, (batch, length), "the mask")
+    lengths = compute([batch], lambda b: sum_over(length, lambda s: cast(equal(mask.at(b, s), 1), I32)))
+    return [layer_normalization(total, gamma, beta, epsilon=epsilon)[0], lengths, total]
+
+
 @lowers_contrib("EmbedLayerNormalization")
 def embed_layer_normalization(
     ids: Tensor,
@@ -137,18 +199,9 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Tensor]:
-    """The second output counts the ones in each row of the mask. `mask_index_type` only says whether it is used."""
-    require(ids.rank == 2, f"the ids are {ids}, and must be a matrix")
-    require((segment_ids is None) == (segments is None), "segment ids and their embedding must be given together")
-    total = rows_at(words, ids, "the word embedding")
-    position_ids = position_ids or compute(ids.shape[1:], lambda s: s)
-    total += rows_at(positions, position_ids, "the position embedding").expand(total.shape)
-    if segments is not None and segment_ids is not None:
-        total += rows_at(segments, segment_ids, "the segment embedding").expand(total.shape)
-    mask = full(ids.shape, 0, I32) if mask is None else mask
-    require_shape(mask, ids.shape, "the mask")
-    lengths = compute(ids.shape[:1], lambda b: sum_over(ids.shape[1], lambda s: cast(equal(mask.at(b, s), 1), I32)))
-    return [layer_normalization(total, gamma, beta, axis=-1, epsilon=epsilon, stash_type=F32.onnx)[0], lengths, total]
+    """`mask_index_type` only says whether the second output is used."""
+    rows = embedding_rows(ids, position_ids, segment_ids, words, positions, segments)
+    return normalized_embeddings(rows, gamma, beta, mask, epsilon)
 
 
 def _skip_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""MatMulNBits: the product with a weight whose codes share bytes, with a scale for each block of them."""
+"""MatMulNBits and MatMulBnb4: products with a weight whose codes share bytes, with a scale for each block of them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,18 @@ import math
 
 from onnx_strata.dialects.dtypes import F32, I32, INDEX
 from onnx_strata.dialects.expr import Expr
-from onnx_strata.passes.formulas.language import Tensor, cast, compute, equal, full, require, sum_over, where
+from onnx_strata.passes.formulas.language import Tensor, cast, compute, constant, equal, full, require, sum_over, where
 from onnx_strata.passes.formulas.operands import chosen, require_all_below, require_choice
 from onnx_strata.passes.formulas.quantized.linear import dequantize_element
-from onnx_strata.passes.formulas.quantized.packing import bit_field
+from onnx_strata.passes.formulas.quantized.packing import bit_field, code_at, require_block_size
 from onnx_strata.passes.formulas.registry import lowers_contrib
+
+_FP4 = [sign * magnitude / 12 for sign in (1, -1) for magnitude in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_NF4 = [
+    *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+]
+"""What the codes of bitsandbytes' two formats stand for, as shares of their block's largest magnitude."""
 
 
 def _table(p: Tensor, rows: int, columns: int, role: str) -> Tensor:
@@ -38,7 +45,7 @@ def matmul_n_bits(
     """Each weight is decoded inside the sum, so no float copy of B exists. Float32 meets every `accuracy_level`."""
     require_choice("accuracy_level", accuracy_level, range(5))
     require(not weight_prepacked, "its weight is laid out for a GPU: export it with weight_prepacked = 0")
-    require(block_size >= 16 and block_size.bit_count() == 1, f"block_size {block_size} is no power of two from 16")
+    require_block_size(block_size)
     require(a.rank > 0 and equal(a.shape[-1], K), f"the last extent of {a} must be K = {K}")
     if b.size == 0:
         y = full((*a.shape[:-1], N), 0, F32)
@@ -74,8 +81,7 @@ def _packed_product(
             return dequantize_element(code, scales[n, block], cast(1 << bits - 1, I32))
         if zero_points.dtype.is_float:
             return dequantize_element(cast(code, F32), scales[n, block], zero_points[n, block])
-        zero_point = bit_field(zero_points[n, block // per_byte], block % per_byte * bits, bits)
-        return dequantize_element(code, scales[n, block], zero_point)
+        return dequantize_element(code, scales[n, block], code_at(zero_points, (n, block), bits))
 
     def element(*i: Expr) -> Expr:
         def term(block: Expr, byte: Expr, slot: Expr) -> Expr:
@@ -85,5 +91,39 @@ def _packed_product(
             return where(k < depth, a[*i[:-1], k] * weight(i[-1], own, code), 0)
 
         return sum_over((blocks, blob, per_byte), term)
+
+    return compute((*a.shape[:-1], columns), element)
+
+
+@lowers_contrib("MatMulBnb4")
+def matmul_bnb4(
+    a: Tensor,
+    b: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Tensor:
+    """The codes of the [N, K] weight run on from row to row, high nibble first, and so do its blocks.
+
+    `training_mode` only tells a runtime that the weight may change.
+    """
+    require_block_size(block_size)
+    levels = constant(chosen("quant_type", quant_type, {0: _FP4, 1: _NF4}), F32)
+    depth, columns = (K, N) if transB else (N, K)
+    require(a.rank > 0 and equal(a.shape[-1], depth), f"the last extent of {a} must be {depth}")
+    for p, count, role in ((b, math.ceil(N * K / 2), "the weight"), (absmax, math.ceil(N * K / block_size), "absmax")):
+        require(p.size >= count, f"{role} is {p}, and must hold {count} elements")
+
+    def weight(position: Expr) -> Expr:
+        code = bit_field(b.flat(position // 2), 4 - position % 2 * 4, 4)
+        return levels.at(code) * absmax.flat(position // block_size)
+
+    def element(*i: Expr) -> Expr:
+        return sum_over(depth, lambda k: a.at(*i[:-1], k) * weight(i[-1] * K + k if transB else k * K + i[-1]))
 
     return compute((*a.shape[:-1], columns), element)

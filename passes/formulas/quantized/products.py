@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnx_strata.dialects import index
-from onnx_strata.dialects.dtypes import F32, I32, I64, DType
+from onnx_strata.dialects.dtypes import F32, I16, I32, I64, U16, U32, DType
 from onnx_strata.dialects.expr import Dim
 from onnx_strata.passes.formulas.language import Tensor, cast, elementwise, require, size
 from onnx_strata.passes.formulas.layers.convolution import conv
@@ -68,6 +68,14 @@ def _sum_type(depth: Dim, bias: Tensor | None = None) -> DType:
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
     """The result is the sum itself, which the specification lets wrap at 32 bits."""
     return _matmul_sum(a, b, a_zero, b_zero, I32)
+
+
+@lowers_contrib("MatMulInteger16")
+def matmul_integer_16(a: Tensor, b: Tensor) -> Tensor:
+    """The sum wraps at 32 bits. It is unsigned if both operands are."""
+    require({a.dtype, b.dtype} <= {I16, U16}, f"{a} and {b} must be int16 or uint16")
+    wide = U32 if a.dtype is b.dtype is U16 else I32
+    return matmul(a.astype(wide), b.astype(wide))
 
 
 def _matmul_sum(

@@ -14,6 +14,7 @@ from onnx_strata.writing.messages import say
 from support import parse, require, run_program
 
 ROOT = Path(__file__).parent.parent
+LTO = "-DCMAKE_INTERPROCEDURAL_OPTIMIZATION=ON"
 PROJECT = """cmake_minimum_required(VERSION 3.20)
 project(app C)
 find_package(OnnxStrata REQUIRED)
@@ -51,7 +52,7 @@ def test_cmake_compiles_a_model_again_when_what_it_read_changes(generator, tool,
     (tmp_path / "plugin.py").write_bytes(min((ROOT / "examples/passes").glob("[a-z]*.py")).read_bytes())
     np.save(tmp_path / "k.npy", np.float32([2]))
     package, out = compile_command("--cmake-dir").ok().out.strip(), tmp_path / "the build"
-    run_program("cmake", "-G", generator, "-S", tmp_path, "-B", out, f"-DOnnxStrata_DIR={package}")
+    run_program("cmake", "-G", generator, "-S", tmp_path, "-B", out, f"-DOnnxStrata_DIR={package}", LTO)
 
     def build():
         return "Compiling ONNX model" in run_program("cmake", "--build", out), run_program(out / "app")

@@ -41,7 +41,9 @@ function(onnx_strata_add_model name model)
         VERBATIM)
 
     add_library(${name} STATIC ${sources})
-    target_include_directories(${name} PUBLIC "${folder}")  # .incbin looks there too
+    target_include_directories(${name} PUBLIC "${folder}")
+    # Under link-time optimisation the assembler's .incbin gets no include folders.
+    target_compile_definitions(${name} PRIVATE "STRATA_WEIGHTS_FOLDER=\"${folder}\"")
     # Without a build type CMake does not optimise, and the kernels are shaped for -O2.
     target_compile_options(${name} PRIVATE "$<$<AND:$<CONFIG:>,$<C_COMPILER_ID:GNU,Clang,AppleClang>>:-O2>")
     if(NOT MSVC)

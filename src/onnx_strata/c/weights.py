@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnx_strata.c import weights_file
+from onnx_strata.c import incbin, weights_file
 from onnx_strata.c.storage import to_memory
-from onnx_strata.c.text import WIDTH, c_type, literal, pointer_to, quoted, stored_type, string_literal
+from onnx_strata.c.text import WIDTH, c_type, literal, pointer_to, quoted, stored_type
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import C64, C128, F32, F64, STRING, U8, U16, DType
@@ -17,22 +17,8 @@ from onnx_strata.passes.loop.memory.liveness import arena_alignment, byte_size
 
 INLINE_LIMIT = 2_000_000
 """Bytes. Literals cost a C compiler about a second and 100 MB for each megabyte."""
-
-_INCBIN = """\
-#ifdef __APPLE__
-#ifndef {section}
-#define {section} "__DATA,__const"
-#endif
-__asm__(".section " {section} "\\n.balign 64\\n.private_extern _{symbol}\\n_{symbol}:\\n"
-        {directive} "\\n.text");
-#else
-#ifndef {section}
-#define {section} ".rodata"
-#endif
-__asm__(".pushsection " {section} ",\\"a\\"\\n.balign 64\\n.globl {symbol}\\n.hidden {symbol}\\n{symbol}:\\n"
-        {directive} "\\n.popsection");
-#endif
-extern const unsigned char {symbol}[] __attribute__((visibility("hidden")));"""
+TEXT_COPY_LIMIT = 32_000_000
+"""Bytes. A string literal costs a C compiler about a second and 120 MB for each ten megabytes."""
 
 
 def weight_bytes(weights: Sequence[loop.WeightOp], settings: Settings) -> int:
@@ -45,6 +31,23 @@ def weights_mode(weights: Sequence[loop.WeightOp], settings: Settings) -> str:
     return "inline" if weight_bytes(weights, settings) <= INLINE_LIMIT else "incbin"
 
 
+def _has_text_copy(weights: Sequence[loop.WeightOp], settings: Settings) -> bool:
+    return settings.weights == "auto" and INLINE_LIMIT < weight_bytes(weights, settings) <= TEXT_COPY_LIMIT
+
+
+def weights_notes(weights: Sequence[loop.WeightOp], settings: Settings) -> list[str]:
+    """What a user who left the choice to `auto` needs to know to build."""
+    if settings.weights != "auto" or weights_mode(weights, settings) == "inline":
+        return []
+    chosen = f"the weights are over {INLINE_LIMIT // 10**6} MB, so they go through incbin"
+    if _has_text_copy(weights, settings):
+        return [f"{chosen}, or from its copy as text: keep the .bin and .inc files beside the C"]
+    return [
+        f"{chosen}: keep the .bin file beside the C, and build there or pass its folder with -I; "
+        "under -flto, link there or define STRATA_WEIGHTS_FOLDER as its absolute path"
+    ]
+
+
 @dataclass
 class Weights:
     names: dict[str, str] = field(default_factory=dict)
@@ -54,10 +57,19 @@ class Weights:
     definitions: list[str] = field(default_factory=list)
     """What stands in a C file of its own."""
     binary: bytearray | None = None
+    has_text_copy: bool = False
+    """Whether the C prefers a copy of the binary file as text."""
     macros: list[str] = field(default_factory=list)
     """What stands in the header."""
     test: str = ""
     """For a binary file: the C expression that is true if the program has been given the right one."""
+
+    def files(self, stem: str, text_copy: bool) -> dict[str, bytes | bytearray]:
+        """The binary file by its name, and with `text_copy` any copy of it. The C builds without that too."""
+        if self.binary is None:
+            return {}
+        copy = {f"{stem}_weights.inc": incbin.as_text(self.binary)} if text_copy and self.has_text_copy else {}
+        return {**copy, f"{stem}_weights.bin": self.binary}
 
 
 def placement(kind: str, prefix: str) -> list[str]:
@@ -70,7 +82,7 @@ def placement(kind: str, prefix: str) -> list[str]:
 def spell_weights(weights: Sequence[loop.WeightOp], prefix: str, stem: str, settings: Settings) -> Weights:
     mode, spelt = weights_mode(weights, settings), Weights()
     if mode == "incbin":
-        return _included(weights, prefix, f"{stem}_weights.bin", settings)
+        return _included(weights, prefix, stem, settings)
     if mode == "external":
         return _external(weights, prefix, f"{stem}_weights.bin", settings)
     if weights:
@@ -127,12 +139,16 @@ def _in_a_file(weights: Sequence[loop.WeightOp], base: str, prefix: str, setting
     return Weights(names, declarations=test, binary=binary, test=f"{prefix}_has_weights({base})")
 
 
-def _included(weights: Sequence[loop.WeightOp], prefix: str, file: str, settings: Settings) -> Weights:
+def _included(weights: Sequence[loop.WeightOp], prefix: str, stem: str, settings: Settings) -> Weights:
     """The assembler takes the first file of that name that it finds, so this one is tested like an external one."""
     symbol, section = f"{prefix}_weights", f"{prefix.upper()}_WEIGHTS_SECTION"
     spelt = _in_a_file(weights, symbol, prefix, settings)
-    directive = string_literal(b".incbin " + string_literal(file.encode()).encode())
-    spelt.declarations[:0] = [*_INCBIN.format(symbol=symbol, directive=directive, section=section).splitlines(), ""]
+    assert spelt.binary
+    lines = incbin.spell_assembled(symbol, f"{stem}_weights.bin", len(spelt.binary), section)
+    if _has_text_copy(weights, settings):
+        lines = [*placement("WEIGHTS", prefix), *incbin.spell_preferring(f"{stem}_weights.inc", symbol, lines)]
+        spelt.has_text_copy = True
+    spelt.declarations[:0] = [*lines, ""]
     return spelt
 
 

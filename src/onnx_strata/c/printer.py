@@ -27,8 +27,11 @@ _WIDE_ENOUGH = """\
 #endif"""
 
 
-def print_c(module: ModuleOp, stem: str = "net") -> dict[str, bytes | bytearray]:
-    """The files by name: `stem`.c, `stem`.h, and the weights' own where they have one."""
+def print_c(module: ModuleOp, stem: str = "net", text_copy: bool = False) -> dict[str, bytes | bytearray]:
+    """The files by name: `stem`.c, `stem`.h, and the weights' own where they have one.
+
+    `text_copy` is for files that may be linked in another folder. A build in their own is quicker without it.
+    """
     if not stem or re.search(r'["\\\x00-\x1f\ud800-\udfff]|\?\?', stem):
         raise CompileError(f"C cannot include a file named {stem + '.h'!r}", help="choose another name with -o")
     program, settings, prefix = loop.program_of(module), Settings.of(module), identifier(stem)
@@ -69,7 +72,7 @@ def print_c(module: ModuleOp, stem: str = "net") -> dict[str, bytes | bytearray]
         files[f"{stem}_weights.c"] = file_text(
             [comment([banner(module, f"{stem}_weights.c")]), includes, weights.definitions]
         )
-    return {**files, **({} if weights.binary is None else {f"{stem}_weights.bin": weights.binary})}
+    return {**files, **weights.files(stem, text_copy)}
 
 
 def used_weights(program: loop.ProgramOp) -> list[loop.WeightOp]:

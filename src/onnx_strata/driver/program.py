@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from onnx_strata.c.interface import Interface
 from onnx_strata.c.printer import print_c, used_weights
 from onnx_strata.c.testbench import Testbench, print_testbench
-from onnx_strata.c.weights import INLINE_LIMIT, weights_mode
+from onnx_strata.c.weights import weights_notes
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError, MismatchError
 from onnx_strata.dialects.limits import use_limits
@@ -75,14 +75,7 @@ class Program:
         self._sources = list(dict.fromkeys(file.absolute() for file in sources))
         """The files that were read for it."""
         self._testbench: Testbench | None = None
-        settings = Settings.of(module)
-        if settings.weights == "auto":
-            mode = weights_mode(used_weights(loop.program_of(module)), settings)
-            if mode == "incbin":
-                self.notes.append(
-                    f"the weights are over {INLINE_LIMIT // 10**6} MB, so they go through incbin: keep the .bin file "
-                    "beside the C, and build there or pass its folder with -I"
-                )
+        self.notes += weights_notes(used_weights(loop.program_of(module)), Settings.of(module))
 
     @property
     def summary(self) -> Summary:
@@ -103,7 +96,7 @@ class Program:
 
     def _files(self, path: Path) -> list[tuple[Path, Content]]:
         require_c_suffix(path)
-        files = print_c(self.module, path.stem)
+        files = print_c(self.module, path.stem, text_copy=True)
         if self._testbench:
             files |= print_testbench(self.module, self._testbench, path.stem)
         return [(path.with_name(name), content) for name, content in files.items()]

@@ -32,10 +32,15 @@ EVERYWHERE = {"disable_pass": "use-threads", "insert_pass_before": {"plan-buffer
 """Options with which threads share even the smallest kernels."""
 
 
+def not_installed(name):
+    """Skips the test, except in CI, where that fails it."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+
+
 def require(*programs):
-    """Skips the test if one is not installed, except in CI, where that fails it."""
-    if missing := [program for program in programs if not shutil.which(program)]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing[0]} is not installed")
+    for program in programs:
+        if not shutil.which(program):
+            not_installed(program)
 
 
 def require_board():

@@ -76,7 +76,7 @@ class Output:
         if self.file:
             if self.file.suffix == ".h":
                 raise CompileError(f"{self.file} is the name of the header", help="name the C file with -o")
-            files = print_c(module, self.file.stem)
+            files = print_c(module, self.file.stem, text_copy=True)
             write_files(self.file.parent, {self.file.name: files.pop(f"{self.file.stem}.c"), **files}, self.sources)
         else:
             files = print_c(module)

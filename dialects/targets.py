@@ -60,8 +60,13 @@ class Target:
     """Whether the processor is unknown, so that loops are shaped for the C compiler to vectorise."""
     board: str = ""
     """QEMU's machine, for a target that no host runs."""
-    emulated: bool = False
-    """Whether a host that cannot run it does so in QEMU, as a program for AArch64 Linux."""
+    architecture: str = ""
+    """As Linux names it. A host that cannot run the target runs a Linux program for this in QEMU."""
+
+    @property
+    def emulated(self) -> bool:
+        """Whether any QEMU runs its Linux programs. Which extensions of x86 one has depends on its version."""
+        return self.architecture == "aarch64"
 
 
 _AVX2 = ("__AVX2__", "__FMA__")
@@ -80,6 +85,7 @@ _X86_V4 = Target(
     macros=_AVX2 + _AVX512,
     dots=(Dot(I16, I16, depth=2, lanes=16, sums=24, tile=(12, 4)),),
     pairs=True,
+    architecture="x86_64",
 )
 _X86_V3 = Target(
     "x86-64-v3",
@@ -91,6 +97,7 @@ _X86_V3 = Target(
     macros=_AVX2,
     dots=(Dot(I16, I16, depth=2, lanes=8, sums=12, tile=(8, 2)),),
     pairs=True,
+    architecture="x86_64",
 )
 
 
@@ -124,7 +131,7 @@ TARGETS = {
             macros=(*_NEON, "__ARM_FEATURE_DOTPROD"),
             dots=(Dot(I8, I8, depth=4, lanes=4, sums=20, tile=(10, 4)), _NEON_HALFWORDS),
             by_element=True,
-            emulated=True,
+            architecture="aarch64",
         ),
         Target(
             "aarch64",
@@ -135,7 +142,7 @@ TARGETS = {
             macros=_NEON,
             dots=(Dot(I8, I8, depth=2, lanes=4, sums=20, tile=(10, 4)), _NEON_HALFWORDS),
             by_element=True,
-            emulated=True,
+            architecture="aarch64",
         ),
         Target(
             "generic",
@@ -200,7 +207,7 @@ def runs_here(target: Target) -> bool:
 
 
 def runs_in_qemu(target: Target) -> bool:
-    return bool(target.board) or (target.emulated and not runs_here(target))
+    return bool(target.board or target.architecture) and not runs_here(target)
 
 
 def find_target(name: str) -> Target:

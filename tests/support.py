@@ -17,10 +17,30 @@ from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.pipeline import PASSES
 from onnx_strata.reading.importer import import_model
 from onnx_strata.reading.model_file import read_model
+from onnx_strata.running.qemu import require_instructions
+
+
+def _x86_out_of_reach():
+    """Why not, by the name of each x86 target that neither this processor nor the installed QEMU runs."""
+    reasons = {}
+    for name, target in TARGETS.items():
+        if target.architecture == "x86_64" and not runs_here(target):
+            try:
+                require_instructions(target)
+            except onnx_strata.CompileError as error:
+                reasons[name] = error.note.splitlines()[0]
+    return reasons
+
 
 WARNINGS = ["-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror"]
 ISO_C99 = ["-std=c99", "-pedantic-errors", *WARNINGS]
-HOST_TARGETS = [name for name, target in TARGETS.items() if runs_here(target)]
+SKIPPED_TARGETS = _x86_out_of_reach()
+HOST_TARGETS = [
+    name
+    for name, target in TARGETS.items()
+    if runs_here(target) or (target.architecture == "x86_64" and name not in SKIPPED_TARGETS)
+]
+"""The targets that this processor runs, and those of x86 that QEMU runs for it."""
 BOARD_TARGETS = [name for name, target in TARGETS.items() if target.board]
 EMULATED_TARGETS = [name for name, target in TARGETS.items() if target.emulated and not runs_here(target)]
 NEON = [name for name in EMULATED_TARGETS if name == "aarch64"]

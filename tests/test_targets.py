@@ -1,6 +1,7 @@
-"""How `native` chooses, and how a host that is not AArch64 runs code for one."""
+"""How `native` chooses, and how a host runs code for AArch64 or x86 that its processor cannot."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -21,6 +22,7 @@ from support import (
     require,
     require_emulator,
     run_onnx_runtime,
+    run_program,
 )
 
 ARM = "__aarch64__ __AARCH64EL__ __ARM_NEON"
@@ -123,6 +125,46 @@ def test_a_missing_tool_is_named(target, variable, package, monkeypatch):
     monkeypatch.setenv(variable, "no-such-tool")
     with pytest.raises(CompileError, match=f"(?s)needs no-such-tool, which is not installed.*{package}.*{variable}"):
         onnx_strata.compile(parse("(float[4] x) => (float[4] y) { y = Relu(x) }"), target=target).load()
+
+
+@pytest.fixture
+def without_avx(monkeypatch):
+    """The C compiler says that this processor has no AVX, whichever it is."""
+    require("x86_64-linux-gnu-gcc", "qemu-x86_64")
+    monkeypatch.setenv("CC", "x86_64-linux-gnu-gcc -mno-avx")
+
+
+def test_avx2_runs_in_qemu_on_a_host_without_it(without_avx, tmp_path, monkeypatch):
+    (tmp_path / "qemu").write_text(f'#!/bin/sh\ncp "$1" {tmp_path}/last\nexec qemu-x86_64 "$@"\n')
+    (tmp_path / "qemu").chmod(0o700)
+    monkeypatch.setenv("QEMU_X86_64", str(tmp_path / "qemu"))
+    model = parse(
+        """(float[n,19] x, int8[n,19] q) => (float y, int32 z) {
+            p = MatMul(x, w)  y = Softmax(p)  z = MatMulInteger(q, v)
+        }""",
+        w=(19, 21),
+        v=np.arange(19 * 21).reshape(19, 21).astype(np.int8),
+    )
+    assert_matches(model, random_inputs(model, n=7), ["x86-64-v3"], dims={"n": (1, 9)})
+    assert b"net_run" in (tmp_path / "last").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("qemu", "reason"),
+    [("qemu-x86_64 -cpu Nehalem", "the installed QEMU lacks avx2, fma"), ("no-such-tool", "needs no-such-tool")],
+)
+def test_an_x86_target_that_qemu_cannot_run_is_refused(qemu, reason, without_avx, monkeypatch):
+    monkeypatch.setenv("QEMU_X86_64", qemu)
+    with pytest.raises(CompileError, match=f"(?s)cannot run code for x86-64-v3.*{reason}.*--target=native"):
+        load(parse("(float[4] x) => (float[4] y) { y = Relu(x) }"), "x86-64-v3")
+
+
+def test_the_suite_names_the_targets_that_it_skips(without_avx, monkeypatch):
+    monkeypatch.setenv("QEMU_X86_64", "qemu-x86_64 -cpu Haswell")
+    tests = Path(__file__).with_name("test_vector_math.py")
+    printed = run_program(sys.executable, "-m", "pytest", "--collect-only", "-q", "-p", "no:cacheprovider", tests)
+    assert "x86-64-v3]" in printed and "x86-64-v4]" not in printed and "target x86-64-v3 was" not in printed
+    assert "target x86-64-v4 was skipped: this processor cannot run it, and the installed QEMU lacks avx512f" in printed
 
 
 @pytest.mark.parametrize("optimize", ["speed", "size"])

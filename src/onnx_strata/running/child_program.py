@@ -28,7 +28,7 @@ _GAP = 0xC5
 
 
 def machine_name(target: Target) -> str:
-    return f"QEMU's {target.board or 'AArch64'}" if runs_in_qemu(target) else "this machine"
+    return f"QEMU's {target.board or target.architecture}" if runs_in_qemu(target) else "this machine"
 
 
 @dataclass(frozen=True)

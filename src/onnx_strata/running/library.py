@@ -17,7 +17,7 @@ import cffi
 from onnx_strata.c.interface import Parameter
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.targets import c_compiler, runs_here
+from onnx_strata.dialects.targets import c_compiler
 from onnx_strata.running.library_cache import LibraryCache
 from onnx_strata.running.toolchain import build_library, host_compiler
 from onnx_strata.writing.files import write_files
@@ -65,8 +65,6 @@ class Library:
         cflags: Sequence[str] = (),
         function: str = "net_run",
     ) -> None:
-        if not runs_here(settings.machine):
-            raise CompileError(f"this machine cannot run code for {settings.target}", help="use --target=native")
         self._ffi: Any = cffi.FFI()
         self._ffi.cdef(f"int {function}({', '.join(['void *'] * len(parameters))}); void net_reset(void *, uint64_t);")
         with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:

@@ -1,10 +1,11 @@
-"""Runs code for another machine in QEMU: on a Cortex-M board, or as an AArch64 Linux would."""
+"""Runs code for another machine in QEMU: on a Cortex-M board, or as another processor's Linux would."""
 
 from __future__ import annotations
 
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,31 @@ def run_image(image: bytes, target: Target, folder: Path) -> subprocess.Complete
     )
 
 
+def require_instructions(target: Target) -> None:
+    """Asks QEMU's x86 processor for each of the target's extensions."""
+    if target.architecture != "x86_64":
+        return
+    refusal, remedy = f"this machine cannot run code for {target.name}", "use --target=native"
+    features = [macro.strip("_").lower() for macro in target.macros]
+    tests = "".join(f'if (!__builtin_cpu_supports("{each}")) puts("{each}");' for each in features)
+    probe = f"#include <stdio.h>\nint main(void) {{ {tests} return 0; }}\n"
+    try:
+        with tempfile.TemporaryDirectory(prefix="onnx-strata-") as folder:
+            image = build_image(write_files(Path(folder), {"probe.c": probe.encode()}), replace(target, cflags=()))
+            printed = run_image(image, target, Path(folder)).stdout.splitlines()
+    except CompileError as cause:
+        raise CompileError(refusal, note=f"{cause.message}\n{cause.help or cause.note}", help=remedy) from cause
+    if missing := [each for each in features if each in printed]:
+        raise CompileError(refusal, note=f"the installed QEMU lacks {', '.join(missing)}", help=remedy)
+
+
 class Emulated(ChildProgram):
     """A model's functions in QEMU."""
 
     _driver = "call.c"
 
     def _build(self, sources: Sequence[Path], settings: Settings, cflags: Sequence[str]) -> None:
+        require_instructions(self._target)
         self._image = build_image(sources, self._target, [*settings.cflags, *cflags])
 
     def _exchange(self, memory: Any) -> Any:

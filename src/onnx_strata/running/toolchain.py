@@ -9,6 +9,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
@@ -19,13 +20,35 @@ from onnx_strata.dialects.targets import (
     environment_words,
 )
 
-_TOOLS = {
-    "ARM_CC": ("arm-none-eabi-gcc", "gcc-arm-none-eabi and libnewlib-arm-none-eabi"),
-    "QEMU_ARM": ("qemu-system-arm", "qemu-system-arm"),
-    "AARCH64_CC": ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"),
-    "QEMU_AARCH64": ("qemu-aarch64", "qemu-user"),
+
+class _Tools(NamedTuple):
+    """What builds and runs code for another machine, with Debian's packages for it."""
+
+    variable: str
+    """The environment's X_CC, X_CFLAGS and QEMU_X have this for X."""
+    compiler: str
+    compiler_package: str
+    library_package: str
+    emulator: str
+    emulator_package: str
+
+
+_BOARD_TOOLS = _Tools(
+    "ARM", "arm-none-eabi-gcc", "gcc-arm-none-eabi", "libnewlib-arm-none-eabi", "qemu-system-arm", "qemu-system-arm"
+)
+_LINUX_TOOLS = {
+    "aarch64": _Tools(
+        "AARCH64",
+        "aarch64-linux-gnu-gcc",
+        "gcc-aarch64-linux-gnu",
+        "libc6-dev-arm64-cross",
+        "qemu-aarch64",
+        "qemu-user",
+    ),
+    "x86_64": _Tools(
+        "X86_64", "x86_64-linux-gnu-gcc", "gcc-x86-64-linux-gnu", "libc6-dev-amd64-cross", "qemu-x86_64", "qemu-user"
+    ),
 }
-"""By the environment variable that names another: the program, and Debian's packages for it."""
 
 
 class TooLargeError(CompileError):
@@ -52,11 +75,14 @@ def host_compile(sources: Sequence[Path], output: Path, settings: Settings, cfla
         raise _failure(built)
 
 
+def _tools_for(target: Target) -> _Tools:
+    return _BOARD_TOOLS if target.board else _LINUX_TOOLS[target.architecture]
+
+
 def cross_tools(target: Target) -> tuple[list[str], list[str]]:
     """The commands of the cross compiler and of QEMU, which are both installed."""
 
-    def installed(variable: str) -> list[str]:
-        program, packages = _TOOLS[variable]
+    def installed(variable: str, program: str, packages: str) -> list[str]:
         command = environment_command(variable, program)
         if not shutil.which(command[0]):
             raise CompileError(
@@ -65,13 +91,16 @@ def cross_tools(target: Target) -> tuple[list[str], list[str]]:
             )
         return command
 
-    compiler, emulator = ("ARM_CC", "QEMU_ARM") if target.board else ("AARCH64_CC", "QEMU_AARCH64")
-    return installed(compiler), installed(emulator)
+    tools = _tools_for(target)
+    return (
+        installed(f"{tools.variable}_CC", tools.compiler, f"{tools.compiler_package} and {tools.library_package}"),
+        installed(f"QEMU_{tools.variable}", tools.emulator, tools.emulator_package),
+    )
 
 
 def cross_compile(arguments: Sequence[str], folder: Path, target: Target) -> None:
     """Runs the cross compiler in `folder`, with the target's flags."""
-    own = environment_words("ARM_CFLAGS" if target.board else "AARCH64_CFLAGS")  # CFLAGS is for this machine's compiler
+    own = environment_words(f"{_tools_for(target).variable}_CFLAGS")  # CFLAGS is for this machine's compiler
     compiler, _ = cross_tools(target)
     built = _run([*compiler, "-O2", *target.cflags, *own, *arguments], folder)
     if overflow := re.search(r"region `(FLASH|RAM)' overflowed by (\d+) bytes", built.stderr):
@@ -83,7 +112,7 @@ def cross_compile(arguments: Sequence[str], folder: Path, target: Target) -> Non
             "or check the model with a target that this machine runs",
         )
     if built.returncode:
-        library = "libnewlib-arm-none-eabi" if target.board else "libc6-dev-arm64-cross"
+        library = _tools_for(target).library_package
         lacks_library = re.search(r"rdimon\.specs|crt1\.o|\.h: No such file|\.h' file not found", built.stderr)
         raise _failure(built, f"install its C library (on Debian, {library})" if lacks_library else "")
 

@@ -27,6 +27,7 @@ LIMITS = {
     "retraces": Limit(256, "visits to one node"),
     "regex-states": Limit(10_000, "states"),
     "threads": Limit(1024, "threads"),
+    "reference": Limit(30, "seconds"),
 }
 
 _NUMPY_RANK = 64

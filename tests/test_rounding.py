@@ -6,6 +6,7 @@ import numpy as np
 
 from onnx_strata.reading.model_file import read_model
 from onnx_strata.verifying.differences import compare
+from onnx_strata.verifying.ort_process import OrtProcess
 from onnx_strata.verifying.references import onnx_runtime_values
 from onnx_strata.verifying.rounding import measure_drift
 from support import load, parse, random_inputs, run_onnx_runtime
@@ -14,7 +15,7 @@ STEP = np.float32(0.02)
 
 
 def drifts_of(model, feeds):
-    return measure_drift(read_model(model), partial(onnx_runtime_values, feeds=feeds))
+    return measure_drift(read_model(model), partial(onnx_runtime_values, feeds=feeds, process=OrtProcess()))
 
 
 def test_a_tipped_tie_passes_and_a_bias_of_one_step_does_not():

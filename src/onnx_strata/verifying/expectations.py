@@ -20,14 +20,9 @@ from onnx_strata.dialects.state_pairs import state_pairs
 from onnx_strata.dialects.types import OptionalType
 from onnx_strata.reading.declared_types import declared_dims
 from onnx_strata.reading.model_file import ModelFile
+from onnx_strata.verifying.ort_process import CrashError, OrtProcess, UnavailableError
 from onnx_strata.verifying.random_inputs import InputsRefusedError, first_accepted, sizes_to_try, variations, words_of
-from onnx_strata.verifying.references import (
-    Compiled,
-    Reference,
-    UnavailableError,
-    interpreter,
-    onnx_runtime,
-)
+from onnx_strata.verifying.references import Compiled, Reference, interpreter, onnx_runtime
 from onnx_strata.verifying.samples import Sample, read_test_data
 from onnx_strata.verifying.state_samples import Stream
 
@@ -39,8 +34,8 @@ class Batch(NamedTuple):
 
 
 class Expectations:
-    def __init__(self, compiled: Compiled) -> None:
-        self._model, self._unoptimised = compiled.model, compiled.unoptimised
+    def __init__(self, compiled: Compiled, process: OrtProcess) -> None:
+        self._model, self._unoptimised, self._process = compiled.model, compiled.unoptimised, process
         self._entry, self._settings = loop.program_of(compiled.module), Settings.of(compiled.module)
         if not self._entry.outputs:
             raise CompileError("every output is a state, so there is nothing to compare", help="name one with --output")
@@ -71,7 +66,7 @@ class Expectations:
             try:
                 reference = candidate()
                 return Batch(reference.name + "".join(f" ({why})" for why in refusals), draw(reference))
-            except UnavailableError as error:
+            except (UnavailableError, CrashError) as error:
                 refusals.append(str(error))
         raise CompileError(
             f"the model does not accept {given or 'random inputs'}",
@@ -80,7 +75,7 @@ class Expectations:
         )
 
     def _onnx_runtime(self) -> Reference:
-        return _within_declared(onnx_runtime(self._model), self._entry.outputs, self._model)
+        return _within_declared(onnx_runtime(self._model, self._process), self._entry.outputs, self._model)
 
     def _interpreter(self) -> Reference:
         """Like ONNX Runtime, it takes the states as inputs and gives their new values as outputs."""

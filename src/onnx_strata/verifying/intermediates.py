@@ -16,13 +16,9 @@ from onnx_strata.verifying.differences import (
     first_divergence,
     logit_differences,
 )
+from onnx_strata.verifying.ort_process import CrashError, OrtProcess, UnavailableError
 from onnx_strata.verifying.random_outputs import RandomOutputs
-from onnx_strata.verifying.references import (
-    Compiled,
-    UnavailableError,
-    formula_values,
-    onnx_runtime_values,
-)
+from onnx_strata.verifying.references import Compiled, formula_values, onnx_runtime_values
 from onnx_strata.verifying.rounding import measure_drift
 from onnx_strata.verifying.samples import Sample, passed_to
 from onnx_strata.verifying.snapshots import Runnable, Snapshot, runnable
@@ -34,8 +30,9 @@ _FINAL_NODES = 3
 class Intermediates:
     """Every named value of the C, of the formulas and of ONNX Runtime. The C is built for that on first use."""
 
-    def __init__(self, compiled: Compiled, draws: RandomOutputs) -> None:
+    def __init__(self, compiled: Compiled, draws: RandomOutputs, process: OrtProcess) -> None:
         self._module, self._model, self._draws = compiled.module, compiled.model, draws
+        self._peer_values = partial(onnx_runtime_values, process=process)
         self._formula_values = partial(formula_values, settings=Settings.of(compiled.module))
         self._drifts: tuple[Mapping[str, Any] | None, dict[str, Drift]] = None, {}
 
@@ -49,8 +46,8 @@ class Intermediates:
     def _peer(self, feeds: Mapping[str, Any]) -> Snapshot | None:
         """ONNX Runtime's values, if it has any. Those that it drew at random count as no node's."""
         try:
-            snapshot = onnx_runtime_values(self._model, feeds)
-        except UnavailableError:
+            snapshot = self._peer_values(self._model, feeds)
+        except (UnavailableError, CrashError):
             return None
         for name in self._draws.values(feeds):
             snapshot.nodes.pop(name, None)
@@ -60,9 +57,9 @@ class Intermediates:
         """How far rounding ties move each value on these inputs. The compiled C has no part in that."""
         if self._drifts[0] is not feeds:
             self._drifts = feeds, {}
-            peers: list[Callable[..., Snapshot]] = [] if self._draws.values(feeds) else [onnx_runtime_values]
+            peers: list[Callable[..., Snapshot]] = [] if self._draws.values(feeds) else [self._peer_values]
             for values in peers + [self._formula_values]:
-                with suppress(UnavailableError, RunError, CompileError):
+                with suppress(UnavailableError, CrashError, RunError, CompileError):
                     self._drifts = feeds, measure_drift(self._model, partial(values, feeds=feeds))
                     break
         return self._drifts[1]

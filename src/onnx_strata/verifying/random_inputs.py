@@ -15,7 +15,7 @@ from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.dtypes import DType
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.types import MapType, OptionalType, SequenceType, dims_of
-from onnx_strata.verifying.references import UnavailableError
+from onnx_strata.verifying.ort_process import UnavailableError
 
 WORDS = ("a", "b", "cat", "1", "")
 _NUMERALS = ("0", "1", "12")

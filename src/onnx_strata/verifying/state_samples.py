@@ -13,8 +13,9 @@ from onnx_strata.dialects.diagnostics import RunError
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.parts import blank
 from onnx_strata.dialects.types import dims_of
+from onnx_strata.verifying.ort_process import UnavailableError
 from onnx_strata.verifying.random_inputs import InputsRefusedError, first_accepted, sizes_to_try
-from onnx_strata.verifying.references import Reference, UnavailableError
+from onnx_strata.verifying.references import Reference
 from onnx_strata.verifying.samples import Sample
 
 STEPS = 4

@@ -20,6 +20,7 @@ from onnx_strata.verifying.differences import (
 )
 from onnx_strata.verifying.expectations import Expectations
 from onnx_strata.verifying.intermediates import Intermediates
+from onnx_strata.verifying.ort_process import OrtProcess
 from onnx_strata.verifying.random_outputs import RandomOutputs
 from onnx_strata.verifying.references import (
     Compiled,
@@ -36,9 +37,10 @@ class Verdict(NamedTuple):
 
 def make_testbench(compiled: Compiled, test_data: Path | None) -> Testbench:
     """The test data or else random samples, with the limits of `verify`. The compiled C has no part in it."""
-    expectations, draws = Expectations(compiled), RandomOutputs(compiled)
+    process = OrtProcess()
+    expectations, draws = Expectations(compiled, process), RandomOutputs(compiled)
     source, samples = expectations.on_random_inputs() if test_data is None else expectations.from_test_data(test_data)
-    intermediates, vectors = Intermediates(compiled, draws), []
+    intermediates, vectors = Intermediates(compiled, draws, process), []
     for sample in draws.comparable(samples):
         drifts, tolerances = intermediates.drifts(sample.feeds), []
         for name, own in loop.program_of(compiled.module).outputs:
@@ -51,10 +53,12 @@ def make_testbench(compiled: Compiled, test_data: Path | None) -> Testbench:
 
 def verify(compiled: Compiled, random: bool, test_data: Path | None, sanitize: bool = False) -> Verdict:
     """Runs the program on random inputs, test data, or both."""
-    expectations, draws = Expectations(compiled), RandomOutputs(compiled)
+    process = OrtProcess()
+    expectations, draws = Expectations(compiled, process), RandomOutputs(compiled)
     batches = [] if test_data is None else [expectations.from_test_data(test_data)]
     batches += [expectations.on_random_inputs()] if random else []
-    session, intermediates = Session(compiled.module, ["-g1"] * sanitize, sanitize), Intermediates(compiled, draws)
+    session = Session(compiled.module, ["-g1"] * sanitize, sanitize)
+    intermediates = Intermediates(compiled, draws, process)
     lines, failed = [], list[Sample]()
     for batch in batches:
         samples = draws.comparable(batch.samples)
@@ -65,7 +69,11 @@ def verify(compiled: Compiled, random: bool, test_data: Path | None, sanitize: b
         lines += [f"  {'ok' if found.agrees else 'MISMATCH'}  {found.description}" for _, found in results]
         failed += [sample for sample, found in results if not found.agrees]
     if failed:
-        return Verdict([*lines, *intermediates.explain(failed[0])], agrees=False)
+        lines += intermediates.explain(failed[0])
+    if process.failure and not any(process.failure in batch.source for batch in batches):
+        lines.append(f"the interpreter gave the values inside the model ({process.failure})")
+    if failed:
+        return Verdict(lines, agrees=False)
     lines += ["the address, undefined-behaviour and thread sanitizers found nothing"] * sanitize
     if not (board := Settings.of(compiled.module).machine.board):
         return Verdict(lines, agrees=True)

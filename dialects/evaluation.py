@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Expr, walk
 from onnx_strata.dialects.primitives import PRIMITIVES, REDUCERS, convert
 
@@ -17,12 +18,20 @@ _LARGEST_GRID = 1 << 25
 """A reduction over more points than this runs one step of its first axis at a time."""
 
 
-class Evaluator:
-    """`values` gives symbols and variables their values, and `buffer` finds the array that a load reads."""
+class OutOfRangeError(CompileError):
+    """An access leaves its tensor. That is the fault of a formula or a pass, since a model's indices are checked."""
 
-    def __init__(self, values: Mapping[Expr, Any], buffer: Callable[[Any], Any]) -> None:
+
+class Evaluator:
+    """`values` gives symbols and variables their values, and `buffer` finds the array that a load reads.
+
+    If it is `checked`, an access that is out of range is an error. NumPy would count a negative index from the end.
+    """
+
+    def __init__(self, values: Mapping[Expr, Any], buffer: Callable[[Any], Any], checked: bool = False) -> None:
         self._values = values
         self._buffer = buffer
+        self._checked = checked
 
     def number(self, expr: int | Expr) -> int:
         return expr if isinstance(expr, int) else int(self([expr])[0])
@@ -33,7 +42,18 @@ class Evaluator:
         values = {
             key: np.reshape(v, np.shape(v) + (1,) * len(axes)) if np.ndim(v) else v for key, v in self._values.items()
         }
-        return Evaluator(values | dict(zip(axes, np.indices(shape, sparse=True))), self._buffer), shape
+        return Evaluator(values | dict(zip(axes, np.indices(shape, sparse=True))), self._buffer, self._checked), shape
+
+    def check_range(self, access: Expr, indices: Sequence[Any], shape: Sequence[int], mask: Any = True) -> None:
+        if not self._checked or not all(map(np.size, self._values.values())):  # an empty axis leaves no access
+            return
+        for axis, (position, extent) in enumerate(zip(indices, shape)):
+            if (outside := (position < 0) | (position >= extent)).any() and (outside := outside & mask).any():
+                found = np.broadcast_to(position, outside.shape)[outside][0]
+                raise OutOfRangeError(
+                    f"a {access.op} is out of range: index '{scalar.subscripts(access)[axis]}' is {found} "
+                    f"along axis {axis} of shape {list(shape)}"
+                )
 
     def __call__(self, roots: Sequence[Expr]) -> list[Any]:
         leaves = ("reduce", "var", "symbol")
@@ -78,6 +98,7 @@ class Evaluator:
 
     def _load(self, expr: Expr, indices: list[Any], mask: Any) -> Any:
         array = self._buffer(expr.attr)
+        self.check_range(expr, indices, array.shape, mask)
         nothing = np.asarray(scalar.zero(expr.dtype).attr, array.dtype)
         if expr.args[-1] is index.TRUE and array.size:
             return array[tuple(indices)]
@@ -95,7 +116,8 @@ class Evaluator:
         if math.prod(outer + shape) > _LARGEST_GRID and math.prod(outer) > 1:
             rest = scalar.reduction(total.attr, axes[1:], body)
             for step in range(shape[0]):
-                start = REDUCERS[total.attr](start, Evaluator({**self._values, axes[0]: step}, self._buffer)([rest])[0])
+                evaluate = Evaluator({**self._values, axes[0]: step}, self._buffer, self._checked)
+                start = REDUCERS[total.attr](start, evaluate([rest])[0])
             return start
         grid = np.broadcast_to(inner([body])[0], outer + shape)
         return np.asarray(REDUCERS[total.attr].reduce(grid, tuple(range(-len(axes), 0)), start.dtype, initial=start))

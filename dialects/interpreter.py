@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from onnx_strata.dialects import loop, scalar, tensor
-from onnx_strata.dialects.core import ConstantOp, GraphOp, ReturnOp, ShapeOp, operands_within, returned
+from onnx_strata.dialects.core import ConstantOp, GraphOp, ReturnOp, ShapeOp, StrataOp, operands_within, returned
 from onnx_strata.dialects.diagnostics import CompileError, RunError, Status
-from onnx_strata.dialects.evaluation import Evaluator
+from onnx_strata.dialects.dtypes import STRING, DType
+from onnx_strata.dialects.evaluation import Evaluator, OutOfRangeError
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.parts import blank, from_parts, to_parts
 from onnx_strata.dialects.types import TensorType, tensor_type
@@ -20,13 +22,24 @@ from onnx_strata.dialects.types import TensorType, tensor_type
 Observer = Callable[[Operation, Sequence[Any]], None]
 
 
-class Interpreter:
-    """Holds the arrays and the symbols' values. `observe` is called with each op and its results."""
+def poison(dtype: DType) -> Any:
+    """A value that is far from zero, and that spreads if the type has one that does."""
+    if dtype.is_integer:
+        return dtype.limits[1]
+    return "?" if dtype is STRING else math.nan if dtype.is_float and dtype.bits >= 16 else 1
 
-    def __init__(self, observe: Observer | None = None) -> None:
+
+class Interpreter:
+    """Holds the arrays and the symbols' values. `observe` is called with each op and its results.
+
+    If it is `checked`, an access that is out of range is an error. Elements that nothing has written are zero, or
+    `poison` if it is `poisoned`.
+    """
+
+    def __init__(self, observe: Observer | None = None, checked: bool = False, poisoned: bool = False) -> None:
         self.arrays: dict[SSAValue, Any] = {}
         self.symbols: dict[Expr, int] = {}
-        self._observe = observe
+        self._observe, self._checked, self._poisoned = observe, checked, poisoned
 
     def run_graph(self, graph: GraphOp, feeds: Mapping[str, Any]) -> list[Any]:
         """Binds the symbols in the inputs' shapes, and runs the graph once from a state of zeros."""
@@ -59,14 +72,21 @@ class Interpreter:
         """Runs one op whose operands are in `arrays`."""
         if type(op) not in _RUNNERS:
             raise CompileError(f"the interpreter cannot run {op.name}")
-        results = _RUNNERS[type(op)](self, op)
+        try:
+            results = _RUNNERS[type(op)](self, op)
+        except OutOfRangeError as error:
+            error.node = error.node or (op.nodes[-1].label() if isinstance(op, StrataOp) and op.nodes else "")
+            raise
         self.arrays.update(zip(op.results, results))
         if self._observe:
             self._observe(op, results)
         return results
 
     def _evaluator(self, op: Operation) -> Evaluator:
-        return Evaluator(self.symbols, [self.arrays[value] for value in op.operands].__getitem__)
+        return Evaluator(self.symbols, [self.arrays[value] for value in op.operands].__getitem__, self._checked)
+
+    def _unwritten(self, shape: Sequence[int], dtype: DType) -> Any:
+        return np.full(shape, poison(dtype), dtype.numpy) if self._poisoned else blank(shape, dtype)
 
     def _start(self, op: tensor.ComputeOp | tensor.RoutineOp) -> list[Any]:
         """The results before anything is written to them."""
@@ -74,7 +94,7 @@ class Interpreter:
         for position, result in enumerate(map(tensor_type, op.results)):
             start = op.destination(position)
             shape = [number(dim) for dim in result.shape]
-            arrays.append(blank(shape, result.dtype) if start is None else self.arrays[start].copy())
+            arrays.append(self._unwritten(shape, result.dtype) if start is None else self.arrays[start].copy())
         return arrays
 
     def _compute(self, op: tensor.ComputeOp) -> list[Any]:
@@ -86,14 +106,38 @@ class Interpreter:
             if op.is_plain(position):
                 array.reshape(shape)[...] = values
             else:
-                array[tuple(evaluate(scalar.subscripts(write))) or ...] = values if values.ndim else values[()]
+                evaluate.check_range(write, indices := evaluate(scalar.subscripts(write)), array.shape)
+                array[tuple(indices) or ...] = values if values.ndim else values[()]
         return arrays
 
     def _routine(self, op: tensor.RoutineOp) -> list[Any]:
         arrays = self._start(op)
         flat = [array.reshape(-1) for array in [*(self.arrays[value] for value in op.operands), *arrays]]
-        _run_statements(op.statements(), dict(self.symbols), dict(zip((p.name for p in op.parameters()), flat)))
+        self._statements(op.statements(), dict(self.symbols), dict(zip((p.name for p in op.parameters()), flat)))
         return arrays
+
+    def _statements(
+        self, statements: Iterable[loop.Statement], values: dict[Expr, int], buffers: dict[str, Any]
+    ) -> None:
+        """Runs a routine's statements, one element at a time."""
+        evaluate = Evaluator(values, buffers.__getitem__, self._checked)
+        for op in statements:
+            if isinstance(op, loop.StoreOp):
+                value, *indices = evaluate(op.write.args)
+                evaluate.check_range(op.write, indices, buffers[op.write.attr].shape)
+                buffers[op.write.attr][tuple(indices)] = value[()]
+            elif isinstance(op, loop.LocalOp):
+                local: TensorType = op.type
+                buffers[op.buffer] = self._unwritten([int(dim) for dim in local.shape], local.dtype)
+            elif isinstance(op, loop.ForOp):
+                for step in range(evaluate.number(op.extent)):
+                    values[op.var] = step
+                    self._statements(op.statements(), values, buffers)
+            elif isinstance(op, loop.WhileOp):
+                while evaluate.number(op.condition):
+                    self._statements(op.statements(), values, buffers)
+            elif isinstance(op, loop.IfOp) and (branch := int(not evaluate.number(op.condition))) < len(op.regions):
+                self._statements(op.statements(branch), values, buffers)
 
     def _check(self, op: tensor.CheckOp) -> list[Any]:
         if not self._evaluator(op).number(op.expressions()[0]):
@@ -144,24 +188,3 @@ _RUNNERS: dict[type, Callable[[Interpreter, Any], list[Any]]] = {
     tensor.IfOp: Interpreter._if,
     tensor.LoopOp: Interpreter._loop,
 }
-
-
-def _run_statements(statements: Iterable[loop.Statement], values: dict[Expr, int], buffers: dict[str, Any]) -> None:
-    """Runs a routine's statements, one element at a time."""
-    evaluate = Evaluator(values, buffers.__getitem__)
-    for op in statements:
-        if isinstance(op, loop.StoreOp):
-            value, *indices = evaluate(op.write.args)
-            buffers[op.write.attr][tuple(indices)] = value[()]
-        elif isinstance(op, loop.LocalOp):
-            local: TensorType = op.type
-            buffers[op.buffer] = blank([int(dim) for dim in local.shape], local.dtype)
-        elif isinstance(op, loop.ForOp):
-            for step in range(evaluate.number(op.extent)):
-                values[op.var] = step
-                _run_statements(op.statements(), values, buffers)
-        elif isinstance(op, loop.WhileOp):
-            while evaluate.number(op.condition):
-                _run_statements(op.statements(), values, buffers)
-        elif isinstance(op, loop.IfOp) and (branch := int(not evaluate.number(op.condition))) < len(op.regions):
-            _run_statements(op.statements(branch), values, buffers)

@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.c.printer import print_c
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.diagnostics import CompileError, RunError
+from onnx_strata.dialects.diagnostics import CompileError, DivergenceError, RunError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import runs_in_qemu
 from onnx_strata.driver.program import Program
@@ -24,6 +24,9 @@ from onnx_strata.running.toolchain import build_library
 from onnx_strata.verifying.differences import compare
 from onnx_strata.verifying.random_inputs import first_accepted, sizes_to_try
 from onnx_strata.writing.files import write_files
+
+DIFFERENT = "THE RESULTS DIFFER"
+"""The table's line for a candidate that is wrong."""
 
 
 def interleaved(calls: Sequence[Callable[[], object]], seconds: float, settle: float = 0) -> list[float]:
@@ -53,11 +56,13 @@ def compare_pipelines(baseline_ir: ModuleOp, candidate_ir: ModuleOp, seconds: fl
     programs = [Program(baseline_ir), Program(candidate_ir)]
     baseline, candidate = sessions = [program.load() for program in programs]
     entry = loop.program_of(programs[0].module)
+    if len(baseline.get_outputs()) != len(candidate.get_outputs()):
+        raise DivergenceError("the candidate and the baseline have different numbers of outputs")
     feeds, expected = first_accepted(entry.inputs, sizes_to_try(entry.inputs), partial(_first_run, baseline))
     try:
         differences = list(map(compare, _first_run(candidate, feeds), expected))
     except RunError as error:
-        raise CompileError("the candidate refuses inputs that the baseline accepts", note=str(error)) from error
+        raise DivergenceError("the candidate refuses inputs that the baseline accepts", note=str(error)) from error
     times = interleaved([partial(session.run, None, feeds) for session in sessions], seconds)
     summaries = [program.summary for program in programs]
     lines = [
@@ -67,7 +72,7 @@ def compare_pipelines(baseline_ir: ModuleOp, candidate_ir: ModuleOp, seconds: fl
         _row("weights, bytes", [each.weight_bytes for each in summaries]),
         _row("code, bytes", [_code_bytes(program.module) for program in programs]),
         _row("multiply-adds", [each.multiply_adds for each in summaries]),
-        "the results agree" if all(found.agrees for found in differences) else "THE RESULTS DIFFER",
+        "the results agree" if all(found.agrees for found in differences) else DIFFERENT,
     ]
     lines += [f"  output {port.name!r}: {found.description}" for port, found in zip(entry.outputs, differences)]
     return "\n".join(lines)

@@ -11,11 +11,12 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects.diagnostics import CompileError, DivergenceError, RunError
-from onnx_strata.dialects.text import print_module
+from onnx_strata.dialects.text import levels_of, print_module
+from onnx_strata.running.toolchain import TooLargeError
 from onnx_strata.verifying.differences import first_divergence, output_differences
 from onnx_strata.verifying.evaluator import describe_value
 from onnx_strata.verifying.random_inputs import first_accepted, small_sizes, variations
-from onnx_strata.verifying.snapshots import Snapshot, runnable
+from onnx_strata.verifying.snapshots import Runnable, Snapshot, runnable
 
 _SHOWN_ELEMENTS = 8
 
@@ -32,30 +33,46 @@ class EachPassChecker:
             with suppress(RunError):
                 self._before.append(run(varied))
                 self._feeds.append(varied)
+        _require_written(snapshot, run(feeds, poisoned=False), "before the first pass")
 
     def after(self, pass_name: str, module: ModuleOp) -> None:
         """Raises `DivergenceError` if the results are not those from before the pass."""
         if (text := print_module(module)) == self._text:
             return
+        when = f"after pass '{pass_name}'"
         try:
-            snapshots = list(map(runnable(module).run, self._feeds))
+            # Any plan may hide an unwritten element under an old one, which a later pass would then be blamed for.
+            if "loop" in levels_of(module):
+                with suppress(TooLargeError):
+                    self._compare(runnable(module, spread=True), when)
+            self._text, self._before = text, self._compare(runnable(module), when)
+        except DivergenceError as error:
+            error.help = f"see what it did with --print-ir-before={pass_name} --print-ir-after={pass_name}"
+            raise
         except (RunError, CompileError) as cause:
-            raise DivergenceError(f"the model does not run after pass '{pass_name}'", note=str(cause)) from cause
-        for after, before in zip(snapshots, self._before):
-            _require_same(pass_name, after, before)
-        self._text, self._before = text, snapshots
+            raise DivergenceError(f"the model does not run {when}", note=str(cause)) from cause
+
+    def _compare(self, built: Runnable, when: str) -> list[Snapshot]:
+        snapshots = list(map(built.run, self._feeds))
+        for feeds, after, before in zip(self._feeds, snapshots, self._before):
+            _require_written(after, built.run(feeds, poisoned=False), when)
+            _require_same(after, before, "values diverge", when)
+        return snapshots
 
 
-def _require_same(pass_name: str, after: Snapshot, before: Snapshot) -> None:
+def _require_written(poisoned: Snapshot, zeroed: Snapshot, when: str) -> None:
+    _require_same(poisoned, zeroed, "values depend on unwritten or out-of-range elements", when)
+
+
+def _require_same(after: Snapshot, before: Snapshot, fault: str, when: str) -> None:
     """The outputs decide: a correct pass may leave its old name on a value that it has changed."""
     wrong = [found.description for found in output_differences(after, before) if not found.agrees]
     if not wrong:
         return
     first = first_divergence(after, before)
     error = DivergenceError(
-        f"values diverge{' here' * bool(first)} after pass '{pass_name}'",
+        f"{fault}{' here' * bool(first)} {when}",
         note="\n".join([str(first), *wrong] if first and first.value not in before.outputs else wrong),
-        help=f"see what it did with --print-ir-before={pass_name} --print-ir-after={pass_name}",
     )
     error.node = first.node.label() if first else ""
     raise error

@@ -11,7 +11,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.diagnostics import CompileError, DivergenceError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Target, find_target
 from onnx_strata.driver.pass_manager import Instrument, PassManager, close_inputs_for
@@ -138,13 +138,15 @@ class Workbench:
         return instruments + [instrument() for wanted, instrument in chosen if wanted]
 
     def _benchmark(self, source: Source, named: list[ModulePass]) -> None:
-        from onnx_strata.opt.benchmark import compare_pipelines
+        from onnx_strata.opt.benchmark import DIFFERENT, compare_pipelines
 
         module, text = self._read(source, named), self.flags.baseline_pipeline
         target = Settings.of(module).machine
         baseline = default_pipeline(target) if text is None else parse_pipeline(text, self.registry)
         candidate = self._pipeline(named, target)
-        print(compare_pipelines(self._lowered(module, baseline), self._lowered(module, candidate)))
+        say(table := compare_pipelines(self._lowered(module, baseline), self._lowered(module, candidate)), sys.stdout)
+        if DIFFERENT in table.splitlines():
+            raise DivergenceError("the results of the two pipelines differ", help="--check-each finds the pass")
 
     def _lowered(self, module: ModuleOp, passes: Sequence[ModulePass]) -> ModuleOp:
         manager = PassManager(passes, (), self.registry.files, reproducer=self.flags.reproducer)

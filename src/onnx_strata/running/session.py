@@ -150,10 +150,13 @@ class Session:
 
     def _set_up_thread(self) -> tuple[Exchange, list[Any]]:
         """Gives this thread its exchange, and the arguments that come before the inputs."""
-        exchange = Exchange(self._interface)
+        exchange = self._exchange()
         context = [exchange.arena, *[exchange.dims] * self._interface.has_dims, *self._weights, *self._states]
         self._threads.own = exchange, list(map(self._code.lend, context))
         return self._threads.own
+
+    def _exchange(self) -> Exchange:
+        return Exchange(self._interface)
 
     def _error(self, status: Status) -> RunError:
         """The C gives only a code, so the message lists the checks that return it."""

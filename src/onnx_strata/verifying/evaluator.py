@@ -158,7 +158,7 @@ class Evaluator:
         results = [tracer.values[result] for result in op.results]
         with builder.node(op.nodes if isinstance(op, StrataOp) else ()):
             tensors = [value.items if isinstance(value, Listed) else value.parts() for value in results]
-        interpreter = Interpreter()
+        interpreter = Interpreter(checked=True)
         if builder.random is not None:
             interpreter.arrays[builder.random] = blank(RANDOM_STATE.shape, RANDOM_STATE.dtype)
         for step in builder.block.ops:

@@ -56,7 +56,7 @@ def interpreter(module: ModuleOp) -> Reference:
     graph = graph_of(module)
 
     def run(feeds: Mapping[str, Any]) -> list[Any]:
-        return Interpreter().run_graph(graph, feeds)
+        return Interpreter(checked=True).run_graph(graph, feeds)
 
     return Reference("the interpreter on the unoptimised model, which checks the passes but not the formulas", run)
 

@@ -27,6 +27,7 @@ from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.tensor.kernel_bodies import copy_body
 from onnx_strata.reading.input_shapes import set_input_shapes
 from onnx_strata.running.session import Session
+from onnx_strata.verifying.unwritten import FilledSession, poison_locals, spread_buffers
 
 _OPEN_BOUND = 33
 
@@ -55,13 +56,17 @@ class Snapshot:
 
 class Runnable(NamedTuple):
     inputs: Sequence[Port]
-    run: Callable[[Mapping[str, Any]], Snapshot]
+    run: Callable[..., Snapshot]
+    """Takes the feeds, and whether memory that nothing wrote is `poisoned`, as by default, or zero."""
 
 
-def runnable(module: ModuleOp) -> Runnable:
-    """Interprets the `onnx` and tensor levels, and builds the C of the loop level. The module is left as it is."""
+def runnable(module: ModuleOp, spread: bool = False) -> Runnable:
+    """Interprets the `onnx` and tensor levels, and builds the C of the loop level. The module is left as it is.
+
+    With `spread`, the C's buffers share no memory, and its locals start as poison.
+    """
     copy = module.clone()
-    return _built(copy) if "loop" in levels_of(copy) else _interpreted(copy)
+    return _built(copy, spread) if "loop" in levels_of(copy) else _interpreted(copy)
 
 
 def _interpreted(module: ModuleOp) -> Runnable:
@@ -70,7 +75,7 @@ def _interpreted(module: ModuleOp) -> Runnable:
         LowerToTensor().run(module)
     graph = graph_of(module)
 
-    def run(feeds: Mapping[str, Any]) -> Snapshot:
+    def run(feeds: Mapping[str, Any], poisoned: bool = True) -> Snapshot:
         snapshot = Snapshot(onnx_layout=onnx_layout)
 
         def observe(op: Operation, results: Sequence[Any]) -> None:
@@ -79,7 +84,7 @@ def _interpreted(module: ModuleOp) -> Runnable:
                     if name:
                         snapshot.add(name, array, op.nodes)
 
-        outputs = Interpreter(observe).run_graph(graph, feeds)
+        outputs = Interpreter(observe, checked=True, poisoned=poisoned).run_graph(graph, feeds)
         snapshot.set_outputs((port.name for port in graph.outputs), outputs)
         return snapshot
 
@@ -95,19 +100,23 @@ def _bound_sequences(module: ModuleOp) -> None:
             set_input_shapes(module, input_shapes={name: bounds})
 
 
-def _built(module: ModuleOp) -> Runnable:
+def _built(module: ModuleOp, spread: bool) -> Runnable:
     program = loop.program_of(module)
     if not is_planned(module):
         PlanBuffers().run(module)
+    if spread:
+        spread_buffers(module)
+        poison_locals(module)
     output_names = [port.name for port in program.outputs]
     end = arena_size(module)
     exposed = _expose(module)
     if Settings.of(module).io_in_arena:
         _place_outputs(module, len(output_names), end)
     # One thread does every share: the copies have no barriers around them, and OpenMP does not survive a fork.
-    session = Session(module, ["-fno-openmp"] * loop.has_threads(module))
+    session = FilledSession(module, ["-fno-openmp"] * loop.has_threads(module))
 
-    def run(feeds: Mapping[str, Any]) -> Snapshot:
+    def run(feeds: Mapping[str, Any], poisoned: bool = True) -> Snapshot:
+        session.poisoned = poisoned
         results = _run_apart(session, feeds)
         snapshot = Snapshot(onnx_layout=False)
         for (name, nodes), array in zip(exposed, results[len(output_names) :]):
@@ -125,6 +134,8 @@ def _run_apart(session: Session, feeds: Mapping[str, Any]) -> list[Any]:
         faulthandler.disable()
         try:
             sender.send(session.run(None, feeds))
+        except UnicodeDecodeError:
+            sender.send(CompileError("the generated C left a string that is no text"))
         except (RunError, CompileError, ValueError) as error:
             sender.send(error)
 

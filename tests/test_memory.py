@@ -13,8 +13,9 @@ from commands import opt
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.targets import TARGETS, find_target
 from onnx_strata.dialects.text import parse_module
-from onnx_strata.passes.loop.memory import overlaps
+from onnx_strata.passes.loop.memory import overlaps, placement
 from onnx_strata.passes.loop.memory.scheduling import Task, Value, schedule
+from onnx_strata.passes.loop.memory.slots import Slots
 from onnx_strata.passes.loop.order_kernels import OrderKernels
 from onnx_strata.passes.loop.plan_buffers import PlanBuffers, peak_of
 from onnx_strata.passes.pipeline import default_pipeline
@@ -259,6 +260,43 @@ def test_branches_are_finished_one_at_a_time():
     assert onnx_strata.compile(model, disable_pass="order-kernels").summary.arena_bytes == 4 * 1024
     assert onnx_strata.compile(model).summary.arena_bytes == 1024
     assert_matches(model)
+
+
+def fan(sizes):
+    """A program that writes a buffer of each size, and then reads each."""
+    lines = [f"loop.buffer b{n} : u8[{size}] loop.store b{n}[0] = u8(1)" for n, size in enumerate(sizes)]
+    lines += [f"loop.store output_0[0] = b{n}[0]" for n in range(len(sizes))]
+    return parse_module('loop.program () -> (u8[1] as "y") {' + "\n".join(lines) + "}")
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """How many neighbours the planner looks at, each time that it seeks a slot's gaps."""
+    counts, gaps = [], placement._Placer._gaps
+
+    def counted(self, slot, *others):
+        counts.append(len(self.neighbours[slot]))
+        return gaps(self, slot, *others)
+
+    monkeypatch.setattr(placement._Placer, "_gaps", counted)
+    return counts
+
+
+def test_an_order_that_cannot_win_is_not_planned(looks):
+    OrderKernels().run(module := fan([24] * 300))
+    assert Slots(module).peak()[0] == 24
+    assert sum(looks) <= 300
+
+
+def test_no_search_seeks_an_arena_that_alignment_rules_out(looks):
+    assert placement.span(placement.place(Slots(fan([24] * 300)), 16)) == 299 * 32 + 24
+    assert len(looks) == 300
+
+
+def test_the_search_in_a_crowded_arena_is_limited(looks, monkeypatch):
+    monkeypatch.setattr(Slots, "lower_bound", lambda *_: 0)
+    assert placement.span(placement.place(Slots(fan([24] * 300)), 16)) == 299 * 32 + 24
+    assert sum(looks) < 2_000_000
 
 
 @pytest.mark.parametrize("name", ["order-kernels", "fuse-rows", "use-threads"])

@@ -48,16 +48,20 @@ class OrderKernels(Pass):
         if not settings.io_in_arena:
             inputs, outputs = {}, {}
         ordering.visit(program.body.block, inputs, outputs)
-
-        def arena_with(orders: dict[Block, list[loop.Statement]]) -> int:
-            for block, statements in orders.items():
-                loop.replace_body(block, statements)
-            return span(place(Slots(module, overlaps=overlaps), arena_alignment(settings)))
-
+        if not ordering.better:
+            return
         given = {block: loop.statements_of(block) for block in ordering.better}
-        if given and arena_with({}) <= arena_with(ordering.better):
-            for block, statements in given.items():
-                loop.replace_body(block, statements)
+        given_slots, alignment = Slots(module, overlaps=overlaps), arena_alignment(settings)
+        _reorder(ordering.better)
+        arena = span(place(Slots(module, overlaps=overlaps), alignment))
+        # The bound often spares planning an order in which every branch is in use at once, which is slow.
+        if given_slots.lower_bound(alignment) <= arena and span(place(given_slots, alignment)) <= arena:
+            _reorder(given)
+
+
+def _reorder(orders: Mapping[Block, list[loop.Statement]]) -> None:
+    for block, statements in orders.items():
+        loop.replace_body(block, statements)
 
 
 @dataclass

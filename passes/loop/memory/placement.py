@@ -15,6 +15,9 @@ _DETOURS = 2000
 """The steps that one search may spend on dead ends."""
 _FEW_NEIGHBOURS = 8
 """A step looks at each of a slot's neighbours, so where slots have more than this, a search gets fewer detours."""
+_LOOKS = 1_000_000
+_LOOKS_PER_SLOT = 2000
+"""How often all tries together may look at a neighbour. Only very many slots in use at once reach that limit."""
 
 
 def span(plan: Plan) -> int:
@@ -40,6 +43,8 @@ def place(slots: Slots, alignment: int) -> Plan:
 class _Placer:
     def __init__(self, slots: Slots, alignment: int) -> None:
         self.slots, self.alignment = slots, alignment
+        self.lower_bound = slots.lower_bound(alignment)
+        self.looks_left = _LOOKS + _LOOKS_PER_SLOT * len(slots.all)
         self.neighbours: dict[Slot, list[Slot]] = {slot: [] for slot in slots.all}
         """The slots that are in use at the same time."""
         alive: list[tuple[int, int, Slot]] = []
@@ -69,6 +74,8 @@ class _Placer:
             for slot in sorted(self.slots.all, key=order):
                 plan[slot] = next(self._gaps(slot, plan, 1 << 62, room))[0]
             plans.append(plan)
+            if span(plan) <= self.lower_bound or self.looks_left <= 0:
+                break
         return min(plans, key=span)
 
     def search(self, capacity: int) -> Plan | None:
@@ -76,6 +83,8 @@ class _Placer:
 
         An overlap costs a kernel its `restrict`, so the first tries have one only where the slots do not fit without.
         """
+        if capacity < self.lower_bound:
+            return None
         forwards = sorted(self.slots.all, key=lambda slot: (slot.first, -slot.last, -slot.size))
         backwards = sorted(self.slots.all, key=lambda slot: (-slot.last, slot.first, -slot.size))
         rooms = (capacity, 0) if self.slots.overlapping else (capacity,)
@@ -88,6 +97,8 @@ class _Placer:
         choices: list[Iterator[int]] = []
         tried: set[tuple[int, ...]] = set()
         for _ in range(self.most_steps):
+            if self.looks_left <= 0:
+                break
             slot = order[len(plan)]
             state = (len(plan), *(plan[other] for other in self.neighbours[slot] if other in plan))
             choices.append(iter(()) if state in tried else self._choices(slot, plan, capacity, room))
@@ -115,6 +126,7 @@ class _Placer:
     def _gaps(self, slot: Slot, plan: Plan, capacity: int, room: int | None) -> Iterator[tuple[int, int]]:
         """The lowest and the highest offset of each run of offsets that the slot may have, from the bottom up."""
         forbidden = []
+        self.looks_left -= len(self.neighbours[slot])
         for other in self.neighbours[slot]:
             if (base := plan.get(other)) is not None:
                 low, high = -slot.size, other.size

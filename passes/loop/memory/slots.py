@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -50,15 +50,19 @@ class Slots:
         if in_place:
             self._merge(loop.kernels_by_name(module))
         self.all = list(dict.fromkeys(self.of_buffer.values()))
-        changes = [0] * (len(self.liveness.steps) + 1)
-        for slot in self.all:
-            changes[slot.first] += slot.size
-            changes[slot.last + 1] -= slot.size
-        self.live = list(accumulate(changes))[:-1]
+        self.live = self._totals(lambda slot: slot.size)
         """The sum of the sizes of the slots in use at each step."""
         self._handovers = [self._find_handovers(step) for step in range(len(self.live))]
         self._pairs = {pair for pairs in self._handovers for pair in pairs}
         self._clashes: dict[tuple[Slot, Slot], Clash] = {}
+
+    def _totals(self, amount: Callable[[Slot], int]) -> list[int]:
+        """At each step, the sum of an amount over the slots in use."""
+        changes = [0] * (len(self.liveness.steps) + 1)
+        for slot in self.all:
+            changes[slot.first] += amount(slot)
+            changes[slot.last + 1] -= amount(slot)
+        return list(accumulate(changes))[:-1]
 
     def _merge(self, kernels: dict[str, loop.KernelOp]) -> None:
         """Gives each result that starts at a call the slot of a `replaceable` operand that ends there."""
@@ -123,3 +127,18 @@ class Slots:
             elif need == most > 0:
                 steps.append(step)
         return most, sorted(steps)
+
+    def lower_bound(self, alignment: int) -> int:
+        """Like the `peak`, with the padding that aligned offsets leave after each slot but the topmost."""
+
+        def padding(slot: Slot) -> int:
+            return -slot.size % alignment
+
+        paddings, topmost = self._totals(padding), max(map(padding, self.all), default=0)
+        most = self.peak()[0]
+        for step in sorted(range(len(self.live)), key=lambda step: -self.live[step] - paddings[step]):
+            if self.live[step] + paddings[step] - topmost <= most:
+                break
+            coverable = sum(map(padding, {slot for pair in self._handovers[step] for slot in pair}))
+            most = max(most, self.need(step) + paddings[step] - coverable - topmost)
+        return most

@@ -14,8 +14,9 @@ if typing.TYPE_CHECKING:
     from onnx_strata.driver.program import Program, Summary, compile
     from onnx_strata.export.graph_builder import GraphBuilder
     from onnx_strata.running.child_program import Measurement
+    from onnx_strata.running.descriptions import ModelMetadata, PortInfo
     from onnx_strata.running.profiling import Timing
-    from onnx_strata.running.session import PortInfo, Session
+    from onnx_strata.running.session import Session
     from onnx_strata.verifying.evaluator import Evaluator
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "GraphBuilder",
     "Measurement",
     "MismatchError",
+    "ModelMetadata",
     "PortInfo",
     "Program",
     "RunError",
@@ -42,8 +44,9 @@ _HOMES = {
     "driver.program": ("Program", "Summary", "compile"),
     "export.graph_builder": ("GraphBuilder",),
     "running.child_program": ("Measurement",),
+    "running.descriptions": ("ModelMetadata", "PortInfo"),
     "running.profiling": ("Timing",),
-    "running.session": ("PortInfo", "Session"),
+    "running.session": ("Session",),
     "verifying.evaluator": ("Evaluator",),
 }
 

@@ -15,7 +15,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend import base
 
-from onnx_strata.dialects.diagnostics import NeedsValueError
+from onnx_strata.dialects.diagnostics import NeedsValueError, require_known
 from onnx_strata.dialects.onnx import newest_opset
 from onnx_strata.dialects.onnx_protos import graph_inputs
 from onnx_strata.dialects.settings import Settings
@@ -66,6 +66,15 @@ def _room_for(feeds: Mapping[str, Any]) -> dict[str, Any]:
         "max_string": max(Settings.max_string, 2 * longest),
         "max_sequence": max([Settings.max_sequence, *(2 * len(arrays) for arrays in values)]),
     }
+
+
+def _node_feeds(node: onnx.NodeProto, inputs: Any) -> dict[str, Any]:
+    names = [name for name in node.input if name]
+    given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs))
+    require_known("input", given, names)
+    if missing := [name for name in names if name not in given]:
+        raise ValueError(f"input '{missing[0]}' is missing")
+    return {name: np.asarray(given[name]) for name in names}
 
 
 class PreparedModel(base.BackendRep):
@@ -131,7 +140,8 @@ class _Backend(base.Backend):
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
     ) -> tuple[Any, ...]:
-        feeds = dict(zip(filter(None, node.input), map(np.asarray, inputs)))
+        """`inputs` are arrays by name, or in the order of the node's inputs without those that it leaves blank."""
+        feeds = _node_feeds(node, inputs)
         graph = helper.make_graph(
             [node],
             "node",

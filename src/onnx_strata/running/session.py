@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
 from functools import cache
 from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from onnx_strata.c.interface import Argument, Interface, Parameter
+from onnx_strata.c.interface import Interface, Parameter
 from onnx_strata.c.printer import print_c
 from onnx_strata.c.profile import timed_calls
 from onnx_strata.c.text import spell_nodes
@@ -23,19 +23,11 @@ from onnx_strata.dialects.targets import runs_in_qemu
 from onnx_strata.reading.input_values import spelt
 from onnx_strata.running import profiling
 from onnx_strata.running.child_program import ChildProgram, Measurement
+from onnx_strata.running.descriptions import ModelMetadata, PortInfo, describe_model, describe_port
 from onnx_strata.running.exchange import Exchange, aligned
 from onnx_strata.running.library import Library
 from onnx_strata.running.qemu import Emulated
 from onnx_strata.running.sanitizers import Sanitized
-
-
-@dataclass(frozen=True)
-class PortInfo:
-    """An input or an output. An extent that varies is given by its name."""
-
-    name: str
-    shape: list[int | str]
-    dtype: np.dtype[Any]
 
 
 class Session:
@@ -50,6 +42,7 @@ class Session:
     ) -> None:
         """`only_profile` saves a build, and leaves only `profile` and `reset` usable."""
         self._settings, self._interface = Settings.of(module), Interface.of(module)
+        self._metadata = describe_model(module)
         self._checks = [op for op in loop.program_of(module).walk() if isinstance(op, loop.CheckOp)]
         self._inputs = {argument.port.name: argument.data for argument in self._interface.inputs}
         self._places = {argument.port.name: n for n, argument in enumerate(self._interface.outputs)}
@@ -102,13 +95,21 @@ class Session:
         ]
 
     def get_inputs(self) -> list[PortInfo]:
-        return [_describe(argument) for argument in self._interface.inputs]
+        return [describe_port(argument) for argument in self._interface.inputs]
 
     def get_outputs(self) -> list[PortInfo]:
-        return [_describe(argument) for argument in self._interface.outputs]
+        return [describe_port(argument) for argument in self._interface.outputs]
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        """The named outputs, or all of them for None. Raises `RunError` where the C returns an error."""
+    def get_modelmeta(self) -> ModelMetadata:
+        return deepcopy(self._metadata)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+    ) -> list[Any]:
+        """The named outputs, or all of them for None. Raises `RunError` where the C returns an error.
+
+        `run_options` is ignored. It is there for callers that were written for ONNX Runtime.
+        """
         if not output_names:
             return self._run(input_feed, self._code)[0]
         require_known("output", output_names, self._places)
@@ -165,9 +166,3 @@ class Session:
             dict.fromkeys(f"{nodes[0].label()}: {message}" if nodes else message for nodes, message in failures)
         )
         return RunError(status, f"{status.meaning}: {'; or '.join(causes[:4])}{'; or another' * (len(causes) > 4)}")
-
-
-def _describe(argument: Argument) -> PortInfo:
-    extents = argument.port.type.dims
-    shape = [dim if isinstance(dim, int) else dim.attr[0] if dim.op == "symbol" else str(dim) for dim in extents]
-    return PortInfo(argument.port.name, shape, argument.data.dtype.numpy)

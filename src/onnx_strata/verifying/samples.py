@@ -18,7 +18,7 @@ from onnx_strata.dialects.core import Port
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.tensor_protos import array_of
 from onnx_strata.dialects.types import MapType, OptionalType, SequenceType
-from onnx_strata.running.session import PortInfo
+from onnx_strata.running.descriptions import PortInfo
 from onnx_strata.verifying.numpy_data import SUFFIXES, read_arrays
 
 

@@ -70,7 +70,7 @@ def _serve() -> None:
     """A request is a time limit, a method of the worker and its arguments. A reply is a refusal and a result."""
     worker, replies = _Worker(), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the library prints is no reply
-    while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         seconds, method, arguments = pickle.load(sys.stdin.buffer)
         faulthandler.dump_traceback_later(seconds, exit=True)  # so a hang ends even if the parent has been killed
         reply: tuple[str | None, Any]

@@ -47,7 +47,8 @@ def with_unsigned_products(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     copy, numbers = deepcopy(model), count()
     opset = max((each.version for each in copy.opset_import if each.domain in ("", "ai.onnx")), default=13)
-    for owner in (copy, *copy.functions):
+    owners: list[onnx.ModelProto | onnx.FunctionProto] = [copy, *copy.functions]
+    for owner in owners:
         if not any(each.domain in ("", "ai.onnx") for each in owner.opset_import):
             owner.opset_import.append(helper.make_opsetid("", opset))
     for body in reversed(with_subgraphs([copy.graph, *copy.functions])):  # a rebuilt list holds copies of its nodes

@@ -15,7 +15,7 @@ from onnx_strata.passes.loop.memory.liveness import arena_alignment, byte_size
 from onnx_strata.running.exchange import Exchange
 from onnx_strata.running.session import Session
 
-_POISON = np.uint8([0xFF, 0x7F])
+_POISON = bytes([0xFF, 0x7F])
 """Repeated, these bytes are NaN as a float of 16 bits or more, and far from zero as an integer."""
 
 
@@ -25,11 +25,11 @@ class FilledSession(Session):
     poisoned = False
 
     def _exchange(self) -> Exchange:
-        return _FilledExchange(self._interface, _POISON if self.poisoned else np.uint8([0]))
+        return _FilledExchange(self._interface, _POISON if self.poisoned else bytes(1))
 
 
 class _FilledExchange(Exchange):
-    def __init__(self, interface: Interface, pattern: Any) -> None:
+    def __init__(self, interface: Interface, pattern: bytes) -> None:
         super().__init__(interface)
         self._pattern = pattern
         self._fill(self.arena)

@@ -1,9 +1,9 @@
-"""The operators that ONNX Runtime has in the default domain at opsets where ONNX lacks them."""
+"""The operators that ONNX Runtime has at opsets where ONNX lacks them."""
 
 import numpy as np
 import pytest
 
-from node_lists import BOTH, assert_refused, assert_status, check, check_each, i64, normal, spelt
+from node_lists import BOTH, MS, assert_refused, assert_status, check, check_each, i64, normal, spelt
 from onnx_strata.dialects.diagnostics import Status
 
 IMAGE = {"x": normal(2, 3, 6, 7)}
@@ -49,6 +49,13 @@ def test_layer_normalization_before_opset_17(opset, dtype, tolerance):
     g, b = normal(2, 8, dtype=dtype)
     feeds = {"x": normal(2, 3, 8, dtype=dtype) / dtype(100)}
     check(nodes, feeds, opset, tolerance=tolerance, g=g, b=b, plane=normal(3, 8, dtype=dtype))
+
+
+def test_operators_that_were_in_its_own_domain_first():
+    nodes = [f"{MS}.Trilu(x)", spelt(f"{MS}.Trilu", "x, k", upper=0), spelt(f"{MS}.TransposeMatMul", "x, x", transA=1)]
+    nodes += [f"{MS}.GridSample(x, grid)"]
+    nodes += [spelt(f"{MS}.GridSample", "x, grid", mode="bicubic", padding_mode="border", align_corners=1)]
+    check(nodes, IMAGE | {"grid": normal(2, 4, 5, 2) / 2}, 12, k=np.array(-1, np.int64))
 
 
 @pytest.mark.parametrize(

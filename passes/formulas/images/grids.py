@@ -19,7 +19,7 @@ from onnx_strata.passes.formulas.language import (
     round_even,
 )
 from onnx_strata.passes.formulas.operands import dims, require_choice, require_shape
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.registry import lowers, lowers_contrib
 from onnx_strata.passes.formulas.structure.movement import stored_channels_last
 
 
@@ -33,7 +33,10 @@ def _padded(i: Expr, extent: Dim, mode: str, align_corners: int) -> Expr:
 
 
 @lowers("GridSample", since=16)
-def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int) -> Tensor:
+@lowers_contrib("GridSample")
+def grid_sample(
+    x: Tensor, grid: Tensor, *, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: int = 0
+) -> Tensor:
     require_choice("mode", mode, ("nearest", "linear", "cubic", "bilinear", "bicubic"))
     require_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     require(x.rank == grid.rank >= 3, f"input {x} and grid {grid} must have the same rank, at least 3")

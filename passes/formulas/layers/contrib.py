@@ -97,7 +97,7 @@ def fused_gemm(
     return _activated(y, activation, parameters)
 
 
-@lowers_contrib("FusedMatMul")
+@lowers_contrib("FusedMatMul", "TransposeMatMul")
 def fused_matmul(
     a: Tensor,
     b: Tensor,

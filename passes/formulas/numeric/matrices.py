@@ -8,12 +8,13 @@ from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.scalar import const
 from onnx_strata.passes.formulas.language import Tensor, compute, equal, require, where
 from onnx_strata.passes.formulas.operands import dims, item_of
-from onnx_strata.passes.formulas.registry import lowers
+from onnx_strata.passes.formulas.registry import lowers, lowers_contrib
 from onnx_strata.passes.formulas.routine import Array, Routine
 
 
 @lowers("Trilu", widen=False)
-def trilu(x: Tensor, k: Tensor | None, *, upper: int) -> Tensor:
+@lowers_contrib("Trilu", widen=False)
+def trilu(x: Tensor, k: Tensor | None, *, upper: int = 1) -> Tensor:
     require(x.rank >= 2, f"{x} must have at least two axes")
     diagonal = 0 if k is None else item_of(k, INDEX)
 

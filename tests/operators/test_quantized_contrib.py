@@ -51,6 +51,14 @@ def test_gather_a_bounded_number_of_rows_from_a_table_that_stays_packed():
     assert program.summary.weight_bytes <= sum(array.nbytes for array in weights.values())
 
 
+def test_an_embedding_that_is_tied_to_a_product():
+    """As onnxruntime-genai's model builder writes it."""
+    nodes = ["table = Reshape(w, shape)", "x = " + gather("table, ids, scales", bits=4, block_size=32)]
+    nodes += [spelt(f"{MS}.MatMulNBits", "x, w, scales", K=64, N=48, bits=4, block_size=32)]
+    weights = {"w": codes(48, 2, 16), "shape": i64(48, 32), "scales": normal(48, 2)}
+    check(nodes, {"ids": integers(0, 48, 1, 5)}, 22, BOTH, **weights)
+
+
 def bnb4(a, depth, columns, **attributes):
     return spelt(f"{MS}.MatMulBnb4", f"{a}, w, absmax", K=depth, N=columns, block_size=16, **attributes)
 

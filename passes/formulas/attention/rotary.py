@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from onnx_strata.dialects.dtypes import I32
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.passes.formulas.attention.steps import merge_heads, split_heads
-from onnx_strata.passes.formulas.language import Tensor, compute, equal, require, where
-from onnx_strata.passes.formulas.operands import require_all_below, require_shape
+from onnx_strata.passes.formulas.language import Tensor, compute, constant, equal, require, where
+from onnx_strata.passes.formulas.operands import chosen, require_all_below, require_shape
 from onnx_strata.passes.formulas.registry import lowers, lowers_contrib
 
 
@@ -93,3 +96,40 @@ def contrib_rotary_embedding(
     return rotary_embedding(
         x, cos, sin, positions, interleaved=interleaved, num_heads=num_heads, rotary_embedding_dim=rotary_embedding_dim
     )
+
+
+@lowers_contrib("MRotaryEmbedding")
+def multimodal_rotary_embedding(
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    """A token has a position in time, height and width. `mrope_section` counts the pairs that turn by each."""
+    is_counts = len(mrope_section) == 3 and min(mrope_section) >= 0 and sum(mrope_section) > 0
+    require(is_counts, f"its mrope_section is {mrope_section}, and must be three counts")
+    pairs = sum(mrope_section)
+    heads = split_heads(x, num_heads if x.rank == 3 else None)
+    batch, _, length, width = heads.shape
+    require(equal(rotary_embedding_dim or width, 2 * pairs), "its mrope_section must add up to the pairs that turn")
+    require_shape(positions, (3, batch, length), "the positions")
+    in_runs = [stream for stream, count in enumerate(mrope_section) for _ in range(count)]
+    in_turns = [pair % 3 if pair // 3 < mrope_section[pair % 3] else 0 for pair in range(pairs)]
+    streams = constant(chosen("mrope_layout", mrope_layout, {0: in_runs, 1: in_turns}), I32)
+
+    def of_streams(angles: Tensor) -> Tensor:
+        return compute(angles.shape[1:], lambda b, s, pair: angles[streams.at(pair), b, s, pair] * scale)
+
+    require_shape(cos, (cos.shape[0], pairs), "the cosine cache")
+    require_shape(sin, cos.shape, "the sine cache")
+    cos, sin = angles_at(cos, sin, positions)
+    y = rotated(heads, of_streams(cos), of_streams(sin), interleaved)
+    return merge_heads(y) if x.rank == 3 else y

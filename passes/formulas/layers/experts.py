@@ -125,9 +125,12 @@ def mixture(
     """
     for name, value in unknown.items():
         raise CompileError(f"its attribute {name} = {value!r} is not supported")
-    if use_sparse_mixer or swiglu_limit_after_activation:
-        message = "its attributes use_sparse_mixer and swiglu_limit_after_activation are not supported"
-        raise CompileError(message, help="set them to 0; ONNX Runtime has them only on a GPU")
+    if use_sparse_mixer:
+        remedy = "set it to 0 to route by a plain softmax, as ONNX Runtime's CPU kernel does whatever its value"
+        raise CompileError("its attribute use_sparse_mixer is not supported", help=remedy)
+    if swiglu_limit_after_activation:
+        remedy = "export the experts as MatMul, Swish and Clip nodes"
+        raise CompileError("its attribute swiglu_limit_after_activation is not supported", help=remedy)
     require_choice("activation_type", activation_type, [*_ACTIVATIONS, "swiglu"])
     require(x.rank in (2, 3), f"the input {x} must have 2 or 3 axes")
     (tokens, k), width = routes.experts.shape, x.shape[-1]

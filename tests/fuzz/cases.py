@@ -19,6 +19,7 @@ STYLES = {
     "others": (20, 6, [*rare.RECIPES, *fused.RECIPES, control.listed, r.arithmetic, r.transpose]),
     "traps": (35, 4, [*traps.RECIPES, r.affine, r.reduce, r.order]),
     "long": (1, 2, [traps.long_product]),
+    "team": (3, 2, [traps.shared_rows]),
 }
 """The share of the seeds, the most results, and the recipes that are preferred."""
 FAST_MATH = ["-fassociative-math", "-freciprocal-math", "-fno-signed-zeros", "-fno-trapping-math"]
@@ -99,6 +100,8 @@ def options_for(seed):
         "printed": (0.2, rng.random()),
     }
     options = {"target": target} | {key: value for key, (share, value) in drawn.items() if rng.random() < share}
+    if style == "team" and target in vectors:  # small rows are fused and shared like large ones
+        options |= {"threads": rng.choice([2, 3]), "eager": True, "shrunk": 512, "cache": 1 << 11}
     if "ram_limit" in options:  # the limit is met for the default pipeline
         options = {key: value for key, value in options.items() if key not in ("disable_pass", "eager")}
     if target == "generic" and "sanitize" not in options and rng.random() < 0.85:

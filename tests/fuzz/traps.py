@@ -142,11 +142,13 @@ def long_product(g, _):
 @recipe(2)
 def shared_rows(g, x):
     """A row-wise chain with several results, in which one operand is read by several nests and then dies."""
-    x, axes = g.input([g.pick(2, 3, 4, 5), g.pick(32, 48)], "float32"), [1]
-    x = g.op("MatMul", x, g.constant(g.draw([x.fixed(-1)] * 2, x.dtype) / 4, x.dtype), rounding=16, floor=x.scale)
+    x, axes = g.input([g.pick(2, 3, 3, 4, 5), 4], "float32"), [1]
+    x = g.op(
+        "MatMul", x, g.constant(g.draw([4, g.pick(32, 128, 128)], x.dtype) / 4, x.dtype), rounding=16, floor=x.scale
+    )
     peak = g.op("ReduceMax", g.pick(x, g.input([x.shape[0], 16], x.dtype)), axes=axes)
     low = g.op("ReduceMin", g.op("Sub", x, peak, rounding=1), axes=axes)
-    y = g.op("Mul", x, g.pick(peak, low), rounding=1)
+    y = g.op("Mul", x, g.pick(peak, peak, low), rounding=1)
     for _ in range(g.pick(1, 10, 30)):  # the heavier it is, the more there is to gain by sharing each row
         y = g.node("Tanh", y)
     y = g.op("Neg", y, rounding=32, floor=1)

@@ -276,3 +276,15 @@ def test_the_exit_status_does_not_depend_on_a_reader(tmp_path):
 def test_test_data_of_tensors_may_leave_out_the_outputs(tmp_path):
     onnx.save_tensor(onnx.numpy_helper.from_array(X), tmp_path / "input_0.pb")
     assert "on the inputs in" in onnx_strata.compile(LAYER, test_data=tmp_path).verification[0]
+
+
+@pytest.mark.parametrize("form", [bytes, bytearray, memoryview])
+def test_a_model_given_as_bytes(form):
+    np.testing.assert_allclose(load(form(LAYER.SerializeToString())).run(None, {"x": X})[0], Y, atol=1e-5)
+
+
+def test_bytes_may_be_text_and_must_be_a_model():
+    assert load(UNSORTED.encode()).run(None, {"x": np.float32([-2, 3]), "c": np.array(False)})[0].tolist() == [-2, 3]
+    for data, reason in (b"", "it is empty"), (LAYER.SerializeToString()[:50], "it is cut short"):
+        with pytest.raises(onnx_strata.CompileError, match=f"^not an ONNX model: {reason}"):
+            onnx_strata.compile(data)

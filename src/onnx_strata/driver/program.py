@@ -146,7 +146,7 @@ def compile(
     disable_pass: str | Sequence[str] = (),
     progress: Callable[[str], None] | None = None,
 ) -> Program:
-    """Compiles a model, given as a path or a ModelProto. The keywords are the flags of `onnx-compile`.
+    """Compiles a model, given as a path, a file's bytes or a ModelProto. The keywords are the flags of `onnx-compile`.
 
     `state` maps each output to the input that it is fed back into.
     `max_extent` is one bound for all, or bounds by value name with None as the key for the rest. `progress` is called

@@ -22,7 +22,7 @@ from google.protobuf.message import EncodeError, Message
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.reading.external_data import LFS_POINTER, load_external_data
 
-ModelLike: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
+ModelLike: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _OTHER_FILES = {
     (0, LFS_POINTER): "it is a Git LFS pointer; fetch the model with 'git lfs pull'",
@@ -78,16 +78,20 @@ def read_model(model: ModelLike) -> ModelFile:
             return ModelFile(model, "", hashlib.sha256(model.SerializeToString(deterministic=True)).hexdigest())
         except (ValueError, EncodeError):  # past 2 GB it has no serialised form
             return ModelFile(model)
+    if isinstance(model, bytes | bytearray | memoryview):
+        return model_from(data := bytes(model), _format_of(data) or "protobuf", "")
     path = Path(model)
     try:
         data = read_file(path)
         named = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
-        text = as_text(data)
-        format = (text_format(text) if text else None) or named or "protobuf"
-        return model_from(data, format, str(path))
+        return model_from(data, _format_of(data) or named or "protobuf", str(path))
     except CompileError as error:
         error.file = str(path)
         raise
+
+
+def _format_of(data: bytes) -> str | None:
+    return text_format(text) if (text := as_text(data)) else None
 
 
 def read_file(path: Path) -> bytes:

@@ -25,6 +25,8 @@ class CompileError(_Error):
         self.node = ""
         self.file = ""
         self.line = 0
+        self.flags: tuple[str, ...] = ()
+        """The words of a command line that remove the fault, with N for a number that is the user's to choose."""
 
     def __str__(self) -> str:
         file = f"{self.file}:{self.line}" if self.file and self.line else self.file
@@ -40,8 +42,11 @@ def printable(text: str) -> str:
 
 
 def _printable_line(line: str) -> str:
-    short = line if len(line) <= 2000 else f"{line[:500]} ... {line[-500:]}"
-    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in short)
+    return escaped(line if len(line) <= 2000 else f"{line[:500]} ... {line[-500:]}")
+
+
+def escaped(line: str) -> str:
+    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in line)
 
 
 class InvalidShapeError(CompileError):

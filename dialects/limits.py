@@ -44,6 +44,7 @@ class LimitError(CompileError):
             f"{what} is past the limit of {limit(name)} {LIMITS[name].unit}",
             help=f"if you trust the model, raise it with --limit {name}={needed or 'N'}",
         )
+        self.flags = (f"--limit={name}={needed}",) if needed else ()
 
 
 def limit(name: str) -> int:

@@ -32,6 +32,8 @@ class Settings:
     """The bound of a data-dependent extent that has none of its own; 0 for none."""
     max_extents: dict[str, int] = field(default_factory=dict)
     """The same for single values, by their ONNX names."""
+    open_outputs: bool = False
+    """Whether to ignore the numbers that the model declares for outputs' extents which depend on data."""
     max_string: int = 63
     """Bytes in a string, without its NUL."""
     max_sequence: int = 16
@@ -44,7 +46,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "target", find_target(self.target).name)
-        for switch in ("strict_float", "io_in_arena", "profile"):
+        for switch in ("strict_float", "io_in_arena", "profile", "open_outputs"):
             object.__setattr__(self, switch, bool(getattr(self, switch)))
         outputs = [self.outputs] if isinstance(self.outputs, str) else self.outputs
         object.__setattr__(self, "outputs", tuple(dict.fromkeys(outputs)))

@@ -24,6 +24,10 @@ def spell_shape(shape: Iterable[Dim]) -> str:
     return f"[{','.join(map(spell, shape))}]"
 
 
+UNNAMED = "?"
+"""How the symbol of a dimension that has no name starts."""
+APART = "#"
+"""Stands between a shared name and the number that tells a further extent of that name from the first."""
 ABSENT = -1
 """In a sequence's shapes: the extent of an axis that a tensor of a lower rank does not have."""
 

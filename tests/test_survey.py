@@ -1,5 +1,7 @@
 """`onnx-compile --check`."""
 
+import shlex
+
 import onnx
 import pytest
 
@@ -131,3 +133,42 @@ def test_a_graph_that_cannot_be_read(check):
 
 def test_it_does_not_go_with_verification():
     compile_command("--check", "--verify", "m.onnx").refused("--check builds nothing", status=2)
+
+
+def pasted(report):
+    *_, heading, flags = report.splitlines()
+    assert heading.startswith("add these flags") and "#" not in report
+    return shlex.split(flags)
+
+
+def test_a_dimension_is_one_fault_however_many_inputs_have_it(check):
+    inputs = ", ".join(f"float[1,n,k] x{k}" for k in range(60))
+    outputs = ", ".join(f"float[1,n,k] y{k}" for k in range(60))
+    text = f"({inputs}) => ({outputs}) {{ {'  '.join(f'y{k} = Neg(x{k})' for k in range(60))} }}"
+    faults, report = check(text)
+    assert [fault.split()[1] for fault in faults] == ["'n'", "'k'"] and "also in 59 other inputs" in report
+    assert pasted(report) == ["--dim=n=1..256", "--dim=k=1..256"]
+    assert check(text, *pasted(report))[0] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "given", "count"),
+    [
+        ('(float[1,"a b"] x, float[1,"2*p"] u, float[1,p] v) => (float[1,?] y) { y = Concat<axis=1>(x, u, v) }', [], 2),
+        ("(float[b,?,k,?] x, float[n,n] m) => (float[b,?,k,?] y) { y = Neg(x) }", ["--dim=k=2..3"], 2),
+        ("(float[1,t] x, int64 n) => (int64[?] y) <int64 one = {1}> { y = Range(one, n, one) }", [], 1),
+        ("(float[1,a,b,c,d] x) => (float[1,a,b,c,d] y) { y = Neg(x) }", [], 4),
+        ("(float[1,1,t] x) => (float[1,1,?] y) { y = MaxPool<kernel_shape = [400]>(x) }", [], 1),
+        ("(float[3] x, bool[3] m) => (float[5] y) { y = Compress(x, m) }", [], 1),
+    ],
+)
+def test_the_flags_at_the_end_leave_no_fault(check, text, given, count):
+    faults, report = check(text, *given)
+    assert len(faults) == count
+    assert check(text, *given, *pasted(report))[0] == []
+
+
+def test_the_flags_leave_the_faults_that_no_flag_removes(check):
+    text = "(float[1,t] x) => (float[1,t] y) { y = my.Op(x) }"
+    faults, report = check(text, *pasted(check(text)[1]))
+    assert nodes(faults) == ["0"] and report.endswith("1 fault\n")

@@ -104,7 +104,9 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--state", action="append", default=[], type=_named(str, "h_out=h_in"), metavar="OUTPUT=INPUT",
         help="keep an output as the next call's input; 'present.*=past.*' pairs many")  # fmt: skip
     add("--max-extent", action="append", default=[], type=_bound, metavar="[VALUE=]N",
-        help="bound the data-dependent extents that have no bound of their own, or those of one value")  # fmt: skip
+        help="bound the data-dependent extents that have no bound of their own, or lower any one value's")  # fmt: skip
+    add("--open-outputs", action="store_true", default=None,
+        help="ignore the sizes that the model declares for outputs whose size depends on data")  # fmt: skip
     add("--max-string", type=_count, metavar="N", help="the most bytes in a string (default 63)")
     add("--max-sequence", type=_count, metavar="N", help="the most tensors in a sequence (default 16)")
     add("--limit", action="append", default=[], type=_named(_count, "nodes=500000"), metavar="NAME=N",
@@ -147,7 +149,7 @@ def pipeline_options(args: argparse.Namespace) -> dict[str, Any]:
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, as keywords of `onnx_strata.compile`."""
     keys = ("target", "max_string", "max_sequence", "weights", "strict_float", "optimize", "io_in_arena", "ram_limit")
-    options = {key: getattr(args, key) for key in (*keys, "threads", "profile")}
+    options = {key: getattr(args, key) for key in (*keys, "threads", "profile", "open_outputs")}
     options |= {"dims": dict(args.dim), "input_shapes": dict(args.input_shape), "max_extent": dict(args.max_extent)}
     options |= {"input_values": _once_each("--input-value", args.input_value), "outputs": tuple(args.outputs)}
     options |= {"state": _once_each("--state", args.state)}

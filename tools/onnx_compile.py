@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from onnx_strata.dialects.diagnostics import MismatchError
+from onnx_strata.dialects.diagnostics import CompileError, MismatchError, escaped
+from onnx_strata.dialects.limits import use_limits
 from onnx_strata.tools.arguments import (
     EXIT_CODES,
     Exit,
@@ -21,6 +25,10 @@ from onnx_strata.tools.arguments import (
 )
 from onnx_strata.tools.progress import Progress
 from onnx_strata.writing.messages import note, say
+
+if TYPE_CHECKING:
+    from onnx_strata.driver.survey import Survey
+    from onnx_strata.reading.model_file import ModelFile
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,21 +72,33 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _check(args: argparse.Namespace) -> int:
+def _survey(model: ModelFile, args: argparse.Namespace) -> Survey:
     from onnx_strata.dialects.settings import Settings
-    from onnx_strata.driver.plugin_loader import load_plugins
-    from onnx_strata.driver.preparation import reported_in
     from onnx_strata.driver.survey import survey
-    from onnx_strata.reading.model_file import read_model
     from onnx_strata.reading.overrides import with_bounds
     from onnx_strata.reading.selection import select
 
-    options, model = model_options(args), read_model(args.model)
+    options = model_options(args)
     dims, input_shapes, max_extent = (options.pop(key, None) for key in ("dims", "input_shapes", "max_extent"))
     input_values = options.pop("input_values", None)
-    with load_plugins(args.load_plugin), reported_in(model.path):
+    with use_limits(dict(args.limit)):
         model, settings = select(model, with_bounds(Settings(**options), max_extent), input_values)
-        faults, notes = survey(model, settings, dims, input_shapes)
+        return survey(model, settings, dims, input_shapes)
+
+
+def _check(args: argparse.Namespace) -> int:
+    from onnx_strata.driver.plugin_loader import load_plugins
+    from onnx_strata.driver.preparation import reported_in
+    from onnx_strata.driver.remedies import flags_to_add
+    from onnx_strata.reading.model_file import read_model
+
+    def faults_with(flags: list[str]) -> list[CompileError]:
+        return _survey(model, _parser().parse_args([*flags, "--", str(args.model)], copy(args))).faults
+
+    model = read_model(args.model)
+    with load_plugins(args.load_plugin), reported_in(model.path):
+        faults, notes = _survey(model, args)
+        flags = [] if args.quiet else flags_to_add(faults, faults_with)
     for fault in faults:
         fault.file = model.path
         say(f"error: {fault}", sys.stdout)
@@ -86,6 +106,9 @@ def _check(args: argparse.Namespace) -> int:
         for each in notes:
             say(f"note: {each}", sys.stdout)
         say(f"{model.path}: {len(faults) or 'no'} fault{'s' * (len(faults) != 1)}", sys.stdout)
+    if flags:
+        say("add these flags, with bounds that suit your inputs:", sys.stdout)
+        print(" ", escaped(shlex.join(flags)))  # whole, however long it is
     return Exit.REFUSED if faults else Exit.OK
 
 

@@ -1,4 +1,4 @@
-"""Branches and loops, for formulas."""
+"""Loops, for formulas."""
 
 from __future__ import annotations
 
@@ -10,14 +10,16 @@ from xdsl.ir import Block
 
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import ReturnOp
-from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError, Status
+from onnx_strata.dialects.diagnostics import CompileError, Status
 from onnx_strata.dialects.dtypes import BOOL, I64
 from onnx_strata.dialects.expr import Dim, Expr, to_dim
-from onnx_strata.dialects.tensor import IfOp, LoopOp
+from onnx_strata.dialects.tensor import LoopOp
 from onnx_strata.dialects.types import SequenceType, TensorType, dims_of
 from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.containers import Listed
-from onnx_strata.passes.formulas.joins import conformed, is_local, join
+from onnx_strata.passes.formulas.counters import Counter, Place, count_runs
+from onnx_strata.passes.formulas.intervals import ENDLESS
+from onnx_strata.passes.formulas.joins import conformed, is_local, join, returned_parts
 from onnx_strata.passes.formulas.language import (
     Tensor,
     Value,
@@ -38,56 +40,6 @@ Body: TypeAlias = Callable[..., tuple[Sequence[Value], Sequence[Tensor]]]
 """Takes the step and the carried values. Gives those for the next step, and tensors to stack."""
 
 _MOST_WIDENINGS = 8
-_ENDLESS = scalar.INDEX_LIMIT // 2
-"""A bound from here on only says that the number is an index."""
-
-
-def _end(block: Block, values: Sequence[Value], types: Sequence[Any]) -> list[Tensor]:
-    """The tensors that a block returns, for its values to have these types."""
-    with current().inside(block):
-        return [part for value, own in zip(values, types, strict=True) for part in conformed(value, own)]
-
-
-def _parts(types: Sequence[Any]) -> list[TensorType]:
-    return [part for own in types for part in own.parts().values()]
-
-
-def branch(condition: Expr, *paths: Callable[[], Sequence[Value]]) -> Sequence[Value]:
-    """The first path's values if the condition holds, and else the second's.
-
-    A path that is invalid for the shapes at hand is an error only when it is taken.
-    """
-    if condition.op == "const":
-        return paths[0 if condition else 1]()
-    builder, blocks, results = current(), [Block(), Block()], []
-    mark = builder.mark()
-    for position, (block, path) in enumerate(zip(blocks, paths)):
-        try:
-            with builder.inside(block):
-                results.append(path())
-        except InvalidShapeError as error:
-            for each in blocks:
-                each.drop_all_references()
-            reason = ": ".join(filter(None, (error.node, error.message)))
-            require(condition if position else ~condition, f"the branch taken is invalid for these shapes: {reason}")
-            return paths[1 - position]()
-    if len(results[0]) != len(results[1]):
-        raise CompileError(f"one branch has {len(results[0])} outputs, and the other {len(results[1])}")
-    inner, defined = builder.symbols_since(mark), dict[tuple[Expr, Expr], Expr]()
-
-    def new(a: Expr, b: Expr) -> Expr:
-        if (a, b) not in defined:
-            defined[a, b] = builder.symbol(max(min(a.lo, b.lo), 0), max(a.hi, b.hi), [condition, a, b])
-        return defined[a, b]
-
-    try:
-        types = [join(a.type, b.type, inner, new) for a, b in zip(*results)]
-    except CompileError as error:
-        raise builder.needs([condition], error.message, error.help) from None
-    for block, values in zip(blocks, results):
-        block.add_op(ReturnOp([part.value for part in _end(block, values, types)]))
-    parts = map(Tensor, builder.emit(IfOp.of(condition, blocks, _parts(types), list(defined.values()))).results)
-    return [assemble(own, parts) for own in types]
 
 
 class _Run(NamedTuple):
@@ -111,10 +63,19 @@ class _Loop:
     def __init__(self, trips: Expr, initial: Sequence[Value], body: Body, conditional: bool, insertions: int) -> None:
         self.builder, self.initial, self.body = current(), initial, body
         self.trips, self.conditional, self.insertions = trips, conditional, insertions
-        self.bound = trips.hi
+        self.runs = trips.hi if trips.hi < ENDLESS else min(trips.hi, max(self.builder.interval(trips).hi, 0))
+        """The most runs that the trips and the condition allow."""
+        self.insertion_runs = trips.hi
+        """Those that a sequence gets room for."""
+        self.counters: dict[int, Counter] = {}
+        """By their positions among the carried values."""
+        self._start(trips.hi)
+
+    def _start(self, bound: float) -> None:
+        self.bound, self.needs_count = bound, False
         self.defined: dict[Expr, float] = {}
         """The extents that change from run to run, and by how much each was seen to grow."""
-        self.types = [value.type for value in initial]
+        self.types = [value.type for value in self.initial]
 
     def trace(self) -> _Run:
         builder, block = self.builder, Block()
@@ -122,44 +83,81 @@ class _Loop:
         step = builder.symbol(0, max(self.bound - 1, 0))
         with builder.inside(block, step):
             given = [argument(builder, own) for own in self.types]
+            self._note_counters(given, self.runs - 1)
             carried, stacked = self.body(step, *given)
         return _Run(block, step, given, carried, stacked, builder.symbols_since(mark) | set(self.defined))
+
+    def _note_counters(self, values: Sequence[Value], runs: float) -> None:
+        if runs < ENDLESS:
+            self.builder.ranges |= {values[n].value: each.up_to(int(runs)) for n, each in self.counters.items()}
+
+    def counted(self) -> _Run:
+        """The settled body. If something in it needs a bound, it is traced again with those that its counters give."""
+        if not self.conditional:
+            return self.settle()
+        with self.builder.probe():
+            run = self.settle()
+        extents = [*dims_of(self.types), *_dims_in(run.block)]
+        is_open = math.isinf(max([self.bound, *map(index.largest, extents)]))
+        if not (is_open or self.needs_count):
+            return run
+        with self.builder.inside(run.block):
+            count = count_runs(run.carried[0].item(), run.step, self._numbers(run))
+        self.runs = min(self.runs, count.runs)
+        self.insertion_runs = self.runs if count.is_reached else self.insertion_runs
+        self.counters = {n: count.counters[x.value] for n, x in _scalars(run.given) if x.value in count.counters}
+        if not is_open and self.runs == self.trips.hi:
+            return run
+        run.block.drop_all_references()
+        self._start(self.runs)
+        return self.settle()
+
+    def _numbers(self, run: _Run) -> dict[Place, tuple[Expr, Expr]]:
+        """The first and the next value of each carried scalar, and of each carried extent that changes."""
+        numbers: dict[Place, tuple[Expr, Expr]] = {}
+        for first, given, new in zip(self.initial, run.given, run.carried):
+            if all(isinstance(x, Tensor) for x in (first, given, new)):
+                extents = zip(*(map(index.lift, x.shape) for x in (given, first, new)))
+                numbers |= {n: (start, following) for n, start, following in extents if n in self.defined}
+        return numbers | {x.value: (self.initial[n].item(), run.carried[n].item()) for n, x in _scalars(run.given)}
 
     def settle(self) -> _Run:
         """Traces the body until the types that it gives are those that it takes."""
         for _ in range(_MOST_WIDENINGS):
             run, before = self.trace(), (self.types, self.bound)
             self.types = [self._widened(*each, run.inner) for each in zip(self.types, run.given, run.carried)]
-            dims = dims_of(own for op in run.block.walk() for own in op.result_types)
-            if run.stacked or any(is_local(n, {run.step}) and index.largest(n) >= _ENDLESS for n in dims):
-                self.bound = self._limit(self.trips.hi, "the number of the loop's runs")
+            if run.stacked or any(is_local(n, {run.step}) and index.largest(n) >= ENDLESS for n in _dims_in(run.block)):
+                self.bound = self._limit(self.trips.hi, self.runs, "the number of the loop's runs")
             if before == (self.types, self.bound):
                 return run
             run.block.drop_all_references()
         raise CompileError("the shapes of the values that the loop carries do not settle")
 
-    def _limit(self, own: float, what: str) -> float:
-        limit = self.builder.limit(own)
-        if math.isinf(limit) and self.builder.bounded:
+    def _limit(self, own: float, found: float, what: str) -> float:
+        self.needs_count = True
+        limit = self.builder.limit(own, found=found)
+        if math.isinf(limit) and self.builder.needs_bounds:
             causes = [self.trips, *(value.flat(0) for value in self.initial[: self.conditional])]
             raise self.builder.unbounded(causes, what)
         return limit
 
     def _widened(self, own: Any, given: Value, returned: Value, inner: set[Expr]) -> Any:
         joined = join(own, returned.type, inner, self._extent)
-        grows = returned is not given and not isinstance(returned, Listed)
-        if isinstance(joined, SequenceType) and grows and self.trips.hi < _ENDLESS:
+        grows = isinstance(joined, SequenceType) and returned is not given and not isinstance(returned, Listed)
+        self.needs_count |= grows
+        if isinstance(joined, SequenceType) and grows and self.insertion_runs < ENDLESS:
             start = max(value.type.capacity for value in self.initial if isinstance(value.type, SequenceType))
-            return SequenceType.of(joined.element, max(joined.capacity, start + self.insertions * self.trips.hi))
+            return SequenceType.of(joined.element, max(joined.capacity, start + self.insertions * self.insertion_runs))
         return joined
 
     def _extent(self, old: Expr, new: Expr) -> Expr:
         """Steady growth is bounded by the number of runs, and any other by the options."""
         lo, hi, growth = old.lo if new.lo >= old.lo else 0, old.hi, max(new.hi - old.hi, 0)
+        what = "a value that grows in the loop"
         if growth and old not in self.defined:
-            hi = self._limit(old.hi + growth * self.trips.hi, "a value that grows in the loop")
+            hi = self._limit(old.hi + growth * self.trips.hi, old.hi + growth * self.runs, what)
         elif growth > self.defined.get(old, 0):
-            hi, growth = self._limit(math.inf, "a value that grows in the loop"), math.inf
+            hi, growth = self._limit(math.inf, math.inf, what), math.inf
         if old in self.defined and (lo, max(hi, old.hi)) == (old.lo, old.hi):
             return old
         symbol = self.builder.symbol(lo, max(hi, old.hi), [self.trips])
@@ -167,10 +165,10 @@ class _Loop:
         return symbol
 
     def emit(self) -> tuple[list[Value], list[Tensor]]:
-        builder, run = self.builder, self.settle()
+        builder, run = self.builder, self.counted()
         conditional = self.conditional and run.carried[0].item() is not index.TRUE
         initial = [part for value, own in zip(self.initial, self.types) for part in conformed(value, own)]
-        returned = _end(run.block, run.carried, self.types)
+        returned = returned_parts(run.block, run.carried, self.types)
         trips = self.trips
         if self.conditional and not conditional:  # only the first test can fail
             trips = scalar.select(self.initial[0].item(), trips, 0)
@@ -187,10 +185,21 @@ class _Loop:
         op = LoopOp.of(limit, run.step, done, [x.value for x in initial], run.block, conditional, defined)
         parts = map(Tensor, builder.emit(op).results)
         final = [assemble(own, parts) for own in self.types]
+        self._note_counters(final, self.runs)
         if trips.hi > self.bound or trips.hi == scalar.INDEX_LIMIT:
             ended = (done >= trips) & (done < scalar.INDEX_LIMIT) | (~final[0].item() if conditional else False)
-            require(ended, f"the loop runs more than {self.bound} times", Status.BOUND)
+            require(ended, f"the loop runs more than {self.bound} times{builder.origin(self.bound)}", Status.BOUND)
         return final, [stack.finish(to_dim(trips) if exact else done, parts) for stack in stacks]
+
+
+def _dims_in(block: Block) -> list[Dim]:
+    return dims_of(own for op in block.walk() for own in op.result_types)
+
+
+def _scalars(values: Sequence[Value]) -> list[tuple[int, Tensor]]:
+    """The tensors that hold one real number, with their positions."""
+    tensors = [(n, x) for n, x in enumerate(values) if isinstance(x, Tensor) and x.size == 1]
+    return [(n, x) for n, x in tensors if x.dtype.is_integer or x.dtype.is_float]
 
 
 class _Stack:

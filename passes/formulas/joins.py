@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from functools import reduce
 from typing import Any
+
+from xdsl.ir import Block
 
 from onnx_strata.dialects import index
 from onnx_strata.dialects.diagnostics import CompileError, Status
 from onnx_strata.dialects.dtypes import I64
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.types import MapType, OptionalType, SequenceType, TensorType, ValueType, varying
+from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.containers import Listed, Optional, Sequence, join_elements
 from onnx_strata.passes.formulas.language import Tensor, Value, full, require
 
@@ -44,10 +47,24 @@ def join(a: Any, b: Any, inner: Container[Expr], new: NewExtent) -> ValueType:
     elif isinstance(a, TensorType) and isinstance(b, TensorType) and (a.dtype, len(a.shape)) == (b.dtype, len(b.shape)):
         pairs = zip(map(index.lift, a.shape), map(index.lift, b.shape))
         return TensorType.of(a.dtype, [m if m is n and not is_local(m, inner) else new(m, n) for m, n in pairs])
-    raise CompileError(
+    raise mismatch(a, b)
+
+
+def mismatch(a: ValueType, b: ValueType) -> CompileError:
+    return CompileError(
         f"one value is {a} on one path and {b} on another, and its type and rank must be known at compile time",
         help="fix what decides the path, with --dim or --input-shape, or as a constant of the model",
     )
+
+
+def part_types(types: Iterable[ValueType]) -> list[TensorType]:
+    return [part for own in types for part in own.parts().values()]
+
+
+def returned_parts(block: Block, values: Iterable[Value], types: Iterable[Any]) -> list[Tensor]:
+    """The tensors that a block returns, for its values to have these types."""
+    with current().inside(block):
+        return [part for value, own in zip(values, types, strict=True) for part in conformed(value, own)]
 
 
 def conformed(value: Value, own: Any) -> list[Tensor]:
@@ -63,5 +80,5 @@ def conformed(value: Value, own: Any) -> list[Tensor]:
         if index.largest(actual) > bound:
             if isinstance(value, Sequence):
                 raise CompileError(f"the tensors of a sequence grow from run to run, past {own}")
-            require(actual <= bound, f"an extent is past its bound of {bound}", Status.BOUND)
+            require(actual <= bound, f"an extent is past its bound of {bound}{current().origin(bound)}", Status.BOUND)
     return value.packed(own).parts() if isinstance(own, SequenceType) else value.parts()

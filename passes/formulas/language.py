@@ -105,7 +105,8 @@ class Tensor:
     def elements(self) -> list[Expr]:
         """All elements of a small tensor, each a literal or an expression over symbols wherever that is known."""
         if not self.type.is_static:
-            raise CompileError(f"an operand must have a fixed shape, and is {self}")
+            remedy = "fix the dimensions in it with --dim or --input-shape, or give it a fixed shape with a Reshape"
+            raise CompileError(f"an operand must have a fixed shape, and is {self}", help=remedy)
         return current().known.elements(self.value)
 
     def known(self) -> Any:

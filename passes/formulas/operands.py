@@ -12,7 +12,7 @@ from onnx_strata.dialects.dtypes import INDEX, DType, from_onnx
 from onnx_strata.dialects.expr import Dim, Expr, Operand, to_dim
 from onnx_strata.dialects.limits import require_within
 from onnx_strata.dialects.types import spell_shape
-from onnx_strata.passes.formulas.computed_extents import in_integers
+from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.language import Tensor, cast, compute, equal, reduce_over, require, where, within
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ def ints(operand: Integers) -> list[int]:
 def dims(operand: Integers) -> list[Dim]:
     """Integers as indices, which may depend on symbols or on data. Huge ones saturate, past every extent."""
     if isinstance(operand, Tensor):
-        return [to_dim(in_integers(cast(element, INDEX))) for element in operand.elements()]
+        return [to_dim(current().simplified(cast(element, INDEX))) for element in operand.elements()]
     return [max(min(n, scalar.INDEX_LIMIT), -scalar.INDEX_LIMIT) for n in operand]
 
 

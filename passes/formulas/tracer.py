@@ -10,14 +10,17 @@ from typing import Any
 from xdsl.ir import Block, Operation, SSAValue
 
 from onnx_strata.dialects.core import ConstantOp, GraphOp, ShapeOp, StrataOp, nodes_of, returned
-from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.limits import LimitError, limit, require_rank
-from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, find_schema
+from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, find_schema, is_op
+from onnx_strata.dialects.scalar import all_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import line_of
-from onnx_strata.passes.formulas.builder import Builder
+from onnx_strata.passes.formulas.branches import Alternatives, for_each_rank, ranked
+from onnx_strata.passes.formulas.builder import Builder, current
 from onnx_strata.passes.formulas.calls import call_formula
-from onnx_strata.passes.formulas.language import Tensor, Value
+from onnx_strata.passes.formulas.language import Tensor, Value, compute, minimum, require
 from onnx_strata.passes.formulas.registry import find_definition
 from onnx_strata.passes.formulas.schema_bodies import schema_body
 
@@ -31,6 +34,10 @@ class Subgraph:
         self.outputs = len(returned(block))
 
     def __call__(self, *arguments: Value) -> list[Value]:
+        return list(map(ranked, self.trace(*arguments)))
+
+    def trace(self, *arguments: Value) -> list[Value]:
+        """The same, but an output's rank may be known only at run time."""
         if len(arguments) != self.arity:
             raise CompileError(f"its subgraph takes {self.arity} inputs, and is given {len(arguments)}")
         return self._tracer.trace_block(self.block, arguments)
@@ -104,18 +111,27 @@ class Tracer:
             if self._visits[op] > limit("retraces"):  # a loop's body is traced until its types settle
                 raise LimitError("retraces", "finding the types in the loops around it")
             with self.builder.node(op.nodes or self.builder.nodes, op.names if any(op.names) else self.builder.outputs):
-                results = self._apply(op, opset, inputs)
+                results = self._narrowed(op, self._apply(op, opset, inputs))
             _require_outputs(op, results)
         except CompileError as error:
-            if op.nodes and not error.node:
-                error.node = op.nodes[0].label(f", opset {opset}")
-            error.line = error.line or line_of(op)
+            _locate(error, op, opset)
             raise
         for output, result in zip(op.outputs, results):
+            if isinstance(result, Alternatives):
+                _locate(result.refusal, op, opset)
             if output is not None:
                 self.bind(output, result)
         if self.builder.block.last_op is not last:
             self._name_results(op)
+
+    def _narrowed(self, op: OnnxOp, results: Sequence[Value]) -> Sequence[Value]:
+        """Applies `--max-extent VALUE=N` to a value whose node only passes its extents on."""
+        bounds = self.builder.settings.max_extents
+        names = {output: name for output, name in zip(op.results, op.names) if name not in self.builder.limited}
+        return [
+            _within(x, name, bounds[name]) if (name := names.get(output)) in bounds and isinstance(x, Tensor) else x
+            for output, x in zip(op.outputs, results)
+        ]
 
     def _name_results(self, op: OnnxOp) -> None:
         """Gives the ops that compute the node's outputs their names, unless they have names already."""
@@ -129,6 +145,10 @@ class Tracer:
         present = [value for value in inputs if value is not None]
         if FUNCTION_BODY in op.blocks:
             return self.trace_block(op.blocks[FUNCTION_BODY], present)
+        if is_op(op, "Shape") and present and isinstance(present[0], Alternatives):  # a branch would hide the extents
+            return [present[0].map(lambda x: self._apply(op, opset, [x])[0])]
+        if any(isinstance(value, Alternatives) for value in inputs):
+            return for_each_rank(inputs, lambda operands: self._apply(op, opset, operands))
         if fault := op.schema_fault(opset):
             raise CompileError(fault)
         if not is_supported(op, opset):
@@ -139,6 +159,21 @@ class Tracer:
             return [None if output is None else next(results) for output in op.outputs]
         subgraphs = {name: Subgraph(self, block) for name, block in op.blocks.items()}
         return call_formula(definition, op, opset, inputs, subgraphs)
+
+
+def _locate(error: CompileError, op: OnnxOp, opset: int) -> None:
+    if op.nodes and not error.node:
+        error.node = op.nodes[0].label(f", opset {opset}")
+    error.line = error.line or line_of(op)
+
+
+def _within(x: Tensor, name: str, bound: int) -> Tensor:
+    """Bounds the extents that depend on data, or else all that vary."""
+    varying = [n for n in x.shape if isinstance(n, Expr)]
+    loose = [n for n in list(filter(current().depends_on_data, varying)) or varying if n.hi > bound]
+    message = f"an extent of '{name}' is past its bound of {bound}{current().origin(bound)}"
+    require(all_of(n <= bound for n in loose), message, Status.BOUND)
+    return compute([minimum(n, bound) if n in loose else n for n in x.shape], x.at) if loose else x
 
 
 def _require_outputs(op: OnnxOp, results: Sequence[Value]) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
-from onnx_strata.dialects import index
+from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import (
     MODEL,
     RANDOM,
@@ -20,17 +20,17 @@ from onnx_strata.dialects.core import (
     graph_of,
     module_entry,
 )
-from onnx_strata.dialects.diagnostics import CompileError, suggest
-from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError, Status, suggest
 from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.state_pairs import state_pairs
+from onnx_strata.dialects.tensor import CheckOp
 from onnx_strata.dialects.types import UNKNOWN, ValueType
 from onnx_strata.passes.base import Pass, erase, erase_dead, insert_before
-from onnx_strata.passes.formulas.builder import Builder
-from onnx_strata.passes.formulas.language import Tensor, Value, compute
+from onnx_strata.passes.formulas.branches import ranked
+from onnx_strata.passes.formulas.builder import DECLARED_SIZE, Builder
+from onnx_strata.passes.formulas.language import Tensor, Value, compute, equal
 from onnx_strata.passes.formulas.numeric.draws import advanced_random_state
-from onnx_strata.passes.formulas.operands import require_shape
 from onnx_strata.passes.formulas.state import States
 from onnx_strata.passes.formulas.tracer import Tracer, reachable, refuse_unsupported
 from onnx_strata.passes.formulas.values import argument, received
@@ -63,10 +63,7 @@ def _lowered(graph: GraphOp, module: ModuleOp) -> GraphOp:
     with builder.node(()):
         read = {name: received(value, name) for name, value in arguments.items()} | kept.read()
         traced = Tracer(builder, opsets_of(module)).trace_block(graph.block, [read[x] for x in graph.input_names])
-        outputs = [
-            (name, _as_declared(y, builder.declared.get(name), graph.input_symbols, name))
-            for name, y in zip(graph.output_names, traced)
-        ]
+        outputs = [(name, _as_declared(ranked(y), name, builder)) for name, y in zip(graph.output_names, traced)]
         states = kept.write(pairs, dict(outputs))
         if builder.random is not None or module_entry(module, MODEL).get("random"):
             states[RANDOM] = advanced_random_state()
@@ -107,13 +104,27 @@ def _spread(values: Iterable[tuple[str, Value]]) -> tuple[list[str], tuple[tuple
     return spread, tuple(held)
 
 
-def _as_declared(output: Value, declared: Sequence[int | str] | None, given: set[Expr], name: str) -> Value:
+def _as_declared(output: Value, name: str, builder: Builder) -> Value:
     """Where an extent depends on data and the model declares a number for it, checks that and fixes it."""
+    declared = None if builder.settings.open_outputs else builder.declared.get(name)
     if not isinstance(output, Tensor) or declared is None or len(declared) != output.rank:
         return output
-    shape = [
-        d if isinstance(d, int) and not given.issuperset(index.symbols([n])) else n
-        for n, d in zip(output.shape, declared)
-    ]
-    require_shape(output, shape, f"output '{name}'")
+    shape = [d if isinstance(d, int) and builder.depends_on_data(n) else n for n, d in zip(output.shape, declared)]
+    fits, spelt = scalar.all_of(map(equal, output.shape, shape)), ",".join(str(d) or "?" for d in declared)
+    message = f"output '{name}' must have shape [{spelt}]"
+    if fits is index.FALSE:
+        error = InvalidShapeError(f"{message}, and is {output}", help="ignore the declared size with --open-outputs")
+        error.flags = ("--open-outputs",)
+        raise error
+    builder.check(fits, Status.SHAPE, message + DECLARED_SIZE)
     return output if tuple(shape) == output.shape else compute(shape, lambda *i: output[i])
+
+
+def declared_size_notes(module: ModuleOp) -> list[str]:
+    """A note for each check of an output against its declared shape. Exporters declare the size that they traced."""
+    failures = [op.failure for op in graph_of(module).block.ops if isinstance(op, CheckOp)]
+    return [
+        f"a size depends on data, and each run checks that {message}"
+        for status, message in failures
+        if status is Status.SHAPE and message.endswith(DECLARED_SIZE)
+    ]

@@ -18,7 +18,6 @@ from onnx_strata.dialects.core import (
     ShapeOp,
     StrataOp,
     graph_of,
-    label_of,
     name_of,
     operands_within,
     returned,
@@ -26,15 +25,14 @@ from onnx_strata.dialects.core import (
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import BOOL
 from onnx_strata.dialects.expr import Expr, find
-from onnx_strata.dialects.types import TensorType, spell_shape, tensor_type
+from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import Pass
 from onnx_strata.passes.exactness import Exactness
 from onnx_strata.passes.tensor import kernel_bodies
 from onnx_strata.passes.tensor.kernel_bodies import Body
 from onnx_strata.passes.tensor.kernel_names import KernelNames
 from onnx_strata.passes.tensor.split_long_sums import SplitLongSums
-
-MOST_ELEMENTS = (1 << 31) - 1
+from onnx_strata.passes.tensor_sizes import too_large
 
 
 @dataclass(frozen=True)
@@ -64,29 +62,8 @@ def _refuse_unbounded(graph: GraphOp) -> None:
                     f"dimension '{symbol.attr[0]}' of input '{name}', {value.type}, has no upper bound",
                     help=f"fix it with --dim {symbol.attr[0]}=N, or bound it with --dim {symbol.attr[0]}=1..N",
                 )
-    typed: list[tuple[Operation, object]] = [(graph, own) for own in graph.block.arg_types]
-    typed += [(op, own) for op in graph.walk() for own in op.result_types]
-    for op, own in typed:
-        assert isinstance(own, TensorType)
-        if own.capacity > MOST_ELEMENTS or any(index.largest(dim) >= scalar.INDEX_LIMIT for dim in own.shape):
-            error = _too_large(own)
-            error.node = label_of(op)
-            raise error
-
-
-def _too_large(own: TensorType) -> CompileError:
-    remedy = (
-        "no flag raises it, as the C's indices have 32 bits; split the tensor in the model, or give it "
-        "tighter bounds with --dim, --input-shape, --max-extent or --max-sequence"
-    )
-    if find([index.lift(dim) for dim in own.shape], "select"):
-        remedy += (
-            ". If a Reshape before it is given an extent that can be 0, which means 'copy', "
-            "raise the lower bounds until it cannot, or set the node's allowzero to 1"
-        )
-    largest = f"{own.dtype}{spell_shape(map(index.largest, own.shape))}"
-    message = f"a tensor of up to {largest} is past the limit of {MOST_ELEMENTS} elements, and 2**30 along an axis"
-    return CompileError(message, help=remedy)
+    if error := too_large(graph):
+        raise error
 
 
 class _Lowering:

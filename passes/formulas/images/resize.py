@@ -108,7 +108,7 @@ class _Axis:
         most = 2 * radius * maximum(self.old, 1)  # a scale under 1 / (2 * old) leaves no output
         if stretch.reads:
             return to_dim(most)
-        return to_dim(clamp(cast(ceil(radius / stretch), INDEX), radius, most))
+        return current().extent(clamp(cast(ceil(radius / stretch), INDEX), radius, most), limited=False)
 
     def is_inside(self, position: Expr) -> Expr:
         at = self.coordinate(position)

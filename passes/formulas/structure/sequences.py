@@ -34,7 +34,15 @@ from onnx_strata.passes.formulas.language import (
     undefined,
     update,
 )
-from onnx_strata.passes.formulas.operands import axis_of, dims, item_of, require_all_below, require_shape, wrapped
+from onnx_strata.passes.formulas.operands import (
+    axis_of,
+    dims,
+    item_of,
+    require_all,
+    require_all_below,
+    require_shape,
+    wrapped,
+)
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.structure.movement import concat, cut, pieces, take
 from onnx_strata.passes.formulas.tracer import Subgraph
@@ -130,11 +138,22 @@ def _equal_parts(x: Tensor, d: int, length: Dim, keepdims: int) -> Sequence:
     return _collected(count, part)[0]
 
 
+def _common_length(lengths: Tensor) -> int | None:
+    """The number that they are filled with, if there is one."""
+    shortest, longest = current().interval(lengths.index_at(*current().variables(lengths.shape)))
+    return shortest if shortest == longest >= 0 else None
+
+
 def _given_parts(x: Tensor, d: int, lengths: Tensor) -> Sequence:
     total = x.shape[d]
+    are_few = lengths.type.is_static and lengths.type.capacity <= SMALL
+    if not are_few and (each := _common_length(lengths)) is not None:
+        require_all(lengths, lambda n: equal(n, each), "a part's length is out of range", Status.SHAPE)
+        require(equal(lengths.shape[0] * each, total), f"the parts do not add up to {total}")
+        return _collected(lengths.shape[0], lambda n: [cut(x, d, n * each, each)])[0]
     require_all_below(lengths, total + 1, "a part's length is out of range", Status.SHAPE)
     require(equal(item_of(reduce_axes("add", lengths, [0]), INDEX), total), f"the parts do not add up to {total}")
-    if lengths.type.is_static and lengths.type.capacity <= SMALL:
+    if are_few:
         return Listed(pieces(x, d, [current().extent(clamp(n, 0, total)) for n in dims(lengths)]), x.dtype)
 
     def following(n: Expr, start: Tensor) -> list[Tensor]:

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from onnx_strata.dialects import dtypes, index
-from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.diagnostics import Status
 from onnx_strata.dialects.dtypes import F32, F64, I64, INDEX, STRING
 from onnx_strata.dialects.expr import Dim, Expr, to_dim
 from onnx_strata.dialects.scalar import all_of
 from onnx_strata.dialects.types import spell_shape
+from onnx_strata.passes.formulas.branches import ONE_RANK, Alternatives
 from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.language import (
     Tensor,
+    Value,
     broadcast_shapes,
     cast,
     ceil,
@@ -135,17 +137,29 @@ def flatten_operator(x: Tensor, *, axis: int) -> Tensor:
 
 
 @lowers("Squeeze", widen=False)
-def squeeze(x: Tensor, axes: Integers | None) -> Tensor:
-    gone = axes_of(axes or (), x.rank)
-    if not gone:
-        if any(equal(n, 1).op != "const" for n in x.shape):
-            message = f"without axes, the rank of the result depends on the extents of {x}"
-            raise CompileError(message, help="give it axes, or fix those extents with --dim or --input-shape")
-        gone = [d for d, n in enumerate(x.shape) if n == 1]
-    require(all_of(equal(x.shape[d], 1) for d in gone), f"axes {gone} of {x} do not all have one element")
+def squeeze(x: Tensor, axes: Integers | None) -> Value:
+    """Without axes, each extent that may be 1 doubles the shapes that the result may have."""
+    if gone := axes_of(axes or (), x.rank):
+        require(all_of(equal(x.shape[d], 1) for d in gone), f"axes {gone} of {x} do not all have one element")
+        return _without(x, gone)
+    tests = [equal(n, 1) for n in x.shape]
+    undecided = [test for test in dict.fromkeys(tests) if test.op != "const"]
+
+    def cases(true: Sequence[Expr], rest: Sequence[Expr]) -> Value:
+        if not rest:
+            return _without(x, [d for d, test in enumerate(tests) if test in true])
+        message = f"without axes, the rank of the result depends on the extents of {x}"
+        refusal = current().needs(undecided, message, f"give it axes, or {ONE_RANK}")
+        return Alternatives(rest[0], cases([*true, rest[0]], rest[1:]), cases(true, rest[1:]), refusal)
+
+    return cases([index.TRUE], undecided)
+
+
+def _without(x: Tensor, gone: Sequence[int]) -> Tensor:
+    """The first slice along some axes, or zeros if there is none."""
     kept = [d for d in range(x.rank) if d not in gone]
     return compute(
-        [x.shape[d] for d in kept], lambda *i: x.at(*(0 if d in gone else i[kept.index(d)] for d in range(x.rank)))
+        [x.shape[d] for d in kept], lambda *i: x[[0 if d in gone else i[kept.index(d)] for d in range(x.rank)]]
     )
 
 

@@ -11,7 +11,8 @@ from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.onnx import is_op
 from onnx_strata.dialects.scalar import all_of
 from onnx_strata.dialects.types import TensorType
-from onnx_strata.passes.formulas.control import branch, repeat
+from onnx_strata.passes.formulas.branches import branch
+from onnx_strata.passes.formulas.control import repeat
 from onnx_strata.passes.formulas.language import (
     Tensor,
     Value,
@@ -32,7 +33,7 @@ from onnx_strata.passes.formulas.tracer import Subgraph
 
 @lowers("If", widen=False)
 def if_operator(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
-    return list(branch(condition.item(), then_branch, else_branch))
+    return list(branch(condition.item(), then_branch.trace, else_branch.trace))
 
 
 @lowers("Loop", widen=False, containers=True)

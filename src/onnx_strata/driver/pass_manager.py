@@ -19,7 +19,7 @@ from onnx_strata.dialects.text import StrataContext, levels_of, verify
 from onnx_strata.driver.ir_files import save_module
 from onnx_strata.driver.plugin_loader import describe_error, place_in
 from onnx_strata.passes.onnx.infer_types import infer_types
-from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
+from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor, declared_size_notes
 from onnx_strata.passes.pipeline import PASSES
 from onnx_strata.reading.input_shapes import close_input_shapes
 from onnx_strata.reading.overrides import has_open_inputs, remember_dimensions
@@ -84,6 +84,8 @@ class PassManager:
                 except PassError as error:
                     error.help = self._reproduce(step, reread) if reread else ""
                     raise
+                if isinstance(action, LowerToTensor):
+                    self.notes += declared_size_notes(module)
                 for instrument in self.instruments:
                     instrument.after(step, module)
         finally:

@@ -124,6 +124,7 @@ def compile(
     outputs: str | Sequence[str] | None = None,
     state: Mapping[str, str] | None = None,
     max_extent: int | Mapping[str | None, int] | None = None,
+    open_outputs: bool = False,
     max_string: int = Settings.max_string,
     max_sequence: int = Settings.max_sequence,
     limits: Mapping[str, int] | None = None,
@@ -161,6 +162,7 @@ def compile(
         ram_limit=ram_limit,
         threads=threads,
         profile=profile,
+        open_outputs=open_outputs,
         max_string=max_string,
         max_sequence=max_sequence,
         outputs=(outputs,) if isinstance(outputs, str) else tuple(outputs or ()),
@@ -190,7 +192,7 @@ def compile(
         require_lowered(module)
         value_files = filter(None, map(file_named, (input_values or {}).values()))
         read = [*source.files, *map(Path, registry.files), *value_files, *(files_of_test_data(data) if data else ())]
-        program = Program(module, notes, read)
+        program = Program(module, notes + manager.notes, read)
         if verify or data:
             announce("build and verify")
             program.verification, agrees, measured = verification.verify(compiled, verify, data, sanitize)

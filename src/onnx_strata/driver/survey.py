@@ -21,20 +21,23 @@ from onnx_strata.dialects.expr import Dim
 from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, opsets_of
 from onnx_strata.dialects.onnx_protos import graph_inputs, with_subgraphs
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.text import StrataContext
-from onnx_strata.dialects.types import UNKNOWN, TensorType
+from onnx_strata.dialects.types import UNKNOWN, UNNAMED, TensorType
+from onnx_strata.driver.pass_manager import PassManager
 from onnx_strata.driver.plugin_loader import load_installed_formulas
 from onnx_strata.driver.preparation import prepare
 from onnx_strata.passes.base import erase_dead
+from onnx_strata.passes.formulas.branches import Alternatives
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.language import Value
 from onnx_strata.passes.formulas.tracer import Tracer, is_supported
 from onnx_strata.passes.formulas.values import argument
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.pipeline import default_pipeline
-from onnx_strata.reading.declared_types import UNNAMED, declared_dims, declared_type
+from onnx_strata.passes.tensor.streaming.fit_ram_limit import FitRamLimit
+from onnx_strata.passes.tensor_sizes import too_large
+from onnx_strata.reading.declared_types import declared_dims, declared_type
 from onnx_strata.reading.importer import import_model
-from onnx_strata.reading.input_shapes import Extent, close_input_shapes, refuse_open_inputs, set_input_shapes
+from onnx_strata.reading.input_shapes import Extent, close_input_shapes, open_dimensions, set_input_shapes
 from onnx_strata.reading.model_file import ModelFile
 
 
@@ -63,9 +66,10 @@ def survey(
     surveyor = _Surveyor(module, readable.proto)
     faults += surveyor.faults()
     notes += surveyor.notes()
-    if not faults:
-        faults += _lowering_faults(model, settings, dims, input_shapes)
-    return Survey(faults, notes)
+    if faults:
+        return Survey(faults, notes)
+    faults, later = _lowered(model, settings, dims, input_shapes)
+    return Survey(faults, notes + later)
 
 
 def _without_refused_inputs(model: ModelFile) -> tuple[ModelFile, dict[str, CompileError]]:
@@ -86,25 +90,25 @@ def _without_refused_inputs(model: ModelFile) -> tuple[ModelFile, dict[str, Comp
 
 
 def _shape_faults(graph: GraphOp, refused: Mapping[str, CompileError]) -> Iterator[CompileError]:
+    yield from open_dimensions(graph)
     for name, own in graph.inputs:
         if own == UNKNOWN and name not in refused:
             yield CompileError(f"input '{name}' has no shape", help=f"give it one with --input-shape={name}=...")
-        try:
-            refuse_open_inputs(GraphOp(Block(arg_types=[own]), [name], []))
-        except CompileError as error:
-            yield error
 
 
-def _lowering_faults(model: ModelFile, settings: Settings, *shapes: Any) -> Iterator[CompileError]:
-    """What only folding or the outputs' declared shapes bring to light."""
+def _lowered(model: ModelFile, settings: Settings, *shapes: Any) -> Survey:
+    """What only folding, the outputs' declared shapes or the tensors' sizes bring to light."""
+    passes = default_pipeline(settings.machine)
+    names = [each.name for each in passes]
+    start, end = names.index(LowerToTensor.name) + 1, names.index(FitRamLimit.name)
+    lowering = PassManager(passes[:start])
     try:
-        module = prepare(model, settings, *shapes)[0]
-        for each in default_pipeline(settings.machine):
-            each.apply(StrataContext(), module)
-            if isinstance(each, LowerToTensor):
-                break
+        lowering.run(module := prepare(model, settings, *shapes)[0])
+        if too_large(graph_of(module)):  # it may never be stored
+            PassManager(passes[start:end]).run(module)
     except CompileError as error:
-        yield error
+        return Survey([error], [])
+    return Survey(list(filter(None, [too_large(graph_of(module))])), lowering.notes)
 
 
 class _HiddenError(CompileError):
@@ -141,6 +145,8 @@ class _Surveyor(Tracer):
             if own != UNKNOWN:
                 self.values[value] = argument(self.builder, own, name)
         found = self._try_block(self._graph.block) + self._certain
+        outputs = map(self.values.get, returned(self._graph.block))
+        found += [y.refusal for y in outputs if isinstance(y, Alternatives) and not self._has_open_inputs]
         ops = [op for op in self._graph.walk() if isinstance(op, OnnxOp)]
         found += [self._at(op, self._unsupported()) for op in ops if not is_supported(op, op.opset(self.opsets))]
         places = {self._label(op): position for position, op in enumerate(ops)}

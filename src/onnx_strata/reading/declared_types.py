@@ -15,10 +15,7 @@ from xdsl.ir import Attribute
 from onnx_strata.dialects import dtypes, index
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.dialects.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType
-
-UNNAMED = "?"
-"""How the symbol of a dimension that has no name starts."""
+from onnx_strata.dialects.types import UNKNOWN, UNNAMED, MapType, OptionalType, SequenceType, TensorType, ValueType
 
 
 def declared_dims(declared: TypeProto) -> list[int | str]:

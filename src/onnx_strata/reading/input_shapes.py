@@ -17,10 +17,10 @@ from onnx_strata.dialects.core import MODEL, GraphOp, PyAttr, ShapeOp, graph_of,
 from onnx_strata.dialects.diagnostics import CompileError, require_known
 from onnx_strata.dialects.expr import Dim, Expr, substitute
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType, dims_of, element_of, with_shape
-from onnx_strata.reading.declared_types import UNNAMED, declared_type, type_proto
+from onnx_strata.dialects.types import APART, UNKNOWN, UNNAMED, TensorType, ValueType, dims_of, element_of, with_shape
+from onnx_strata.reading.declared_types import declared_type, type_proto
 from onnx_strata.reading.dimension_names import Range, names_in, range_of, without_addend
-from onnx_strata.reading.namesakes import APART, separate_namesakes
+from onnx_strata.reading.namesakes import separate_namesakes
 
 Extent: TypeAlias = int | tuple[int, int]
 """A fixed extent, or the lowest and the highest."""
@@ -188,16 +188,32 @@ def _types(module: ModuleOp) -> Sequence[Attribute]:
     return graph_of(module).block.arg_types
 
 
+def open_dimensions(graph: GraphOp) -> list[CompileError]:
+    """An error for each open name, and for each input with open dimensions that have none."""
+    found: dict[Dim | str, list[tuple[Dim, str, TensorType]]] = {}
+    for name, own in zip(graph.input_names, map(element_of, graph.block.arg_types)):
+        for dim in dims_of([own]):
+            if math.isinf(index.largest(dim)):
+                found.setdefault(dim if _name(dim) else name, []).append((dim, name, own))
+    names = {_name(places[0][0]) for places in found.values()}
+    # An expression waits for the open names in it, since its range may follow from theirs.
+    return [_open(places) for places in found.values() if names.isdisjoint(names_in(_name(places[0][0])))]
+
+
+def _open(places: Sequence[tuple[Dim, str, TensorType]]) -> CompileError:
+    dim, name, own = places[0]
+    flags = f"fix it with {_flag(dim, name, own, 'N')}, or bound it with {_flag(dim, name, own, '1..N')}"
+    other = "--dim does the same by name" if "--input-shape" in flags else "--input-shape does the same for one input"
+    others = len({each for _, each, _ in places}) - 1
+    note = f"it is also in {others} other input{'s' * (others > 1)}" if others else ""
+    error = CompileError(f"{_describe(dim, name, own)} is open", note=note, help=f"{flags}; {other}")
+    error.flags = (f"--dim={_name(dim)}=1..N" if _name(dim) else _shape_flag(name, own, "1..N"),)
+    return error
+
+
 def refuse_open_inputs(graph: GraphOp) -> None:
-    inputs = zip(graph.input_names, map(element_of, graph.block.arg_types))
-    found = [(dim, name, own) for name, own in inputs for dim in dims_of([own]) if math.isinf(index.largest(dim))]
-    if found:  # a plain name first, since the expressions may follow from it
-        dim, name, own = min(found, key=lambda each: bool(names_in(_name(each[0]))))
-        flags = f"fix it with {_flag(dim, name, own, 'N')}, or bound it with {_flag(dim, name, own, '1..N')}"
-        other = (
-            "--dim does the same by name" if "--input-shape" in flags else "--input-shape does the same for one input"
-        )
-        raise CompileError(f"{_describe(dim, name, own)} is open", help=f"{flags}; {other}")
+    if errors := open_dimensions(graph):
+        raise errors[0]
 
 
 def _name(dim: Dim) -> str:
@@ -214,4 +230,11 @@ def _describe(dim: Dim, name: str, own: TensorType) -> str:
 def _flag(dim: Dim, name: str, own: TensorType, value: str) -> str:
     if _name(dim) and own.shape.count(dim) == 1:
         return f"--dim {shlex.quote(f'{_name(dim)}={value}')}"
-    return shlex.quote(f"--input-shape={name}={','.join(str(n) if isinstance(n, int) else value for n in own.shape)}")
+    return shlex.quote(_shape_flag(name, own, value))
+
+
+def _shape_flag(name: str, own: TensorType, value: str) -> str:
+    """Sets the input's open dimensions, and keeps its others as they are."""
+    dims = map(index.lift, own.shape)
+    spelt = [value if math.isinf(n.hi) else str(n.lo) if n.lo == n.hi else f"{n.lo}..{n.hi}" for n in dims]
+    return f"--input-shape={name}={','.join(spelt)}"

@@ -6,6 +6,7 @@ symbol of its own, and the formulas run. Two namesakes become one again where a 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import combinations
@@ -21,7 +22,7 @@ from onnx_strata.dialects.dtypes import BOOL, I64
 from onnx_strata.dialects.expr import Expr, find, rewrite, substitute, walk
 from onnx_strata.dialects.onnx import opsets_of
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.types import UNKNOWN, TensorType, ValueType, with_shape
+from onnx_strata.dialects.types import APART, UNKNOWN, TensorType, ValueType, with_shape
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.checked_ranges import compares_extents
 from onnx_strata.passes.formulas.known_values import SMALL
@@ -30,9 +31,6 @@ from onnx_strata.passes.formulas.operands import dims
 from onnx_strata.passes.formulas.tracer import Tracer
 from onnx_strata.passes.formulas.values import argument
 
-APART = "#"
-"""Stands between a shared name and the number that tells a further extent of that name from the first."""
-
 
 def separate_namesakes(module: ModuleOp) -> list[str]:
     """Gives the axes of one name a symbol for each group that the model relates. Returns a note for each such name."""
@@ -40,7 +38,7 @@ def separate_namesakes(module: ModuleOp) -> list[str]:
     places: dict[Expr, list[tuple[int, int]]] = {}
     for n, own in enumerate(graph.block.arg_types):
         for axis, dim in enumerate(own.shape if isinstance(own, TensorType) else ()):
-            if isinstance(dim, Expr):
+            if isinstance(dim, Expr) and not math.isinf(dim.hi):  # an open one is still to be set, by its name
                 places.setdefault(dim, []).append((n, axis))
     shared = {
         place: symbol
@@ -129,6 +127,10 @@ class _Relations(Builder):
     def assures(self, condition: Expr) -> bool:
         """Extents relate alike at every size, so none is taken to be empty."""
         return condition is index.TRUE or compares_extents(condition)
+
+    def _may_hide_bounds(self, value: Expr) -> bool:
+        """A symbol would hide what the extent is computed from."""
+        return False
 
     def _merge(self, a: Expr, b: Expr) -> None:
         self._merges_left -= self._groups[a] is not self._groups[b]

@@ -15,8 +15,7 @@ from onnx_strata.dialects.diagnostics import CompileError, require_known
 from onnx_strata.dialects.expr import Dim, Expr, walk
 from onnx_strata.dialects.settings import KEY, Settings, flag_of
 from onnx_strata.dialects.text import levels_of
-from onnx_strata.dialects.types import TensorType, dims_of, element_of
-from onnx_strata.reading.declared_types import UNNAMED
+from onnx_strata.dialects.types import UNNAMED, TensorType, dims_of, element_of
 from onnx_strata.reading.input_shapes import Extent, set_input_shapes
 
 DIMENSIONS = "strata.dimensions"

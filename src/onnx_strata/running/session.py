@@ -165,4 +165,5 @@ class Session:
         causes = list(
             dict.fromkeys(f"{nodes[0].label()}: {message}" if nodes else message for nodes, message in failures)
         )
+        causes.sort(key=lambda cause: "--open-outputs" not in cause)  # the likeliest, so it must not be cut off
         return RunError(status, f"{status.meaning}: {'; or '.join(causes[:4])}{'; or another' * (len(causes) > 4)}")

@@ -358,7 +358,7 @@ def test_a_check_in_one_branch_says_nothing_of_what_follows_it():
 
 
 def test_both_remedies_work_for_an_extent_that_a_reshape_may_read_as_a_copy():
-    first, dims = "v0 = Slice(x, one, end, two)", {"h": (1, 32), "w": (1, 32), "p": 1}
+    first, dims = "v0 = Slice(x, one, end, two)", {"h": (1, 64), "w": (1, 64), "p": 1}
     with pytest.raises(CompileError, match=r"(?s)past the limit.*raise the lower bounds.*allowzero") as raised:
         onnx_strata.compile(flattened_and_back(first, 3), dims=dims)
     assert len(str(raised.value)) < 1000

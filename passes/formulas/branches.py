@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import NoReturn, TypeAlias
+from typing import NoReturn, TypeAlias, TypeGuard
 
 from xdsl.ir import Block
 
@@ -35,21 +35,26 @@ class Alternatives:
 
     def __init__(self, condition: Expr, then: Value, otherwise: Value, refusal: CompileError) -> None:
         self.condition, self.then, self.otherwise, self.refusal = condition, then, otherwise, refusal
-        if len(_cases(self)) > limit("retraces"):
+        if len(cases(self)) > limit("retraces"):
             raise LimitError("retraces", "tracing each shape that its result may have")
 
     def parts(self) -> NoReturn:
         raise self.refusal
 
     def map(self, function: Callable[[Tensor], Value]) -> Alternatives:
-        """For a function that is valid whichever holds."""
         both = [x.map(function) if isinstance(x, Alternatives) else function(x) for x in (self.then, self.otherwise)]
         return Alternatives(self.condition, both[0], both[1], self.refusal)
 
 
+def has_several_ranks(value: Value) -> TypeGuard[Alternatives]:
+    return isinstance(value, Alternatives) and len({x.rank for x in cases(value)}) > 1
+
+
 def ranked(value: Value) -> Value:
     """The value, at a place where it must have one rank."""
-    return value.parts() if isinstance(value, Alternatives) else value
+    if has_several_ranks(value):
+        raise value.refusal
+    return for_each_rank([value], list)[0]
 
 
 def for_each_rank(operands: Sequence[Value], function: Callable[[list[Value]], Sequence[Value]]) -> Sequence[Value]:
@@ -64,6 +69,17 @@ def for_each_rank(operands: Sequence[Value], function: Callable[[list[Value]], S
     return branch(first.condition, path(True), path(False), refusal=first.refusal)
 
 
+def in_every_case(operands: Sequence[Value], function: Callable[[list[Value]], Tensor]) -> Value:
+    """The same without branches, for a function that has one result and cannot fail at run time."""
+    first = next((x for x in operands if isinstance(x, Alternatives)), None)
+    if first is None:
+        return function(list(operands))
+    then, otherwise = ([_assuming(x, first.condition, holds) for x in operands] for holds in (True, False))
+    return Alternatives(
+        first.condition, in_every_case(then, function), in_every_case(otherwise, function), first.refusal
+    )
+
+
 def _assuming(x: Value, condition: Expr, holds: bool) -> Value:
     if not isinstance(x, Alternatives):
         return x
@@ -73,8 +89,9 @@ def _assuming(x: Value, condition: Expr, holds: bool) -> Value:
     return Alternatives(x.condition, then, otherwise, x.refusal)
 
 
-def _cases(x: Value) -> list[Value]:
-    return _cases(x.then) + _cases(x.otherwise) if isinstance(x, Alternatives) else [x]
+def cases(x: Value) -> list[Value]:
+    """The tensors that it may be."""
+    return cases(x.then) + cases(x.otherwise) if isinstance(x, Alternatives) else [x]
 
 
 def branch(condition: Expr, *paths: Path, refusal: CompileError | None = None) -> Sequence[Value]:
@@ -180,10 +197,10 @@ class _Meeting:
 
 
 def _stay_apart(a: Value, b: Value) -> bool:
-    cases = _cases(a) + _cases(b)
-    if not all(isinstance(x, Tensor) and x.dtype is cases[0].dtype for x in cases):
+    both = cases(a) + cases(b)
+    if not all(isinstance(x, Tensor) and x.dtype is both[0].dtype for x in both):
         return False
-    return len(cases) > 2 or a.rank != b.rank
+    return len(both) > 2 or a.rank != b.rank
 
 
 def _solved(condition: Expr) -> dict[Expr, Expr]:

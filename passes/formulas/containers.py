@@ -111,7 +111,7 @@ class Packed(Sequence):
     def extents(self, position: Dim) -> list[Dim]:
         """The shape of a tensor, with `ABSENT` for the axes past its rank."""
         return [
-            clamp(cast(self.shapes[position, d], INDEX), n.lo, n.hi) if is_varying(n) else n
+            clamp(cast(self.shapes[position, d], INDEX), n.lo, min(n.hi, scalar.INDEX_LIMIT)) if is_varying(n) else n
             for d, n in enumerate(map(index.lift, self.element.shape))
         ]
 

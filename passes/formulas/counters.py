@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import returned
 from onnx_strata.dialects.dtypes import BOOL
-from onnx_strata.dialects.expr import Expr, find, rewrite
+from onnx_strata.dialects.expr import Expr, find, rewrite, walk
 from onnx_strata.dialects.tensor import IfOp
 from onnx_strata.dialects.types import tensor_type
 from onnx_strata.passes.formulas.builder import current
@@ -57,7 +57,9 @@ class Count(NamedTuple):
 def count_runs(going: Expr, step: Expr, numbers: Mapping[Place, tuple[Expr, Expr]]) -> Count:
     """`going` says whether another run follows. `numbers` gives the first and the next value of each carried one."""
     tests = scalar.conjuncts(_through_branches(going))
-    assumed = dict.fromkeys(tests, index.TRUE) | {~test: index.FALSE for test in tests}
+    unclamped = _unclamped(tests)
+    assumed = dict.fromkeys(tests, index.TRUE) | {~test: index.FALSE for test in tests} | unclamped
+    tests = rewrite(tests, given=unclamped)
     following = {place: rewrite([_through_branches(new)], given=assumed)[0] for place, (_, new) in numbers.items()}
     known = dict(current().ranges)
     starts = {place: interval(first, known) for place, (first, _) in numbers.items()}
@@ -101,6 +103,16 @@ def _through_branches(expr: Expr) -> Expr:
         return scalar.select(test, then, otherwise)
 
     return rewrite([expr], rule)[0]
+
+
+def _unclamped(tests: Sequence[Expr]) -> dict[Expr, Expr]:
+    """min(i + 3, n)  ->  i + 3,  if the loop ends once it is n. Likewise for max."""
+    found = {}
+    for extreme in (each for each in walk(tests) if each.op in ("min", "max")):
+        for free, end in (extreme.args, extreme.args[::-1]):
+            if scalar.all_of(rewrite(tests, given={extreme: end})) is index.FALSE:
+                found[extreme] = free
+    return {extreme: rewrite([free], given=found)[0] for extreme, free in found.items()}
 
 
 def _is_read_of(place: Place, expr: Expr) -> bool:

@@ -191,6 +191,8 @@ def _apply(expr: Expr, operands: Sequence[Interval]) -> Interval:
         return Interval((a.lo >= b.hi) & (a.hi <= b.lo), (a.lo <= b.hi) & (b.lo <= a.hi))
     if op == "abs":
         return Interval(np.maximum(np.maximum(a.lo, -a.hi), 0.0), np.maximum(-a.lo, a.hi))
+    if op in ("sin", "cos"):
+        return Interval(-1.0, 1.0)
     if op in _LOGIC and expr.dtype is BOOL:
         return _corners(_LOGIC[op], *operands)
     if op not in _MONOTONE:

@@ -4,22 +4,31 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from onnx_strata.dialects.core import ConstantOp, GraphOp, ShapeOp, StrataOp, nodes_of, returned
-from onnx_strata.dialects.diagnostics import CompileError, Status
+from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError, Status
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.limits import LimitError, limit, require_rank
 from onnx_strata.dialects.onnx import FUNCTION_BODY, OnnxOp, find_schema, is_op
 from onnx_strata.dialects.scalar import all_of
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import line_of
-from onnx_strata.passes.formulas.branches import Alternatives, for_each_rank, ranked
+from onnx_strata.passes.formulas.branches import (
+    Alternatives,
+    cases,
+    for_each_rank,
+    has_several_ranks,
+    in_every_case,
+    ranked,
+)
 from onnx_strata.passes.formulas.builder import Builder, current
 from onnx_strata.passes.formulas.calls import call_formula
+from onnx_strata.passes.formulas.known_values import SMALL
 from onnx_strata.passes.formulas.language import Tensor, Value, compute, minimum, require
 from onnx_strata.passes.formulas.registry import find_definition
 from onnx_strata.passes.formulas.schema_bodies import schema_body
@@ -40,7 +49,7 @@ class Subgraph:
         """The same, but an output's rank may be known only at run time."""
         if len(arguments) != self.arity:
             raise CompileError(f"its subgraph takes {self.arity} inputs, and is given {len(arguments)}")
-        return self._tracer.trace_block(self.block, arguments)
+        return [y if has_several_ranks(y) else ranked(y) for y in self._tracer.trace_block(self.block, arguments)]
 
 
 def is_supported(op: OnnxOp, opset: int) -> bool:
@@ -127,7 +136,9 @@ class Tracer:
     def _narrowed(self, op: OnnxOp, results: Sequence[Value]) -> Sequence[Value]:
         """Applies `--max-extent VALUE=N` to a value whose node only passes its extents on."""
         bounds = self.builder.settings.max_extents
-        names = {output: name for output, name in zip(op.results, op.names) if name not in self.builder.limited}
+        names: dict[SSAValue | None, str] = {
+            output: name for output, name in zip(op.results, op.names) if name not in self.builder.limited
+        }
         return [
             _within(x, name, bounds[name]) if (name := names.get(output)) in bounds and isinstance(x, Tensor) else x
             for output, x in zip(op.outputs, results)
@@ -145,9 +156,10 @@ class Tracer:
         present = [value for value in inputs if value is not None]
         if FUNCTION_BODY in op.blocks:
             return self.trace_block(op.blocks[FUNCTION_BODY], present)
-        if is_op(op, "Shape") and present and isinstance(present[0], Alternatives):  # a branch would hide the extents
-            return [present[0].map(lambda x: self._apply(op, opset, [x])[0])]
         if any(isinstance(value, Alternatives) for value in inputs):
+            if _is_shape_arithmetic(op, present):  # a branch would hide the extents, and how many there are
+                with suppress(InvalidShapeError):
+                    return [in_every_case(inputs, lambda operands: self._apply(op, opset, operands)[0])]
             return for_each_rank(inputs, lambda operands: self._apply(op, opset, operands))
         if fault := op.schema_fault(opset):
             raise CompileError(fault)
@@ -159,6 +171,20 @@ class Tracer:
             return [None if output is None else next(results) for output in op.outputs]
         subgraphs = {name: Subgraph(self, block) for name, block in op.blocks.items()}
         return call_formula(definition, op, opset, inputs, subgraphs)
+
+
+def _is_shape_arithmetic(op: OnnxOp, operands: Sequence[Value]) -> bool:
+    """Whether the node takes a shape or works on short lists, in a way that needs no check at run time."""
+    if is_op(op, "Shape"):
+        return True
+    tensors = [x for operand in operands for x in cases(operand)]
+    if not all(isinstance(x, Tensor) and x.type.is_static and x.type.capacity <= SMALL for x in tensors):
+        return False
+    if is_op(op, "Concat", "Equal", "Mul", "Where"):
+        return True
+    controls = operands[1:] if is_op(op, "Slice") else operands
+    are_fixed = all(current().known.is_fixed(x.value) for operand in controls for x in cases(operand))
+    return are_fixed and is_op(op, "Slice", "ConstantOfShape")
 
 
 def _locate(error: CompileError, op: OnnxOp, opset: int) -> None:

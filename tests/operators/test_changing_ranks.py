@@ -11,7 +11,7 @@ from onnx_strata import CompileError, Status
 from support import parse
 
 NUMBERS = {"flat": np.array([-1]), "rows": np.array([-1, 4]), "front": np.array([0]), "one": np.array([1])}
-NUMBERS |= {"zero": np.float32(0), "half": np.float32(0.5), "w": (4, 4), "b": (4,)}
+NUMBERS |= {"zero": np.float32(0), "half": np.float32(0.5), "w": (4, 4), "b": (4,), "far": np.array([9])}
 FOUND = "positive = Greater(m, zero)  places = NonZero(positive)  column = Transpose(places)  i = Squeeze(column)"
 MASKS = [{"x": normal(6, 4), "m": np.float32(m)} for m in ([0] * 6, [0, 0, 1, 0, 0, 0], [1, 0, 0, 1, 0, 1], [1] * 6)]
 BATCHES = [{"x": normal(n, 4)} for n in (1, 2, 5)]
@@ -31,6 +31,10 @@ SQUEEZES = {
         "g = Gather(m, i)  f = Cast<to = 1>(i)  a = Mul(g, f)  y = Flatten<axis = 0>(a)",
         "g = Gather(x, i)  y = ReduceSum<keepdims = 0>(g)",
         "n = Size(i)  y = Cast<to = 1>(n)",
+        "k = Shape(i)  y = Cast<to = 1>(k)",
+        """k = Shape(i)  all = Shape(x)  rest = Slice(all, one, far)  c = Concat<axis = 0>(k, rest)  n = Shape(c)
+           ones = ConstantOfShape<value = int64[1] {1}>(n)  kept = Mul(ones, flat)  e = Equal(c, kept)
+           wanted = Where(e, ones, c)  v = Expand(half, wanted)  at = Unsqueeze(i, flat)  y = ScatterND(x, at, v)""",
     ],
 )
 def test_a_squeezed_result_of_non_zero(readers):
@@ -104,3 +108,8 @@ def test_the_tools_take_it(tmp_path):
     opt("--check-each", stdin=opt(path).ok().out).ok()
     opt(path, "--emit=onnx", "-o", tmp_path / "again.onnx").ok()
     check_cases(onnx.load(tmp_path / "again.onnx"), MASKS)
+
+
+def test_its_shape_may_be_an_output():
+    model = parse("(float[n,4] x) => (int64[?] y) { s = Squeeze(x)  y = Shape(s) }")
+    check_cases(model, BATCHES, dims={"n": (1, 5)})

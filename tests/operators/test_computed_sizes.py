@@ -9,7 +9,7 @@ import pytest
 import onnx_strata
 from commands import compile_command
 from node_lists import assert_status, check_cases, normal
-from onnx_strata import RunError, Status
+from onnx_strata import CompileError, RunError, Status
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.dtypes import F32, INDEX
 from onnx_strata.dialects.evaluation import Evaluator
@@ -123,6 +123,7 @@ def test_a_named_bound_leaves_the_inputs_dimensions_alone():
     [
         ("c = Clip(x, zero, c8)  r = Round(c)  n = ReduceSum<keepdims = 0>(r)", 48),
         ("c = Sigmoid(x)  m = ReduceMax<keepdims = 0>(c)  n = Mul(m, c16)", 16),
+        ("c = Sin(x)  a = Abs(c)  m = ReduceMax<keepdims = 0>(a)  n = Mul(m, c8)", 8),
         ("g = Greater(x, zero)  c = Cast<to = 1>(g)  m = ReduceSum<keepdims = 0>(c)  n = Div(m, c2)", 3),
     ],
 )
@@ -154,7 +155,7 @@ def test_parts_of_one_length_keep_it():
     graph = """(float[n,3] x, int64[n] r) => (float y) {
         shape = Shape(r)  ones = FILL  counts = SplitToSequence(r, ones)  rows = SplitToSequence(x, ones)
         trips = Squeeze(shape)  none = SequenceEmpty()
-        all = Loop(trips, , none) <body = b (int64 i, bool go, seq(float[]) so_far) => (bool on, seq(float[]) more) {
+        all = Loop(trips, yes, none) <body = b (int64 i, bool go, seq(float[]) so_far) => (bool on, seq(float[]) more) {
             on = Identity(go)  row = SequenceAt(rows, i)  count = SequenceAt(counts, i)
             wanted = Concat<axis = 0>(count, three)  copies = Expand(row, wanted)  more = SequenceInsert(so_far, copies)
         }>
@@ -163,9 +164,11 @@ def test_parts_of_one_length_keep_it():
     fills = ["ConstantOfShape<value = int64[1] {1}>(shape)", "Expand(one, shape)"]
     cases = [{"x": normal(len(r), 3), "r": np.array(r)} for r in ([2], [1, 0, 4], [3] * 20)]
     for fill in fills:
-        model = parse(graph.replace("FILL", fill), one=np.int64(1), three=np.array([3]))
+        model = parse(graph.replace("FILL", fill), one=np.int64(1), three=np.array([3]), yes=np.array(True))
         session = check_cases(model, cases, dims={"n": (1, 20)}, max_extent=4)
     assert_status(session, {"x": normal(1, 3), "r": np.array([5])}, Status.BOUND)
+    with pytest.raises(CompileError, match=r"(?s)\(Expand.*no upper bound.*--max-extent copies=N"):
+        onnx_strata.compile(model, dims={"n": (1, 20)})
 
 
 def test_parts_of_one_length_must_add_up():

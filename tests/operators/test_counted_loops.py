@@ -46,6 +46,7 @@ COUNTERS = {
             else_branch = b () => (bool q, int64 m) {{ q = Identity(no)  m = Identity(i) }}>""",
         20,
     ),
+    "clamped": ("zero", "k = Add(i, three)  j = Min(k, n)  on = Less(j, n)", 7),
     "either stride": ("zero", f"{GO_ON}  d = Where(low, two, three)  j = Add(i, d)  on = Less(j, n)", 10),
 }
 
@@ -134,6 +135,34 @@ def test_a_tensor_that_grows_until_it_is_long_enough():
     }}"""
     model = parse(graph, **NUMBERS)
     assert most_rows(model) == 40
+    check_cases(model, CASES, dims=LENGTHS)
+
+
+def test_a_tensor_that_shrinks_until_it_is_short_enough():
+    graph = """(float[t,2] x) => (float tops) {
+        first = Unsqueeze(one, front)  end = Unsqueeze(forever, front)
+        left, tops = Loop(, yes, x) <body = b (int64 k, bool go, float[a,2] all) => (bool on, float[c,2] rest, top) {
+            top = ReduceMax<axes = [0]>(all)  rest = Slice(all, first, end)
+            now = Shape(rest)  length = Gather(now, zero)  on = Greater(length, zero)
+        }>
+    }"""
+    model = parse(graph, **NUMBERS)
+    assert most_rows(model) == 20
+    check_cases(model, CASES, dims=LENGTHS)
+
+
+@pytest.mark.parametrize("position", ["step", "i"])
+def test_a_moving_window_adds_its_own_length_in_each_run(position):
+    graph = f"""(float[t,2] x) => (float all) {{
+        {LENGTH}  first = ReduceMax<axes = [0]>(x)  start = Neg(three)
+        all, last = Loop(n, yes, first, start) <
+            body = b (int64 step, bool go, float[k,2] seen, int64 i) => (bool on, float[m,2] more, int64 j) {{
+                past = Add({position}, two)  from = Unsqueeze({position}, front)  to = Unsqueeze(past, front)
+                rows = Slice(x, from, to)  more = Concat<axis = 0>(seen, rows)  j = Add(i, one)  on = Identity(go)
+            }}>
+    }}"""
+    model = parse(graph, **NUMBERS)
+    assert most_rows(model) == 1 + 2 * 20
     check_cases(model, CASES, dims=LENGTHS)
 
 

@@ -125,7 +125,19 @@ def slice_operator(x: Tensor, starts: Integers, ends: Integers, axes: Integers |
         stop = clamp(n if last == scalar.INDEX_LIMIT else wrapped(last, n), -back, n - back)
         distance = where(strides[d] < 0, origin[d] - stop, stop - origin[d])
         shape[d] = clamp(ceildiv(distance, maximum(abs(strides[d]), 1)), 0, n)
+        if strides[d].lo > 0 and 0 < (window := _window(first, last)) < index.largest(shape[d]):
+            shape[d] = minimum(shape[d], window)
     return compute(shape, lambda *i: x.at(*(o + k * s for o, k, s in zip(origin, i, strides))))
+
+
+def _window(first: Dim, last: Dim) -> int:
+    """k for x[i : i + k], which has at most k elements wherever i lies. 0 for any other slice."""
+    start, end = index.lift(first), index.lift(last)
+    if start.op == end.op == "cast" and start.args[0].dtype.is_integer and end.args[0].op == "add":
+        for base, added in (end.args[0].args, end.args[0].args[::-1]):
+            if base is start.args[0] and added.op == "const":
+                return min(int(added.attr), scalar.INDEX_LIMIT)
+    return int((end - start).attr) if start.op != "const" and (end - start).op == "const" else 0
 
 
 def _repeated(position: Expr, extent: Dim, mode: str) -> Expr:

@@ -26,7 +26,7 @@ from onnx_strata.driver.pass_manager import PassManager
 from onnx_strata.driver.plugin_loader import load_installed_formulas
 from onnx_strata.driver.preparation import prepare
 from onnx_strata.passes.base import erase_dead
-from onnx_strata.passes.formulas.branches import Alternatives
+from onnx_strata.passes.formulas.branches import has_several_ranks
 from onnx_strata.passes.formulas.builder import Builder
 from onnx_strata.passes.formulas.language import Value
 from onnx_strata.passes.formulas.tracer import Tracer, is_supported
@@ -146,7 +146,7 @@ class _Surveyor(Tracer):
                 self.values[value] = argument(self.builder, own, name)
         found = self._try_block(self._graph.block) + self._certain
         outputs = map(self.values.get, returned(self._graph.block))
-        found += [y.refusal for y in outputs if isinstance(y, Alternatives) and not self._has_open_inputs]
+        found += [y.refusal for y in outputs if has_several_ranks(y) and not self._has_open_inputs]
         ops = [op for op in self._graph.walk() if isinstance(op, OnnxOp)]
         found += [self._at(op, self._unsupported()) for op in ops if not is_supported(op, op.opset(self.opsets))]
         places = {self._label(op): position for position, op in enumerate(ops)}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Dialect, Operation
@@ -18,7 +18,15 @@ from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
 from onnx_strata.dialects import index
-from onnx_strata.dialects.attributes import TensorAttr, parse_constant, spell_constant
+from onnx_strata.dialects.attributes import (
+    TensorAttr,
+    from_attribute,
+    parse_constant,
+    parse_entries,
+    spell_attribute,
+    spell_constant,
+    to_attribute,
+)
 from onnx_strata.dialects.constants import Constant
 from onnx_strata.dialects.core import Port, PyAttr, StrataOp, print_body, print_symbols
 from onnx_strata.dialects.diagnostics import CompileError, Status
@@ -312,6 +320,14 @@ class KernelOp(StrataOp):
     def set_parameters(self, parameters: Iterable[Parameter]) -> None:
         self.properties["signature"] = PyAttr((self.symbol, tuple(parameters), self.macs, self.exact))
 
+    @property
+    def schedules(self) -> list[dict[str, Any]]:
+        """The entries of a schedule for each of its plain nests, in order. Empty until one is chosen."""
+        return from_attribute(self.attributes["schedules"]) if "schedules" in self.attributes else []
+
+    def set_schedules(self, schedules: Sequence[Mapping[str, Any]]) -> None:
+        self.attributes["schedules"] = to_attribute(list(schedules))
+
     def arguments(self, call: CallOp) -> list[tuple[Parameter, str]]:
         """Each parameter, with the buffer that a call passes for it."""
         return list(zip(self.parameters, call.buffers))
@@ -335,6 +351,9 @@ class KernelOp(StrataOp):
         print_symbols(printer, self)
         printer.print_string(f" ({', '.join(map(str, self.parameters))})" + f" macs {self.macs}" * bool(self.macs))
         printer.print_string(" exact" if self.exact else "")
+        with printer.indented(2):
+            for entries in self.schedules:
+                printer.print_string(f"\nschedule {spell_attribute(to_attribute(entries))}")
         print_body(printer, self.body)
 
     @classmethod
@@ -345,7 +364,12 @@ class KernelOp(StrataOp):
         with exprs.scope():
             parameters = exprs.list_of(lambda: Parameter.parse(exprs))
             macs, exact = exprs.count_after("macs"), exprs.accept("exact")
-            return cls(symbol, parameters, parse_block(exprs), macs, exact)
+            schedules = []
+            while exprs.accept("schedule"):
+                schedules.append(parse_entries(exprs))
+            kernel = cls(symbol, parameters, parse_block(exprs), macs, exact)
+        kernel.set_schedules(schedules)
+        return kernel
 
 
 @irdl_op_definition
@@ -374,6 +398,9 @@ class ProgramOp(StrataOp):
     @property
     def states(self) -> tuple[Port, ...]:
         return self.ports.data[2]
+
+    def set_ports(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        self.properties["ports"] = PyAttr((tuple(inputs), tuple(outputs), self.states))
 
     def statements(self) -> list[Statement]:
         return statements_of(self.body.block)

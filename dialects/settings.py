@@ -59,7 +59,7 @@ class Settings:
             raise CompileError(f"cannot optimise for '{self.optimize}'", help=suggest(self.optimize, GOALS))
         if not isinstance(self.threads, int) or self.threads < 1:
             raise CompileError(f"the number of threads must be at least 1, not {self.threads!r}")
-        if self.threads > 1 and self.machine.board:
+        if self.threads > 1 and not self.machine.threads:
             raise CompileError(f"{self.target} has one core, and no OpenMP", help="leave out --threads")
         limits = [] if self.ram_limit is None else [self.ram_limit]
         for bound in (self.max_extent, self.max_string, self.max_sequence, *limits, *self.max_extents.values()):

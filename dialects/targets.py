@@ -7,28 +7,37 @@ import shlex
 import subprocess
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Literal
 
 from onnx_strata.dialects.diagnostics import CompileError, suggest
-from onnx_strata.dialects.dtypes import I8, I16, U8, DType
+from onnx_strata.dialects.dtypes import I8, I16, I32, U8, DType
 
 CACHE_LINE = 64
 """Bytes, on every target that has a cache."""
+PORTABLE_LANES = 8
+"""The floats that the vectors of an unknown processor are taken to hold."""
 
 
 @dataclass(frozen=True)
-class Dot:
-    """An instruction that adds `depth` products of activations and weights to each of `lanes` int32 sums."""
+class Matrix:
+    """An instruction that adds `depth` products of activations and weights to each of `rows` by `columns` sums.
+
+    It reads `depth` activations for each row in turn, and as many weights for each column. Its sums lie row by row in
+    one register. With a `depth` of 1 it stands for plain C.
+    """
 
     activations: DType
     weights: DType
     depth: int
-    lanes: int
-    sums: int
+    columns: int = 1
+    rows: int = 1
+    sums: DType = I32
+    registers: int = 4
     """The registers of sums that fit beside its operands."""
-    tile: tuple[int, int]
-    """The most rows, and registers of sums along a row, of the best tile."""
+    tile: tuple[int, int] = (2, 2)
+    """The most of those registers, down and across, that a C compiler keeps well."""
     unroll: int = 1
-    """Steps per turn of the innermost loop."""
+    """Steps of the depth per turn of its loop."""
     order: tuple[int, ...] = ()
     """Where it wants its weights, if not in the activations' order: weight `order[n]` is stored n-th."""
     reach: int = 0
@@ -36,32 +45,76 @@ class Dot:
 
 
 @dataclass(frozen=True)
+class Costs:
+    """What the cost model knows of a core. The defaults are those of a large one that runs out of order."""
+
+    multiply_adds: float = 2
+    """That start in a cycle."""
+    loads: float = 2
+    """That start in a cycle beside them."""
+    latency: float = 4
+    """Cycles from one multiply-add to the next on the same register."""
+    weight_load: float = 0.3
+    """Cycles that a vector of weights adds to a step, because its load does not overlap with the arithmetic."""
+    activation_load: float = 0.1
+    """The same for an activation that is broadcast."""
+    cached_vector: float = 1.8
+    """Cycles for a vector to come from the last cache."""
+    cache_bandwidth: float = 24
+    """Bytes a cycle."""
+    memory_bandwidth: float = 4.5
+    """Bytes a cycle."""
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
-    lanes: int = 1
-    """32-bit elements in a vector; 1 where the C has no vectors."""
+    vector_bits: int = 0
+    """0 where the C has no vectors."""
     registers: int = 16
     """Vector registers, or scalar ones where there are no vectors."""
-    cache: int = 0
-    """Bytes that one core keeps near, which is its L2; 0 where memory is as scarce as time."""
+    caches: tuple[int, ...] = ()
+    """The bytes of each cache that a core has to itself, the nearest first."""
+    priority: Literal["speed", "memory"] = "memory"
+    """For speed, passes spend memory: on copies of activations, larger weights and buffers that do not overlap."""
+    costs: Costs = Costs()
+    matrices: tuple[Matrix, ...] = ()
+    """The fastest first."""
+    operations: tuple[str, ...] = ()
+    """The optional vector operations that its headers define: `add_pairs`, if cheaper than a 32-bit multiplication."""
+    by_element: bool = False
+    """Whether a multiply-add takes an operand from one lane of a register, which each row then has to load."""
+    portable: bool = False
+    """Whether the processor is unknown, so that loops are shaped for the C compiler to vectorise."""
+    threads: bool = True
+    """Whether it may have several cores, and OpenMP."""
     cflags: tuple[str, ...] = ()
     """What the C compiler needs to build for it."""
     headers: tuple[str, ...] = ()
     """Its vector operations, in `runtime_c`. Of two definitions of a name, the earlier header's is taken."""
     macros: tuple[str, ...] = ()
     """What the C compiler predefines on a host that can run it."""
-    dots: tuple[Dot, ...] = ()
-    """Its integer dot products, the fastest first. A depth of 1 stands for plain C."""
-    by_element: bool = False
-    """Whether a multiply-add takes an operand from one lane of a register, which each row then has to load."""
-    pairs: bool = False
-    """Whether its vectors have `add_pairs`, which is cheaper than a 32-bit multiplication."""
-    portable: bool = False
-    """Whether the processor is unknown, so that loops are shaped for the C compiler to vectorise."""
     board: str = ""
     """QEMU's machine, for a target that no host runs."""
     architecture: str = ""
     """As Linux names it. A host that cannot run the target runs a Linux program for this in QEMU."""
+
+    @property
+    def lanes(self) -> int:
+        """Of float32 or int32 in a vector; 1 where there are no vectors."""
+        return max(self.vector_bits // 32, 1)
+
+    @property
+    def first_cache(self) -> int:
+        return min(self.caches, default=0)
+
+    @property
+    def last_cache(self) -> int:
+        return max(self.caches, default=0)
+
+    @property
+    def spends_memory(self) -> bool:
+        return self.priority == "speed"
 
     @property
     def emulated(self) -> bool:
@@ -72,45 +125,62 @@ class Target:
 _AVX2 = ("__AVX2__", "__FMA__")
 _AVX512 = ("__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__")
 _NEON = ("__AARCH64EL__", "__ARM_NEON")
-_NEON_HALFWORDS = Dot(I16, I16, depth=2, lanes=4, sums=20, tile=(10, 2))
+_NEON_HALFWORDS = Matrix(I16, I16, depth=2, columns=4, registers=20, tile=(10, 2))
+_NEON_BYTES = Matrix(I8, I8, depth=2, columns=4, registers=20, tile=(10, 4))
+_IN_ORDER = Costs(multiply_adds=1, loads=1, latency=0, weight_load=1, activation_load=1, cached_vector=0)
 _ARM = ("-mthumb", "-mfloat-abi=hard")
 
 _X86_V4 = Target(
     "x86-64-v4",
-    lanes=16,
+    vector_bits=512,
     registers=32,
-    cache=1 << 20,
+    caches=(32 << 10, 1 << 20),
+    priority="speed",
     cflags=("-march=x86-64-v4",),
     headers=("avx512.h", "x86.h"),
     macros=_AVX2 + _AVX512,
-    dots=(Dot(I16, I16, depth=2, lanes=16, sums=24, tile=(12, 4)),),
-    pairs=True,
+    matrices=(Matrix(I16, I16, depth=2, columns=16, registers=24, tile=(12, 4)),),
+    operations=("add_pairs",),
     architecture="x86_64",
 )
 _X86_V3 = Target(
     "x86-64-v3",
-    lanes=8,
+    vector_bits=256,
     registers=16,
-    cache=1 << 19,
+    caches=(32 << 10, 1 << 19),
+    priority="speed",
     cflags=("-march=x86-64-v3",),
     headers=("avx2.h", "x86.h"),
     macros=_AVX2,
-    dots=(Dot(I16, I16, depth=2, lanes=8, sums=12, tile=(8, 2)),),
-    pairs=True,
+    matrices=(Matrix(I16, I16, depth=2, columns=8, registers=12, tile=(8, 2)),),
+    operations=("add_pairs",),
     architecture="x86_64",
+)
+_AARCH64 = Target(
+    "aarch64",
+    vector_bits=128,
+    registers=32,
+    caches=(32 << 10, 1 << 19),
+    priority="speed",
+    costs=Costs(multiply_adds=4, loads=4, weight_load=0.25, activation_load=0.25, cached_vector=0),
+    matrices=(_NEON_BYTES, _NEON_HALFWORDS),
+    by_element=True,
+    headers=("neon.h", "arm_vectors.h"),
+    macros=_NEON,
+    architecture="aarch64",
 )
 
 
 def _with_vnni(base: Target, flag: str, macro: str, header: str) -> Target:
     """The same processor with a dot product of bytes, and with that of 16-bit pairs as one instruction."""
-    (pairs,) = base.dots
+    (pairs,) = base.matrices
     return replace(
         base,
         name=f"{base.name}-vnni",
         cflags=(*base.cflags, flag),
         headers=(header, "vnni.h", *base.headers),
         macros=(*base.macros, macro),
-        dots=(replace(pairs, activations=U8, weights=I8, depth=4), pairs),
+        matrices=(replace(pairs, activations=U8, weights=I8, depth=4), pairs),
     )
 
 
@@ -121,49 +191,40 @@ TARGETS = {
         _X86_V4,
         _with_vnni(_X86_V3, "-mavxvnni", "__AVXVNNI__", "avx_vnni.h"),
         _X86_V3,
-        Target(
-            "aarch64-dotprod",
-            lanes=4,
-            registers=32,
-            cache=1 << 19,
+        replace(
+            _AARCH64,
+            name="aarch64-dotprod",
+            matrices=(replace(_NEON_BYTES, depth=4), _NEON_HALFWORDS),
             cflags=("-march=armv8.2-a+dotprod",),
-            headers=("neon_dot.h", "neon.h", "arm_vectors.h"),
+            headers=("neon_dot.h", *_AARCH64.headers),
             macros=(*_NEON, "__ARM_FEATURE_DOTPROD"),
-            dots=(Dot(I8, I8, depth=4, lanes=4, sums=20, tile=(10, 4)), _NEON_HALFWORDS),
-            by_element=True,
-            architecture="aarch64",
         ),
-        Target(
-            "aarch64",
-            lanes=4,
-            registers=32,
-            cache=1 << 19,
-            headers=("neon.h", "arm_vectors.h"),
-            macros=_NEON,
-            dots=(Dot(I8, I8, depth=2, lanes=4, sums=20, tile=(10, 4)), _NEON_HALFWORDS),
-            by_element=True,
-            architecture="aarch64",
-        ),
+        _AARCH64,
         Target(
             "generic",
-            dots=tuple(Dot(each, I8, depth=1, lanes=1, sums=4, tile=(2, 2)) for each in (I8, U8, I16)),
+            costs=_IN_ORDER,
+            matrices=tuple(Matrix(each, I8, depth=1) for each in (I8, U8, I16)),
             portable=True,
         ),
         Target(
             "cortex-m4",
             registers=32,
+            costs=_IN_ORDER,
+            matrices=(Matrix(I16, I8, depth=4, registers=6, tile=(6, 1), unroll=4, order=(0, 2, 1, 3), reach=1020),),
+            threads=False,
             cflags=("-mcpu=cortex-m4", *_ARM),
             headers=("arm_dsp.h", "cortex_m.h"),
-            dots=(Dot(I16, I8, depth=4, lanes=1, sums=6, tile=(6, 1), unroll=4, order=(0, 2, 1, 3), reach=1020),),
             board="mps2-an386",
         ),
         Target(
             "cortex-m55",
-            lanes=4,
+            vector_bits=128,
             registers=8,
+            costs=_IN_ORDER,
+            matrices=tuple(Matrix(each, I8, depth=128 // each.bits, tile=(1, 4), unroll=4) for each in (I8, I16)),
+            threads=False,
             cflags=("-mcpu=cortex-m55", *_ARM),
             headers=("helium.h", "arm_vectors.h", "cortex_m.h"),
-            dots=tuple(Dot(each, I8, 128 // each.bits, lanes=1, sums=4, tile=(1, 4), unroll=4) for each in (I8, I16)),
             board="mps3-an547",
         ),
     )

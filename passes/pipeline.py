@@ -7,14 +7,13 @@ from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
 from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 
+from onnx_strata.dialects.core import module_entry
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Target
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.passes.fold_constants import FoldConstants
 from onnx_strata.passes.loop.dots.store_unsigned import StoreUnsigned
-from onnx_strata.passes.loop.dots.unpack_nibbles import UnpackNibbles
-from onnx_strata.passes.loop.dots.use_dot_products import UseDotProducts
 from onnx_strata.passes.loop.fuse_multiply_adds import FuseMultiplyAdds
 from onnx_strata.passes.loop.hoist_scalars import HoistScalars
 from onnx_strata.passes.loop.inline_math import InlineMath
@@ -25,12 +24,12 @@ from onnx_strata.passes.loop.peel_borders import PeelBorders
 from onnx_strata.passes.loop.plan_buffers import PlanBuffers, is_planned
 from onnx_strata.passes.loop.prefetch_weights import PrefetchWeights
 from onnx_strata.passes.loop.rows.fuse_rows import FuseRows
+from onnx_strata.passes.loop.scheduling.files import SCHEDULE
+from onnx_strata.passes.loop.scheduling.steps import ChooseSchedules, Tile, UnpackNibbles, UseDotProducts, UseWinograd
 from onnx_strata.passes.loop.share_kernels import ShareKernels
 from onnx_strata.passes.loop.threads.use_threads import UseThreads
-from onnx_strata.passes.loop.tiling.tile import Tile
 from onnx_strata.passes.loop.unroll_and_jam import UnrollAndJam
 from onnx_strata.passes.loop.vectorize import Vectorize
-from onnx_strata.passes.loop.winograd.use_winograd import UseWinograd
 from onnx_strata.passes.merge_duplicates import MergeDuplicates
 from onnx_strata.passes.onnx.fold_scales import FoldScales
 from onnx_strata.passes.onnx.fuse_arithmetic import FuseArithmetic
@@ -74,10 +73,11 @@ PASSES: dict[str, type[ModulePass]] = {
         FitCache,
         FitRamLimit,
         LowerToLoops,
-        UseWinograd,
         FuseRows,
         MergeLoops,
         StoreUnsigned,
+        ChooseSchedules,
+        UseWinograd,
         UseDotProducts,
         UnpackNibbles,
         ShareKernels,
@@ -111,6 +111,10 @@ def missing_lowerings(module: ModuleOp) -> tuple[str, ...]:
 def require_lowered(module: ModuleOp) -> None:
     if missing := missing_lowerings(module):
         raise CompileError("the pipeline does not lower the model fully", help=f"end it with {','.join(missing)}")
+    if schedule := module_entry(module, SCHEDULE):
+        error = CompileError("the pipeline does not use the schedule", help=f"add {ChooseSchedules.name} to it")
+        error.file = schedule.get("file", "")
+        raise error
     if (limit := Settings.of(module).ram_limit) is not None and (size := arena_size(module)) > limit:
         raise CompileError(
             f"the pipeline leaves an arena of {size} bytes, which is over the limit of {limit}",
@@ -119,8 +123,8 @@ def require_lowered(module: ModuleOp) -> None:
 
 
 def default_pipeline(target: Target) -> list[ModulePass]:
-    # A machine with a cache has the memory to keep small dequantised weights as floats.
-    fold = FoldConstants(growth=1 << 18) if target.cache else FoldConstants()
+    spends_memory = target.spends_memory
+    fold = FoldConstants(growth=1 << 18) if spends_memory else FoldConstants()  # keeps small dequantised weights
     return [
         InlineFunctions(),
         fold,
@@ -131,21 +135,24 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         LowerToTensor(),
         AppendInPlace(),
         WidenHalves(),
-        LowerQuantized(fixed_point=not target.cache),
+        LowerQuantized(fixed_point=not spends_memory),
         fold,
         SplitLongSums(),
         MergeDuplicates(),
         FuseElementwise(),
         AssignLayouts(),
         MergeDuplicates(),
-        *([UseReciprocals(), FitCache()] if target.cache else []),
+        *([UseReciprocals()] if spends_memory else []),
+        *([FitCache()] if target.caches else []),
         FitRamLimit(),
         LowerToLoops(),
-        *([UseWinograd(), FuseRows()] if target.cache else []),
+        *([FuseRows()] if target.caches else []),
         MergeLoops(),
-        *([StoreUnsigned()] if target.cache else []),
+        *([StoreUnsigned()] if spends_memory else []),
+        ChooseSchedules(),
+        *([UseWinograd()] if target.lanes > 1 else []),
         UseDotProducts(),
-        *([UnpackNibbles()] if target.cache else []),
+        *([UnpackNibbles()] if target.lanes > 1 else []),
         ShareKernels(),
         Tile(),
         PeelBorders(),
@@ -153,9 +160,9 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         *([Vectorize()] if target.lanes > 1 else []),
         *([InlineMath()] if target.portable else []),
         UnrollAndJam(),
-        *([HoistScalars()] if target.cache else []),
-        OrderKernels(overlap=not target.cache),
-        *([] if target.board else [UseThreads()]),
-        *([PrefetchWeights()] if target.cache else []),
-        PlanBuffers(overlap=not target.cache),
+        *([HoistScalars()] if spends_memory else []),
+        OrderKernels(overlap=not spends_memory),
+        *([UseThreads()] if target.threads else []),
+        *([PrefetchWeights()] if target.caches else []),
+        PlanBuffers(overlap=not spends_memory),
     ]

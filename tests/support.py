@@ -46,7 +46,7 @@ EMULATED_TARGETS = [name for name, target in TARGETS.items() if target.emulated 
 NEON = [name for name in EMULATED_TARGETS if name == "aarch64"]
 """Enough for tests of floats, which the dot-product extension does not touch."""
 VECTOR_TARGETS = [name for name in HOST_TARGETS + NEON + BOARD_TARGETS if TARGETS[name].lanes > 1]
-TUNED = [name for name in HOST_TARGETS if TARGETS[name].cache]
+TUNED = [name for name in HOST_TARGETS if TARGETS[name].caches]
 """The targets with a cache that this host runs."""
 EVERYWHERE = {"disable_pass": "use-threads", "insert_pass_before": {"plan-buffers": "use-threads{cycles=0}"}}
 """Options with which threads share even the smallest kernels."""

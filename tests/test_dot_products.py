@@ -8,7 +8,7 @@ import pytest
 from onnx_strata.dialects.targets import TARGETS
 from support import EMULATED_TARGETS, HOST_TARGETS, NodeLines, load, parse, require
 
-TUNED = [name for name in HOST_TARGETS + EMULATED_TARGETS if TARGETS[name].cache]
+TUNED = [name for name in HOST_TARGETS + EMULATED_TARGETS if TARGETS[name].caches]
 CONVOLUTIONS = [  # channels, filters, size, kernel, strides, dilations, pads, groups
     (3, 8, (11, 12), (3, 3), (2, 2), (1, 1), (0, 0, 1, 1), 1),
     (1, 19, (13, 5), (10, 4), (2, 1), (1, 1), (4, 1, 5, 2), 1),

@@ -9,7 +9,7 @@ from onnx_strata.dialects import loop
 from onnx_strata.dialects.targets import TARGETS
 from support import HOST_TARGETS, NEON, assert_same, load, parse
 
-TUNED = [name for name in HOST_TARGETS + NEON if TARGETS[name].cache and "vnni" not in name]
+TUNED = [name for name in HOST_TARGETS + NEON if TARGETS[name].caches and "vnni" not in name]
 FORMS = ["MatMulNBits", "MatMulNBits with zero points", "int4", "uint4 with zero points"]
 
 

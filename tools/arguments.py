@@ -10,6 +10,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterable
 from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 from onnx_strata.dialects.diagnostics import CompileError, DivergenceError
@@ -136,13 +137,15 @@ def add_pipeline_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
     for side in ("before", "after"):
         add(f"--insert-pass-{side}", action="append", default=[], type=_insertion, metavar="ANCHOR=PASS",
             help=f"run PASS {side} the first ANCHOR of the pipeline; ANCHOR:2 is the second")  # fmt: skip
+    add("--schedule", type=Path, metavar="FILE", help="use the tiles and algorithms that a file gives each kernel")
+    add("--tune", type=float, metavar="SECONDS", help="search for faster schedules, and keep them in that file")
     add("--disable-pass", action="append", default=[], metavar="PASS", help="leave a pass out of the pipeline")
     return group
 
 
 def pipeline_options(args: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_pipeline_flags`, as keywords of `onnx_strata.compile`."""
-    keys = ("pass_pipeline", "insert_pass_before", "insert_pass_after", "disable_pass")
+    keys = ("pass_pipeline", "insert_pass_before", "insert_pass_after", "disable_pass", "schedule", "tune")
     return {"plugins": args.load_plugin} | {key: getattr(args, key) for key in keys}
 
 

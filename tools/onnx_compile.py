@@ -124,6 +124,8 @@ def _compile(args: argparse.Namespace) -> int:
     if args.report:
         require_report_suffix(args.report)
     output = args.output or Path(f"{args.model.stem}.c")
+    if args.tune is not None and args.schedule is None:
+        args.schedule = output.with_suffix(".schedule.json")
     options = model_options(args) | pipeline_options(args)
     options |= {key: getattr(args, key) for key in ("verify", "sanitize", "test_data", "testbench")}
     try:
@@ -156,7 +158,7 @@ def _compile(args: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    for key in ("verify", "sanitize", "test_data", "testbench", "report", "depfile"):
+    for key in ("verify", "sanitize", "test_data", "testbench", "report", "depfile", "tune"):
         if args.check and getattr(args, key):
             parser.error(f"--check builds nothing, so it cannot go with --{key.replace('_', '-')}")
     return int(run_command(lambda: _check(args) if args.check else _compile(args), args.limit))

@@ -19,8 +19,9 @@ from onnx_strata.tools.arguments import (
     report_error,
     run_command,
 )
+from onnx_strata.tools.progress import Progress
 
-_FORMATS = ("mlir", "onnx", "c", "dot", "svg")
+_FORMATS = ("mlir", "onnx", "c", "schedule", "dot", "svg")
 _MLIR_FLAGS = {
     "--mlir-print-debuginfo": "--print-locations",
     "--mlir-print-ir-tree-dir": "--print-ir-dir",
@@ -91,6 +92,8 @@ def _refuse_conflicts(parser: argparse.ArgumentParser, args: argparse.Namespace,
         parser.error("give only one of --pass-pipeline, --default-pipeline and --PASS")
     if args.split_input_file and args.emit != "mlir":
         parser.error("--split-input-file writes only --emit=mlir")
+    if args.tune is not None and (args.split_input_file or args.reduce):
+        parser.error("--tune takes no --split-input-file or --reduce")
     if args.baseline_pipeline is not None and not args.benchmark:
         parser.error("--baseline-pipeline needs --benchmark")
     if args.benchmark and (args.output or args.check_each or args.run):
@@ -130,7 +133,8 @@ def _optimise(parser: argparse.ArgumentParser, args: argparse.Namespace, words: 
         shorthands = _as_passes(parser, words, registry.names()) if words else []
         _refuse_conflicts(parser, args, shorthands)
         args.pass_pipeline = shorthands or args.pass_pipeline
-        errors = Workbench(args, model_options(args), registry).run()
+        with Progress(args.quiet or args.tune is None) as progress:
+            errors = Workbench(args, model_options(args), registry, progress).run()
     return max(map(report_error, errors), default=Exit.OK)
 
 

@@ -16,11 +16,11 @@ from onnx_strata.dialects.loop import ForOp, Statement
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import CACHE_LINE
 from onnx_strata.passes.base import Pass, insert_before
+from onnx_strata.passes.extents import USUAL_SHARE, at_share
 from onnx_strata.passes.loop.rewriting import counters_of, lowest
-from onnx_strata.passes.register_tiles import USUAL_SHARE, at_share
+from onnx_strata.passes.loop.scheduling.costs import prefetch_distance
+from onnx_strata.passes.loop.tiling.nests import Program
 
-_SMALLEST = 16 << 10
-"""Bytes of weights below which a kernel is left alone."""
 _MOST_LINES = 8
 """The most cache lines that one step may have to fetch."""
 
@@ -29,24 +29,25 @@ _MOST_LINES = 8
 class PrefetchWeights(Pass):
     """Fetches the next panel of weights, a little at each step, while the tiles of a product reuse the present one.
 
-    After a kernel's last panel come the next kernel's weights. Weights that about fit the cache are left alone.
+    After a kernel's last panel come the next kernel's weights. The schedule says which kernels do, and how far ahead.
     """
 
     name = "prefetch-weights"
     levels = ("loop",)
 
     def run(self, module: ModuleOp) -> None:
-        cache, program = Settings.of(module).machine.cache, loop.program_of(module).statements()
-        sizes = {op.buffer: op.constant.array.nbytes for op in loop.ops_in(program, loop.WeightOp)}
-        if not cache or sum(sizes.values()) <= 2 * cache:
-            return
-        calls = {op.callee: op for op in loop.ops_in(program, loop.CallOp)}
-        for kernel in loop.kernels_of(module):
-            if kernel.symbol not in calls or loop.ops_in(kernel.statements(), loop.PrefetchOp):
+        program, target = Program(module), Settings.of(module).machine
+        usual = prefetch_distance(target, program.weight_bytes)
+        for kernel in program.kernels:
+            distance = max((each.get("prefetch", 0) for each in kernel.schedules), default=usual)
+            if not (distance and target.caches) or loop.ops_in(kernel.statements(), loop.PrefetchOp):
                 continue
-            for parameter, buffer in kernel.arguments(calls[kernel.symbol]):
-                if sizes.get(buffer, 0) >= _SMALLEST and parameter.type.dtype is not STRING:
-                    _Stream(parameter, cache).prefetch_in(kernel.statements())
+            for parameter, buffer in (
+                pair for call in program.calls[kernel.symbol][:1] for pair in kernel.arguments(call)
+            ):
+                size = program.weights[buffer].constant.array.nbytes if buffer in program.weights else 0
+                if size >= target.first_cache // 2 and parameter.type.dtype is not STRING:
+                    _Stream(parameter, target.last_cache, distance).prefetch_in(kernel.statements())
 
 
 class _Panel(NamedTuple):
@@ -59,8 +60,8 @@ class _Panel(NamedTuple):
 class _Stream:
     """One buffer of weights, which a kernel goes through from first to last. All sizes are in its elements."""
 
-    def __init__(self, parameter: loop.Parameter, cache: int) -> None:
-        self.name, self.dtype = parameter.name, parameter.type.dtype
+    def __init__(self, parameter: loop.Parameter, cache: int, distance: int) -> None:
+        self.name, self.dtype, self.distance = parameter.name, parameter.type.dtype, distance
         self.line = 8 * CACHE_LINE // self.dtype.bits
         self.largest_panel = 8 * (cache // 4) // self.dtype.bits
 
@@ -137,7 +138,7 @@ class _Stream:
             return
         lines = min(usual, least + 2)
         wanted = scalar.minimum(index.ceildiv(panel.size, scalar.maximum(steps, 1)), lines * self.line)
-        start, ahead = loop.variable(f"{self.name}_ahead", panel.first + panel.size)
+        start, ahead = loop.variable(f"{self.name}_ahead", panel.first + self.distance * panel.size)
         setting, pace = loop.variable(f"{self.name}_pace", wanted)
         insert_before(readers[0], *start, *setting)
         for reader, _ in innermost:

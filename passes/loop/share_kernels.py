@@ -22,11 +22,16 @@ class ShareKernels(Pass):
         first: dict[Hashable, str] = {}
         renamed = {}
         for kernel in loop.kernels_of(module):
-            renamed[kernel.symbol] = first.setdefault((kernel.parameters, _key(kernel.statements())), kernel.symbol)
+            renamed[kernel.symbol] = first.setdefault(kernel_key(kernel), kernel.symbol)
             if renamed[kernel.symbol] != kernel.symbol:
                 erase(kernel)
         for call in loop.ops_in(loop.program_of(module).statements(), loop.CallOp):
             call.redirect(renamed[call.callee], call.buffers)
+
+
+def kernel_key(kernel: loop.KernelOp) -> Hashable:
+    """What equal kernels have in common."""
+    return kernel.parameters, kernel.exact, str(kernel.schedules), _key(kernel.statements())
 
 
 def _key(statements: Iterable[loop.Statement]) -> Hashable:

@@ -80,7 +80,7 @@ class _Jam:
     def _shared(self, op: Statement, guard: Expr) -> list[Statement]:
         """A branch keeps the part of its condition that is the same for all steps. The rest joins the guard."""
         if isinstance(op, ForOp):
-            return [ForOp.of(op.var, self.block(op.statements(), guard), "reduce", self._unrolls(op))]
+            return [ForOp.of(op.var, self.block(op.statements(), guard), "reduce", op.unroll or self._unrolls(op))]
         parts = scalar.conjuncts(op.expressions()[0])
         common = [part for part in parts if part.vars.isdisjoint(self.counters)]
         body = self.block(op.statements(), scalar.all_of([guard, *(part for part in parts if part not in common)]))

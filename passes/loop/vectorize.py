@@ -92,7 +92,7 @@ class _Vectorizer:
     def __init__(self, op: ForOp, settings: Settings, sizes: Mapping[str, Dim]) -> None:
         self.lane, self.count, self.sizes = op.var, index.lift(op.extent), sizes
         self.lanes, self.strict = settings.machine.lanes, settings.strict_float
-        self.pairs = settings.machine.pairs
+        self.pairs = "add_pairs" in settings.machine.operations
         self.private = {inner.buffer for inner in loop.ops_in([op], loop.LocalOp)}
         """The locals that each lane has its own of. They become vectors, or arrays if their type has no vectors."""
         self.before: list[Statement] = []

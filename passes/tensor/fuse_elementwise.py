@@ -52,7 +52,7 @@ class FuseElementwise(Pass):
     def run(self, module: ModuleOp) -> None:
         erase_dead(module)
         for block in blocks_of(graph_of(module)):
-            _Fusion(block, spacious=bool(Settings.of(module).machine.cache)).run()
+            _Fusion(block, spacious=Settings.of(module).machine.spends_memory).run()
         erase_dead(module)
 
 

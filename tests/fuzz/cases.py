@@ -90,20 +90,21 @@ def options_for(seed):
         "threads": (0.35 * (target in vectors), rng.choice([2, 3])),
         "ram_limit": (0.25 if style in ("images", "quantised") else 0.03, rng.choice([0.5, 0.7, 0.9])),
         "sanitize": (0.06 * (target not in others), True),
-        "cache": (0.4 * bool(TARGETS[target].cache), rng.choice([1 << 11, 1 << 13, 1 << 15, 1 << 16])),
+        "cache": (0.4 * bool(TARGETS[target].caches), rng.choice([1 << 11, 1 << 13, 1 << 15, 1 << 16])),
         "eager": (0.5, True),
         "shrunk": (0.5, rng.choice([32, 128, 512])),
+        "schedules": (0.5, seed),
         "blanks": (0.3, True),
         "weights": (0.15 * (target not in others), rng.choice(["source", "external"])),
         "functions": (0.1, True),
         "exported": (0.1, True),
-        "printed": (0.2, rng.random()),
+        "printed": (0.05, rng.random()),
     }
     options = {"target": target} | {key: value for key, (share, value) in drawn.items() if rng.random() < share}
     if style == "team" and target in vectors:  # small rows are fused and shared like large ones
         options |= {"threads": rng.choice([2, 3]), "eager": True, "shrunk": 512, "cache": 1 << 11}
     if "ram_limit" in options:  # the limit is met for the default pipeline
-        options = {key: value for key, value in options.items() if key not in ("disable_pass", "eager")}
+        options = {key: value for key, value in options.items() if key not in ("disable_pass", "eager", "schedules")}
     if target == "generic" and "sanitize" not in options and rng.random() < 0.85:
         return options | {"cc": "tcc"}
     level = rng.choices(["-O0", "-O1", "-O2"], [6, 1, 3])[0]

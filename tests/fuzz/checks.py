@@ -14,6 +14,7 @@ from memory_tracer import check_plan
 import onnx_strata
 from fuzz.forms import exported, in_functions, survives_printing, with_blanks
 from fuzz.graphs import FEEDS, STATE
+from fuzz.schedules import RandomSchedules
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.targets import TARGETS
 from onnx_strata.opt.reducer import reduce_while
@@ -28,25 +29,23 @@ OWN = (
     "cache",
     "eager",
     "shrunk",
+    "schedules",
     "blanks",
     "functions",
     "exported",
     "printed",
 )
 """`ram_limit` is a share of the arena. A smaller `cache`, `eager` passes and `shrunk` thresholds treat a small model
-like a large one. The last four are the forms in `fuzz.forms`."""
+like a large one. `schedules` seeds random ones. The last four are the forms in `fuzz.forms`."""
 EAGER = {"use-threads": {"cycles": 0}, "order-kernels": {"overlap": True}, "plan-buffers": {"overlap": True}}
 
 
 def thresholds(size):
     """Every size at which a pass changes its ways, for a processor whose nearest cache has `size` bytes."""
     return {
-        "loop.rows.fuse_rows": {"_NEAREST": size, "_NARROWEST": 4, "_UNIT": 1 + size // 128, "_PRODUCT_UNIT": 3},
-        "loop.tiling.tile": {"_NEAR": size},
-        "loop.dots.use_dot_products": {"_NEAR": size},
-        "loop.dots.unpack_nibbles": {"_FEW_ROWS": 2},
-        "loop.prefetch_weights": {"_SMALLEST": size},
-        "loop.winograd.plan": {"_WORTH_IT": 100},
+        "loop.rows.fuse_rows": {"_NARROWEST": 4, "_UNIT": 1 + size // 128, "_PRODUCT_UNIT": 3},
+        "loop.scheduling.algorithms": {"_FEW_ROWS": 2},
+        "loop.scheduling.costs": {"_WINOGRAD_MARGIN": 100},
         "tensor.streaming.fit_cache": {"_CALL": 0, "_SLOWER": 0, "_NEAR_BYTE": 0},
         "tensor.split_long_sums": {"_LONGEST_AXIS": size // 2, "_MOST_TERMS": size, "_BLOCK_TERMS": size // 4},
         "tensor.fuse_elementwise": {"MOST_OPS": size // 8, "MOST_OPERANDS": size // 4},
@@ -85,8 +84,11 @@ def compiled(model, options):
     if "eager" in options:
         passes = default_pipeline(target)
         keywords["pass_pipeline"] = [replace(each, **EAGER.get(each.name, {})) for each in passes]
+    if "schedules" in options:
+        keywords["insert_pass_before"] = {"choose-schedules": RandomSchedules(options["schedules"])}
     with ExitStack() as patches:
-        small = replace(target, cache=options.get("cache", target.cache))
+        caches = options.get("shrunk", target.first_cache // 2) * 2, options.get("cache", target.last_cache)
+        small = replace(target, caches=caches) if target.caches else target
         patches.enter_context(mock.patch.dict(TARGETS, {target.name: small}))
         for module, values in thresholds(options["shrunk"]).items() if "shrunk" in options else ():
             patches.enter_context(mock.patch.multiple(f"onnx_strata.passes.{module}", **values))

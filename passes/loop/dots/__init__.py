@@ -1,1 +1,1 @@
-"""The passes for products with integer weights, and the ways in which `use-dot-products` gathers activations."""
+"""The dot algorithm, the ways in which it copies activations, and the `store-unsigned` pass that spares it copies."""

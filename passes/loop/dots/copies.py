@@ -5,7 +5,8 @@ from __future__ import annotations
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.expr import Dim, Expr, find, substitute
 from onnx_strata.dialects.loop import Statement
-from onnx_strata.passes.loop.building import Body, partly_unrolled, tiles, within_tile
+from onnx_strata.passes.loop.building import Body, even_turn, partly_unrolled
+from onnx_strata.passes.loop.tiling.tiler import Span, cut, in_registers
 
 
 def is_run(value: Expr, axis: Expr) -> bool:
@@ -24,7 +25,10 @@ def block_move(buffer: str, start: Dim, first: Expr, count: int) -> list[Stateme
 
 
 def in_vectors(run: Expr, lanes: int, body: Body) -> list[Statement]:
-    return tiles(run, 4 * lanes, lanes, "v", lambda k, inner: within_tile(inner, body(k)))
+    def vectors(span: Span) -> list[Statement]:
+        return in_registers(1, span.size, lanes, lambda _, k: body(span.first + k))
+
+    return cut(run.attr, index.extent(run), 4 * lanes, lanes, vectors)
 
 
 def value_at(value: Expr, run: Expr, step: Dim) -> Expr:
@@ -42,4 +46,4 @@ def copied_run(buffer: str, start: Dim, run: Expr, value: Expr, lanes: int) -> l
         return block_move(buffer, start, value_at(value, run, 0), count)
     if count > 2 and all(index.stride(scalar.address(load), run) in (0, 1) for load in find([value], "load")):
         return in_vectors(run, lanes, element)
-    return partly_unrolled(run.attr, count, 4, element)
+    return partly_unrolled(run.attr, count, even_turn(count, 4), element)

@@ -9,11 +9,12 @@ from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.dtypes import I32
 from onnx_strata.dialects.expr import Dim, Expr, substitute
 from onnx_strata.dialects.loop import IfOp, Statement
+from onnx_strata.dialects.schedule import Schedule
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.targets import Dot, Target
-from onnx_strata.passes.loop.building import counted, partly_unrolled
+from onnx_strata.dialects.targets import Matrix
+from onnx_strata.passes.contraction import Product
+from onnx_strata.passes.loop.building import counted, even_turn, partly_unrolled
 from onnx_strata.passes.loop.dots.copies import block_move, in_vectors, is_run, value_at
-from onnx_strata.passes.loop.products import Product
 from onnx_strata.passes.loop.rewriting import joined, lowest
 
 PATCH, _HELD = "patch", "held"
@@ -29,25 +30,34 @@ class Activations(NamedTuple):
     offset: Expr
 
 
-def activations_for(product: Product, dot: Dot) -> Activations | None:
+def activations_for(product: Product, matrix: Matrix) -> Activations | None:
     """None if the dot product's type cannot hold them. It is tried without their zero point first."""
-    lowest_held, highest_held = dot.activations.limits
+    if matrix.sums is not I32:
+        value, nothing = scalar.cast(product.x, matrix.activations), scalar.zero(matrix.activations)
+        is_exact = product.x.dtype is matrix.activations or product.x.args == (value,)
+        return Activations(value, nothing, scalar.zero(matrix.sums)) if is_exact else None
+    lowest_held, highest_held = matrix.activations.limits
     without_zero_point = scalar.split_offset(product.x, lambda e: e.vars.isdisjoint(product.depth))
     for core, offset in (without_zero_point, (product.x, scalar.zero(I32))):
         parts = [core] if product.guard is index.TRUE else [core, -offset]
         low, high = min(part.lo for part in parts), max(part.hi for part in parts)
         if high - low <= highest_held - lowest_held:
             shift = max(lowest_held - low, 0) + min(highest_held - high, 0)
-            value, offset = scalar.cast(core + shift, dot.activations), offset - shift
-            return Activations(value, scalar.cast(-offset, dot.activations), offset)
+            value, offset = scalar.cast(core + shift, matrix.activations), offset - shift
+            return Activations(value, scalar.cast(-offset, matrix.activations), offset)
     return None
 
 
-def lies_in_place(product: Product, dot: Dot, value: Expr, target: Target) -> bool:
-    """Whether the dot product can read the input as it is. Only a large core has the registers for several runs."""
-    *taps, run = product.depth
-    whole = index.extent(run) % dot.depth == 0 and product.guard is index.TRUE and (not taps or target.cache > 0)
-    return whole and not dot.reach and is_run(value, run)
+def lies_in_place(product: Product, matrix: Matrix, value: Expr) -> bool:
+    """Whether the instruction can read the input as it is."""
+    run = product.depth[-1]
+    is_whole = index.extent(run) % matrix.depth == 0 and product.guard is index.TRUE
+    return is_whole and reads_anywhere(matrix) and is_run(value, run)
+
+
+def reads_anywhere(matrix: Matrix) -> bool:
+    """Whether it takes any run of activations, and not only those of a patch."""
+    return matrix.rows == 1 and not matrix.reach
 
 
 class Patch:
@@ -57,52 +67,51 @@ class Patch:
     """
 
     def __init__(
-        self, product: Product, dot: Dot, x: Activations, height: int, settings: Settings, in_place: bool
+        self, product: Product, matrix: Matrix, x: Activations, schedule: Schedule, settings: Settings
     ) -> None:
-        self.product, self.dot, self.height, self.settings = product, dot, height, settings
+        self.product, self.matrix, self.settings = product, matrix, settings
         self.value, self.padding = x.value, x.padding
-        self.used = int(index.points(product.depth))
-        """The elements of a row that hold activations. The others fill up the last dot product."""
-        self.in_place, self.taps = in_place, product.depth[:-1] if in_place else []
-        self.runs = int(index.points(self.taps))
-        self.length = self.runs * int(index.ceildiv(self.used // self.runs, dot.depth)) * dot.depth
-        lanes, room = settings.machine.lanes, settings.machine.registers // 2
-        self.held = dot.lanes == 1 < lanes and dot.activations.bits == 8 and height * self.length <= room * 4 * lanes
-        """Whether the rows are short enough to stay in vector registers while all the columns pass."""
-        self.interleaved = 0 < dot.reach < height * self.length * dot.activations.bits // 8
-        """Whether the rows take turns, one dot product's worth each, so that a step's loads are within its reach."""
+        self.height, self.held = schedule.tile[0], bool(schedule.hold)
+        self.in_place = schedule.activations != "gathered"
+        self.taps = product.depth[:-1] if self.in_place else []
+        self.runs, self.used = int(index.points(self.taps)), int(index.points(product.depth))
+        """`used` elements of a row hold activations. The others fill up the last step."""
+        self.length = self.runs * int(index.ceildiv(self.used // self.runs, matrix.depth)) * matrix.depth
+        is_out_of_reach = 0 < matrix.reach < self.height * self.length * matrix.activations.bits // 8
+        self.interleaved = matrix.rows > 1 or is_out_of_reach
+        """Whether a step's activations of all rows lie together."""
 
     def position(self, row: Dim, k: Dim) -> Expr:
         """Where element `k` of a row is in the patch."""
-        depth, k = self.dot.depth, index.lift(k)
+        depth, k = self.matrix.depth, index.lift(k)
         return (k // depth * self.height + row) * depth + k % depth if self.interleaved else row * self.length + k
 
     def element(self, row: Dim, k: Dim, place: dict[Expr, Expr]) -> Expr:
         """The load of an activation. `place` gives the axes of that row."""
         if self.held:
-            return scalar.load(_HELD, [self.position(row, k)], self.dot.activations)
+            return scalar.load(_HELD, [self.position(row, k)], self.matrix.activations)
         return self._stored(row, k, place)
 
     def _stored(self, row: Dim, k: Dim, place: dict[Expr, Expr]) -> Expr:
         if self.in_place:
             return substitute([self.value], place | {self.product.depth[-1]: index.lift(k)})[0]
-        return scalar.load(PATCH, [self.position(row, k)], self.dot.activations)
+        return scalar.load(PATCH, [self.position(row, k)], self.matrix.activations)
 
     def hold(self, places: Sequence[dict[Expr, Expr]]) -> list[Statement]:
         """Loads the rows once. The C compiler does that by itself only if the result is `restrict`."""
-        body = [loop.local(_HELD, self.dot.activations, [self.height * self.length])]
+        body = [loop.local(_HELD, self.matrix.activations, [self.height * self.length])]
         for row, place in enumerate(places):
             body += block_move(_HELD, self.position(row, 0), self._stored(row, 0, place), self.length)
         return body
 
-    def prepare(self) -> list[Statement]:
-        """Clears the ends of the rows, which meet weights of zero."""
+    def clear_ends(self) -> list[Statement]:
+        """Those of the rows meet weights of zero."""
 
         def row(r: Expr) -> list[Statement]:
             return counted("k", self.length - self.used, lambda k: [self._store(r, self.used + k, nothing)])
 
-        nothing = scalar.zero(self.dot.activations)
-        return counted("u", self.height, row) if self.length > self.used else []
+        nothing = scalar.zero(self.matrix.activations)
+        return counted("u", self.height, row) if self.length > self.used and not self.in_place else []
 
     def gather(self, row: Dim, place: dict[Expr, Expr]) -> list[Statement]:
         """A row that touches no padding takes a path without tests."""
@@ -155,4 +164,4 @@ class Patch:
             return block_move(PATCH, self.position(row, start), value_at(value, run, 0), count)
         if lanes > 1 and count > 2:
             return in_vectors(run, lanes, at)
-        return partly_unrolled(run.attr, count, 2 * self.dot.depth if self._unrolls else 1, at)
+        return partly_unrolled(run.attr, count, even_turn(count, 2 * self.matrix.depth) if self._unrolls else 1, at)

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from onnx_strata.dialects import index, scalar
-from onnx_strata.dialects.dtypes import I32
 from onnx_strata.dialects.expr import Dim, Expr, find, rewrite, substitute
 from onnx_strata.dialects.loop import Statement
-from onnx_strata.dialects.targets import Dot, Target
+from onnx_strata.dialects.targets import Matrix
 from onnx_strata.dialects.types import TensorType
+from onnx_strata.passes.contraction import Product
 from onnx_strata.passes.loop.building import counted
 from onnx_strata.passes.loop.dots.copies import copied_run
 from onnx_strata.passes.loop.dots.patch import Activations
-from onnx_strata.passes.loop.products import Product
 from onnx_strata.passes.loop.rewriting import joined
 
 STAGED = "staged"
@@ -63,13 +61,13 @@ class Staged(NamedTuple):
     type: TensorType
 
 
-def staged(product: Product, dot: Dot, x: Activations, target: Target) -> Staged | None:
-    """None unless the input is one load at fixed strides, and its copy stays in the cache."""
+def staged(product: Product, matrix: Matrix, x: Activations, lanes: int) -> Staged | None:
+    """None unless the input is one load at fixed strides."""
     axes = [*product.rows, *product.depth]
     loads = [load for load in find([x.value], "load") if not load.vars.isdisjoint(axes)]
     if len(loads) != 1 or loads[0].args[-1] is not index.TRUE or index.symbols([*axes, x.value, product.guard]):
         return None
-    copy, source = _Copy(x, loads[0], target.lanes), scalar.address(loads[0])
+    copy, source = _Copy(x, loads[0], lanes), scalar.address(loads[0])
     if not (copy.formula.vars | x.padding.vars).isdisjoint(axes) or source.reads:
         return None
     if (dimensions := _dimensions(product, source)) is None:
@@ -77,27 +75,27 @@ def staged(product: Product, dot: Dot, x: Activations, target: Target) -> Staged
     shape = [dimension.extent for dimension in dimensions]
     size = math.prod(shape)
     address = index.flatten([sum(axis * n for axis, n in each.axes.items()) for each in dimensions], shape)
-    if size * dot.activations.bits > 8 * target.cache or (reader := _reading(product, address, dot, x)) is None:
+    if (reader := _reading(product, address, matrix, x)) is None:
         return None
     reading, value = reader
-    slack = -int(index.extent(reading.depth[-1])) % dot.depth
+    slack = -int(index.extent(reading.depth[-1])) % matrix.depth
     origin = substitute([source], dict.fromkeys(axes, index.ZERO))[0]
     statements = copy.block(dimensions, origin, 0) + copy.fill(size, slack)
-    return Staged(reading, x._replace(value=value), statements, TensorType.of(dot.activations, [size + slack]))
+    return Staged(reading, x._replace(value=value), statements, TensorType.of(matrix.activations, [size + slack]))
 
 
-def _reading(product: Product, address: Expr, dot: Dot, x: Activations) -> tuple[Product, Expr] | None:
+def _reading(product: Product, address: Expr, matrix: Matrix, x: Activations) -> tuple[Product, Expr] | None:
     """The product of the copy at `address`, and its load. The last axis of its sum is as long a run as can be had."""
     *outer, run = sorted(product.depth, key=lambda axis: -int(index.stride(address, axis) or 0))
     if index.stride(address, run) != 1:
         return None
-    load, weight = scalar.load(STAGED, [address], dot.activations), product.weight
+    load, weight = scalar.load(STAGED, [address], matrix.activations), product.weight
     while outer and (values := joined(outer[-1], run, [load])) is not None:
         (load,) = substitute([load], values)
         (weight,) = substitute([weight], index.at_step(values[run], [outer.pop(), run]))
         run = values[run]
-    value = scalar.cast(load, I32) + x.offset
-    return replace(product, depth=[*outer, run], guard=index.TRUE, x=value, weight=weight), load
+    terms = scalar.cast(load, matrix.sums) + x.offset, weight
+    return replace(product, depth=[*outer, run], guard=index.TRUE, terms=terms), load
 
 
 class _Copy:
@@ -140,26 +138,13 @@ def _dimensions(product: Product, address: Expr) -> list[_Dimension] | None:
     if len(free) < len(strides) or any(t.op != "nonneg" or t.reads or not t.vars <= set(free) for t in tests):
         return None
     margins, dimensions = [test.args[0] for test in tests], []
-    for window in _windows(product, free, margins):
-        if all(axis in free for axis in window.axes):
-            dimensions.append(window)
-            free = {axis: stride for axis, stride in free.items() if axis not in window.axes}
+    for row, tap, stride, dilation in product.windows:
+        if row in free:
+            dimensions.append(_Dimension({row: stride, tap: dilation}, free.pop(row) // stride))
+            del free[tap]
     dimensions += [_Dimension({axis: 1}, stride) for axis, stride in free.items()]
     for margin in margins:
         own = next((each for each in dimensions if margin.vars <= set(each.axes)), None)
         if own is None or not own.restrict(margin):
             return None
     return sorted(dimensions, key=lambda each: (each.axes.keys().isdisjoint(product.rows), -each.stride))
-
-
-def _windows(product: Product, strides: Mapping[Expr, int], margins: Sequence[Expr]) -> list[_Dimension]:
-    """The pairs of a row and a tap that could be one dimension: those with padding first, then by their overlap."""
-    ranked = []
-    for row, tap in itertools.product(product.rows, product.depth):
-        unit = math.gcd(strides[row], strides[tap])
-        window = _Dimension({row: strides[row] // unit, tap: strides[tap] // unit}, unit)
-        share = window.extent / index.most_points([row, tap])
-        steps = [window.step_of(margin) for margin in margins]
-        if None not in steps and (share < 1 or any(steps)):
-            ranked.append((not any(steps), share, window))
-    return [window for *_, window in sorted(ranked, key=lambda each: each[:2])]

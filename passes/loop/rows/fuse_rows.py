@@ -13,15 +13,14 @@ from onnx_strata.dialects.core import nodes_of
 from onnx_strata.dialects.expr import ACCESSES, Dim, Expr, to_dim
 from onnx_strata.dialects.loop import BufferOp, CallOp, KernelOp, Parameter, Statement
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.targets import Target
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass, blocks_of, erase, insert_before
 from onnx_strata.passes.loop.rewriting import require_unplanned
 from onnx_strata.passes.loop.rows.chains import Chain, Link, chains_in
 
-_NEAREST = 16 << 10
-"""Bytes of a block's widest tensor that leave room for the others in the first-level cache."""
 _UNIT, _PRODUCT_UNIT = 4, 24
-"""Rows that make whole register tiles: of a reduction along rows, and of a product."""
+"""A block has a multiple of so many rows, with a product of a number that tiles of many heights divide."""
 _NARROWEST = 32
 """Bytes of a row below which loops over the whole tensor, merged into one, make better use of vectors."""
 
@@ -37,8 +36,8 @@ class FuseRows(Pass):
     levels = ("loop",)
 
     def run(self, module: ModuleOp) -> None:
-        program, cache = loop.program_of(module), Settings.of(module).machine.cache
-        if loop.has_threads(module) or not cache:
+        program, target = loop.program_of(module), Settings.of(module).machine
+        if loop.has_threads(module) or not target.caches:
             return
         require_unplanned(program, self.name)
         kernels = loop.kernels_by_name(module)
@@ -55,7 +54,7 @@ class FuseRows(Pass):
         for block in blocks_of(program):
             statements = loop.statements_of(block)
             declared = {op.buffer: op for op in statements if isinstance(op, BufferOp)}
-            fusions = [_Fusion(chain, declared, uses, cache) for chain in chains_in(statements, links, kernels)]
+            fusions = [_Fusion(chain, declared, uses, target) for chain in chains_in(statements, links, kernels)]
             for fusion in _best(fusions, statements):
                 fusion.install()
 
@@ -76,8 +75,10 @@ class _Fusion:
     `private` has the buffers that nothing outside the chain uses, and `row_bytes` is the widest row of any buffer.
     """
 
-    def __init__(self, chain: Chain, declared: Mapping[str, BufferOp], uses: Mapping[str, int], cache: int) -> None:
-        self.chain, self.declared, self.cache = chain, declared, cache
+    def __init__(self, chain: Chain, declared: Mapping[str, BufferOp], uses: Mapping[str, int], target: Target) -> None:
+        self.chain, self.declared, self.cache = chain, declared, target.last_cache
+        self.near = target.first_cache // 2
+        """Bytes of a block's widest tensor that leave room for the others in the first cache."""
         self.types = {link.buffers[p.name]: p.type for link in chain.links for p in link.kernel.parameters}
         self.private = [b for b in chain.widths if b in declared and uses[b] == len(chain.users(b))]
         self.rows = max(index.largest(index.size(chain.extents)), 1)
@@ -91,7 +92,7 @@ class _Fusion:
 
     def _best_height(self) -> int:
         """As many rows as stay in the first-level cache, in whole register tiles."""
-        fitting, depth = int(_NEAREST // max(self.row_bytes, 1)), self.chain.depth
+        fitting, depth = int(self.near // max(self.row_bytes, 1)), self.chain.depth
         # Each block reads anew the operand of a product that is the same for all rows, which calls for more of them.
         if any(link.axes[depth - 1] not in load.vars for link in self.chain.links for load in link.hot):
             return max(fitting // _PRODUCT_UNIT, 2) * _PRODUCT_UNIT
@@ -102,13 +103,13 @@ class _Fusion:
 
     def pays(self) -> bool:
         """Whether there are several blocks of rows of a good width, in tensors too large to stay near anyway."""
-        several = 0 < self.height < self.rows and self.rows * self.row_bytes > 2 * _NEAREST
+        several = 0 < self.height < self.rows and self.rows * self.row_bytes > 2 * self.near
         return several and _NARROWEST <= self.row_bytes <= self.cache // 4
 
     def saving(self) -> float:
         """The bytes that are passed on while they are near. Those never stored whole count twice, long rows half."""
         passed = sum(self._bytes(b, width) * (1 + (b in self.private)) for b, width in self.chain.widths.items())
-        return passed * (self.rows - self.height) / (1 if self.row_bytes <= _NEAREST else 2)
+        return passed * (self.rows - self.height) / (1 if self.row_bytes <= self.near else 2)
 
     def _homes(self) -> dict[str, str]:
         """For each buffer, the one that holds it: a private result goes over a private operand that is done with."""

@@ -10,7 +10,8 @@ from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.dtypes import INDEX
 from onnx_strata.dialects.expr import WRITES, Expr, walk
 from onnx_strata.dialects.loop import ForOp, IfOp, KernelOp, Statement
-from onnx_strata.passes.register_tiles import USUAL_SHARE, at_share
+from onnx_strata.passes.extents import USUAL_SHARE, at_share
+from onnx_strata.passes.loop.rewriting import loops_of
 
 _PER_CYCLE = 8
 """The nodes of expressions that a core gets through in a cycle. A multiply-add with its operands has five."""
@@ -46,6 +47,8 @@ class Splitter:
         self.scratch = {p.name for p in kernel.parameters if p.scratch}
         self.reuses = {p.name: p.reuses for p in kernel.parameters}
         self._turn = 0
+        self.axes = {each.get("threads", "auto") for each in kernel.schedules} - {"auto"}
+        """The counters of the loops that its schedules want shared."""
 
     def _writes_results(self, op: Statement) -> bool:
         return any(store.write.attr in self.results for store in loop.ops_in([op], loop.StoreOp))
@@ -91,11 +94,14 @@ class Splitter:
         return Split([IfOp.of(op.condition, *(b.statements for b in branches))], max(b.cycles for b in branches))
 
     def _loop(self, op: ForOp) -> Split:
-        """Its own steps are shared out, unless sharing those inside it balances clearly better."""
+        """Its own steps are shared out, unless its schedule names a loop inside it, or that balances clearly better."""
         steps, body = max(at_share(op.extent, USUAL_SHARE), 1), op.statements()
         longest = math.ceil(steps / self.count) * cycles(body)
         uneven = math.ceil(steps / self.count) * self.count > 1.1 * steps
-        if uneven and (inside := self.block(body)) is not None and 1.05 * steps * inside.cycles < longest:
+        is_wanted_inside = any(each.var.attr in self.axes for each in loops_of(body, "parallel"))
+        may_go_inside = op.var.attr not in self.axes and (uneven or is_wanted_inside)
+        inside = self.block(body) if may_go_inside else None
+        if inside is not None and (is_wanted_inside or 1.05 * steps * inside.cycles < longest):
             return Split([ForOp.of(op.var, inside.statements, op.kind)], steps * inside.cycles)
         # Loops of a few steps take turns at which thread gets the odd one.
         self._turn += uneven

@@ -23,8 +23,8 @@ from onnx_strata.passes.loop.threads.splitting import Splitter, cycles
 class UseThreads(Pass):
     """Shares the steps of parallel loops among the threads of `--threads`, and puts barriers between the kernels.
 
-    A kernel stays with the first thread unless sharing it saves `cycles`. No sum is split, so the results are the same
-    for any number of threads.
+    A kernel stays with the first thread unless sharing it saves `cycles`, or its schedule says otherwise. No sum is
+    split, so the results are the same for any number of threads.
     """
 
     name = "use-threads"
@@ -56,10 +56,12 @@ class UseThreads(Pass):
         """Rewrites a kernel for the team of threads, and gives True, if that is possible and saves enough."""
         # Elements narrower than a byte are written by rewriting their neighbours.
         packed = any(p.written and p.type.dtype.is_packed for p in kernel.parameters)
-        if packed or (alone := cycles(kernel.statements())) <= self.cycles:
+        splitter = Splitter(kernel, thread)
+        least = 0 if splitter.axes else self.cycles
+        if packed or "none" in splitter.axes or (alone := cycles(kernel.statements())) <= least:
             return False
-        split = Splitter(kernel, thread).block(kernel.statements())
-        if split is None or alone - split.cycles <= self.cycles:
+        split = splitter.block(kernel.statements())
+        if split is None or alone - split.cycles <= least:
             return False
         kernel.set_statements([ForOp.of(thread, split.statements, "threads")])
         _copy_scratch(kernel, thread)

@@ -1,1 +1,1 @@
-"""The `tile` pass, and the partial sums that let its vectors run along a reduction."""
+"""Builds the loops that a schedule describes: the nests that it applies to, the tiler, and the direct algorithms."""

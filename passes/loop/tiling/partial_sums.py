@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.expr import Dim, Expr, substitute, to_dim
 from onnx_strata.dialects.loop import ForOp, Statement
+from onnx_strata.dialects.schedule import Schedule
 from onnx_strata.passes.loop.building import counted
+from onnx_strata.passes.loop.tiling.nests import Nest, Replacement
+from onnx_strata.passes.loop.tiling.tiler import Tile, in_registers, tiled
 
 
-class Reduction:
-    """A nest's body whose only accumulation, total = op(total, term), is `write` in the loop `innermost`."""
+def build_partial_sums(nest: Nest, schedule: Schedule) -> Replacement:
+    """The tile's rows run along the nest's last axis, and its columns are the partial sums."""
+    reduction, parts = _Reduction(nest), schedule.tile[1]
+    body = reduction.in_an_array(parts) if nest.settings.machine.lanes == 1 else reduction.in_a_vector(parts)
 
-    def __init__(self, body: Sequence[Statement], innermost: ForOp, write: Expr) -> None:
-        self.body, self.innermost, self.dtype = body, innermost, write.dtype
-        self.total, self.op = scalar.load(write.attr, (), write.dtype), write.args[0].op
-        self.term = next(arg for arg in reversed(write.args[0].args) if arg is not self.total)
+    def micro_kernel(tile: Tile) -> list[Statement]:
+        return in_registers(tile.rows.size, 1, 1, lambda row, _: loop.copied(body, tile.place(row)))
+
+    return Replacement(tiled(nest.contraction, schedule, 1, micro_kernel))
+
+
+class _Reduction:
+    """A nest whose only accumulation is total = op(total, term), in the loop `innermost`."""
+
+    def __init__(self, nest: Nest) -> None:
+        self.body, self.innermost, self.total = nest.body, nest.reductions[-1], nest.total
+        self.op, self.term, self.dtype = nest.writes[0].args[0].op, nest.contraction.terms[0], nest.total.dtype
         self.nothing = scalar.identity(self.op, self.dtype)
 
     def in_a_vector(self, lanes: int) -> list[Statement]:

@@ -1,1 +1,1 @@
-"""The `use-winograd` pass: its transforms, its cost model, and the kernel that it builds."""
+"""The Winograd algorithm: its transforms, and the kernel that it builds."""

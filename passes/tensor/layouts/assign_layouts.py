@@ -16,11 +16,10 @@ from xdsl.ir import Operation, SSAValue
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.expr import Expr, rewrite
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.targets import Target
+from onnx_strata.dialects.targets import PORTABLE_LANES, Target
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import Pass, erase, erase_dead, insert_for
-from onnx_strata.passes.register_tiles import PORTABLE_LANES
 from onnx_strata.passes.tensor.axes import Nest, position_of
 from onnx_strata.passes.tensor.caches import is_cache
 from onnx_strata.passes.tensor.layouts.layout import Layout, contiguous_dimension, in_axis_order, with_last
@@ -110,7 +109,7 @@ class _Assignment:
             if best in nest.axes:
                 siblings = {v for i in scalar.subscripts(nest.writes[0]) if best in i.vars for v in i.vars}
                 nest.axes.sort(key=lambda axis: (axis is best, axis in siblings))
-            prepare_operands(op, nest, best, self.target)
+            prepare_operands(op, nest, best)
 
     def _layout(self, nest: Nest, write: Expr, result: SSAValue, start: SSAValue | None) -> Layout | None:
         """None keeps the result as it is. Every op that writes into a tensor follows the first."""
@@ -128,7 +127,7 @@ class _Assignment:
     def _stored_order(self, nest: Nest, indices: Sequence[Expr], result: SSAValue) -> list[Expr]:
         """The op's axes, with those last that its only reader sums over, if the very last is one of them."""
         reader = result.get_user_of_unique_use()
-        if not self.target.cache or not isinstance(reader, ComputeOp) or not reader.reductions:
+        if not self.target.caches or not isinstance(reader, ComputeOp) or not reader.reductions:
             return nest.axes
         theirs = Nest.of(reader)
         loads = [scalar.subscripts(load) for load in theirs.hot_loads() if load.attr is result]
@@ -160,4 +159,4 @@ class _Assignment:
 
     def _after_copy(self, nest: Nest, load: Expr) -> float:
         """The share of the speed that is left when an operand is transposed first, an element at a time."""
-        return min(0.7, nest.reuse(load) / (nest.reuse(load) + self.lanes)) if self.target.cache else 0.7
+        return min(0.7, nest.reuse(load) / (nest.reuse(load) + self.lanes)) if self.target.caches else 0.7

@@ -53,7 +53,7 @@ class LowerQuantized(Pass):
         quantized = quantizes(module)
         narrow = any(is_narrow(tensor_type(value).dtype) for op in ops for value in op.operands)
         if narrow and not Settings.of(module).strict_float:
-            exactness = Exactness(module, lenient=set(filter(is_quantization, ops)))
+            exactness = Exactness(module, lenient={op for op in ops if is_quantization(op)})
             lowering = _Lowering(self.fixed_point, exactness)
             for op in ops:
                 lowering.visit(op)

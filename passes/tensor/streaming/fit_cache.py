@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
-from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import constant_of, graph_of
 from onnx_strata.dialects.dtypes import F32
 from onnx_strata.dialects.settings import Settings
@@ -15,15 +14,13 @@ from onnx_strata.dialects.targets import Target
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import tensor_type
 from onnx_strata.passes.base import Pass
+from onnx_strata.passes.contraction import contraction_of
 from onnx_strata.passes.tensor.axes import Nest
 from onnx_strata.passes.tensor.streaming.plans import Planner
 from onnx_strata.passes.tensor.streaming.rows import Stage
 from onnx_strata.passes.tensor.streaming.runs import Layers, Run, ops_of
-from onnx_strata.passes.tensor.streaming.schedule import Track, last_track
 from onnx_strata.passes.tensor.streaming.strips import apply_plan
-
-_STRIPS = (4, 7, 14, 28, 56, 112)
-"""Into how many it is tried to cut a run's last result."""
+from onnx_strata.passes.tensor.streaming.tracks import Track, last_track
 
 # Costs, in cycles.
 _FAR_BYTE = 0.05
@@ -40,7 +37,8 @@ class FitCache(Pass):
     """Computes runs of float ops with windows in strips of rows, where that keeps large tensors in the cache.
 
     The loops are those of `fit-ram-limit`. Their steps run in order, so `--threads` turns it off, which changes no
-    result. So do `--ram-limit` and `--optimize=size`. Convolutions that suit Winograd's filters stay whole.
+    result. So do `--ram-limit` and `--optimize=size`. A product with a window of stride 1 does so much with each
+    byte that it has nothing to gain, and stays whole.
     """
 
     name = "fit-cache"
@@ -49,32 +47,37 @@ class FitCache(Pass):
     def run(self, module: ModuleOp) -> None:
         settings, graph = Settings.of(module), graph_of(module)
         target = settings.machine
-        if not target.cache or settings.threads > 1 or settings.ram_limit is not None or settings.compact:
+        if not target.caches or settings.threads > 1 or settings.ram_limit is not None or settings.compact:
             return
         sizes = [tensor_type(result) for op in ops_of(graph) for result in op.results]
-        if any(own.is_static and own.dtype is F32 and 4 * own.capacity > target.cache for own in sizes):
+        if any(own.is_static and own.dtype is F32 and 4 * own.capacity > target.last_cache for own in sizes):
             layers = Layers(graph, settings, {})
             layers.stages = [[stage for stage in stages if _may_stream(stage)][:1] for stages in layers.stages]
             apply_plan(graph, Planner([0] * len(layers.ops), _runs(layers, target)).cheapest(0))
 
 
-def _windows(op: ComputeOp) -> list[bool]:
-    """For each index that slides a window: whether it steps by one over channels that a product sums contiguously."""
-    nest, found = Nest.of(op), []
-    for load in nest.hot_loads():
-        indices = scalar.subscripts(load)
-        dense = bool(indices) and op.axes[-1] not in load.vars and indices[-1].vars.isdisjoint(op.axes)
-        for position in indices:
-            rows, taps = position.vars.intersection(op.axes), position.vars.intersection(nest.reduced)
-            if rows and taps:
-                found.append(dense and all(index.stride(position, axis) == 1 for axis in rows | taps))
-    return found
+def _has_windows(op: ComputeOp) -> bool:
+    return (contraction := contraction_of(op)) is not None and bool(contraction.slides)
+
+
+def _is_bound_by_arithmetic(op: ComputeOp) -> bool:
+    """Whether it is a product whose activations are windows of stride 1."""
+    if (contraction := contraction_of(op)) is None:
+        return False
+    dense = [{window.axis, window.tap} for window in contraction.windows if window.is_dense]
+    return any(axes <= load.vars for axes in dense for load in contraction.activations)
 
 
 def _may_stream(stage: Stage) -> bool:
     """Sums stay in one piece, so that they round as they do without strips."""
     own = tensor_type(stage.result)
-    return stage.dim is not None and own.is_static and own.dtype is F32 and not any(_windows(stage.op))
+    return stage.dim is not None and own.is_static and own.dtype is F32 and not _is_bound_by_arithmetic(stage.op)
+
+
+def _rates(rows: int) -> list[int]:
+    """The rows a step that are tried for a run's last op: from four strips, with ever smaller ones, to single rows."""
+    counts = (round(4 * 2 ** (n / 2)) for n in range(2 * rows.bit_length()))
+    return sorted({-(-rows // count) for count in counts})
 
 
 def _bytes(stage: Stage) -> int:
@@ -87,15 +90,15 @@ def _weights(stage: Stage) -> int:
 
 def _runs(layers: Layers, target: Target) -> Iterator[Run]:
     """Those whose strips and weights fit half the cache. Their cost is below zero where they save time."""
-    windowed = {stage: bool(_windows(stage.op)) for stages in layers.stages for stage in stages}
+    windowed = {stage: _has_windows(stage.op) for stages in layers.stages for stage in stages}
     for end, stages in enumerate(layers.stages):
         for stage in stages:
-            if all(4 * tensor_type(value).capacity <= target.cache // 2 for value in stage.loads):
+            if all(4 * tensor_type(value).capacity <= target.last_cache // 2 for value in stage.loads):
                 continue
-            for rate in sorted({-(-stage.rows // count) for count in _STRIPS}):
+            for rate in _rates(stage.rows):
                 last = last_track(stage, rate)
                 for run in layers.runs_ending(end, last) if last else ():
-                    if _footprint(run) > target.cache // 2:
+                    if _footprint(run) > target.last_cache // 2:
                         break
                     if not run.recycling and any(windowed[track.stage] for track in run.tracks):
                         read = {value for track in run.tracks for value in track.stage.loads}
@@ -114,5 +117,5 @@ def _cost(track: Track, is_read: bool, target: Target) -> float:
     stage, size = track.stage, _bytes(track.stage)
     work = Nest.of(stage.op).steps / (2 * target.lanes)
     moved = 2 * track.kept * size / stage.rows + _weights(stage)
-    trips = is_read + (not track.whole) if size > target.cache else 0
+    trips = is_read + (not track.whole) if size > target.last_cache else 0
     return _SLOWER * work + (_CALL + _NEAR_BYTE * moved) * track.steps - _FAR_BYTE * size * trips

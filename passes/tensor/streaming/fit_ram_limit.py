@@ -17,6 +17,7 @@ from onnx_strata.dialects.text import StrataContext
 from onnx_strata.passes.base import Pass
 from onnx_strata.passes.loop.memory.liveness import Liveness, arena_size
 from onnx_strata.passes.loop.plan_buffers import peak_of
+from onnx_strata.passes.loop.scheduling.files import SCHEDULE
 from onnx_strata.passes.tensor.streaming.plans import Plan, Planner
 from onnx_strata.passes.tensor.streaming.runs import Layers
 from onnx_strata.passes.tensor.streaming.strips import apply_plan
@@ -73,6 +74,7 @@ def _lowered(module: ModuleOp, plan: Plan) -> ModuleOp:
     from onnx_strata.passes.pipeline import default_pipeline  # which lists this pass
 
     copy, passes = module.clone(), default_pipeline(Settings.of(module).machine)
+    copy.attributes.pop(SCHEDULE, None)  # it is for the kernels of one plan
     apply_plan(graph_of(copy), plan)
     for each in passes[passes.index(FitRamLimit()) + 1 :]:
         each.apply(StrataContext(), copy)

@@ -90,7 +90,7 @@ def stages_of(op: Operation, reassociates: bool) -> list[Stage]:
     loads: dict[SSAValue, list[Expr]] = {}
     for load in find(nest.writes, "load"):
         loads.setdefault(load.attr, []).append(load)
-    # Weights are packed in panels along such an axis, and the kernels rely on whole panels.
+    # Strips along such an axis would read different weights in each step, which then could not be packed.
     packed = {v for load in nest.hot_loads() if constant_of(load.attr) is not None for v in load.vars if nest.reduced}
     indices = scalar.subscripts(nest.writes[0])
     stages = []

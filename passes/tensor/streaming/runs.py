@@ -18,7 +18,7 @@ from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.loop.memory.liveness import byte_size
 from onnx_strata.passes.tensor.axes import Nest
 from onnx_strata.passes.tensor.streaming.rows import Stage, stages_of
-from onnx_strata.passes.tensor.streaming.schedule import MOST_STEPS, Track, earlier_track, last_track, released
+from onnx_strata.passes.tensor.streaming.tracks import MOST_STEPS, Track, earlier_track, last_track, released
 
 _LONGEST_RUN = 32
 _SLOWEST_RATES = (1 / 32, 1 / 16, 1 / 9, 1 / 8, 1 / 4, 1 / 3, 1 / 2)

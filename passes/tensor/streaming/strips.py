@@ -19,7 +19,7 @@ from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import erase, insert_before
 from onnx_strata.passes.tensor.streaming.plans import Plan
 from onnx_strata.passes.tensor.streaming.runs import Run, ops_of, values_of
-from onnx_strata.passes.tensor.streaming.schedule import Track
+from onnx_strata.passes.tensor.streaming.tracks import Track
 
 Place = Callable[[Sequence[Expr]], Sequence[Expr]]
 

@@ -32,6 +32,7 @@ from onnx_strata.reading.selection import select
 from onnx_strata.reports.costs import costs_of
 from onnx_strata.reports.report import PassRecord, make_report, report_file, require_report_suffix
 from onnx_strata.running.session import Session
+from onnx_strata.tuning.schedules import with_schedule
 from onnx_strata.verifying import verification
 from onnx_strata.verifying.references import Compiled
 from onnx_strata.verifying.samples import files_of_test_data
@@ -145,6 +146,8 @@ def compile(
     insert_pass_before: Insertions = (),
     insert_pass_after: Insertions = (),
     disable_pass: str | Sequence[str] = (),
+    schedule: PathLike | None = None,
+    tune: float | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Program:
     """Compiles a model, given as a path, a file's bytes or a ModelProto. The keywords are the flags of `onnx-compile`.
@@ -187,12 +190,15 @@ def compile(
         module, notes = prepare(source, settings, dims, input_shapes)
         compiled = Compiled(module, source, lambda: prepare(source, settings, dims, input_shapes)[0])
         with reported_in(source.path):
+            kept = None if schedule is None else Path(schedule)
+            passes, tuning_notes = with_schedule(module, passes, kept, tune, data, announce, registry.files)
+            notes += tuning_notes
             manager = PassManager(passes, [_Progress(announce), *[record] * bool(report)], registry.files)
             manager.run(module, compiled.unoptimised)
         require_lowered(module)
         value_files = filter(None, map(file_named, (input_values or {}).values()))
         read = [*source.files, *map(Path, registry.files), *value_files, *(files_of_test_data(data) if data else ())]
-        program = Program(module, notes + manager.notes, read)
+        program = Program(module, notes + manager.notes, [*read, kept] if kept else read)
         if verify or data:
             announce("build and verify")
             program.verification, agrees, measured = verification.verify(compiled, verify, data, sanitize)

@@ -1,4 +1,4 @@
-"""Writes what `onnx-opt` ends with: IR, C, an ONNX model or a picture."""
+"""Writes what `onnx-opt` ends with: IR, C, a schedule, an ONNX model or a picture."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.c.printer import print_c
 from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.text import print_module, stored_constants
 from onnx_strata.driver.ir_files import EMBED_LIMIT, add_constants, embedded, save_text
 from onnx_strata.opt.sources import SEPARATOR
+from onnx_strata.passes.loop.scheduling.files import ScheduleFile, entries_of
 from onnx_strata.passes.pipeline import missing_lowerings
 from onnx_strata.writing import messages
 from onnx_strata.writing.files import is_stream, write_files, write_paths
@@ -48,6 +50,8 @@ class Output:
             self._ir(modules)
         elif format == "c":
             self._c(modules[0])
+        elif format == "schedule":
+            self.write(ScheduleFile("", Settings.of(modules[0]).target, entries_of(modules[0])).text().encode())
         elif format == "onnx":
             self._onnx(modules[0])
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from xdsl.passes import ModulePass
 from onnx_strata.dialects.diagnostics import CompileError, DivergenceError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Target, find_target
+from onnx_strata.dialects.text import levels_of
 from onnx_strata.driver.pass_manager import Instrument, PassManager, close_inputs_for
 from onnx_strata.driver.pipeline_text import edit_pipeline, parse_pipeline, positions
 from onnx_strata.driver.plugin_loader import Registry
@@ -23,7 +24,9 @@ from onnx_strata.opt.expected_errors import mismatches
 from onnx_strata.opt.instruments import CheckEach, PrintCosts, PrintIR, PrintTimes, SaveSteps
 from onnx_strata.opt.pass_list import list_passes
 from onnx_strata.opt.sources import STDIN, Source, open_source
+from onnx_strata.passes.loop.scheduling.steps import through_scheduling
 from onnx_strata.passes.pipeline import default_pipeline, require_lowered
+from onnx_strata.tuning.schedules import with_schedule
 from onnx_strata.writing.messages import note, say
 
 
@@ -34,6 +37,7 @@ class Workbench:
     flags: Namespace
     options: dict[str, Any]
     registry: Registry
+    progress: Callable[[str], None] = lambda _: None
 
     def run(self) -> list[CompileError]:
         """Returns the errors of the input's parts, where one does not stop the others."""
@@ -62,13 +66,24 @@ class Workbench:
         flags, sources = self.flags, source.model.files if source.model else ()
         return Output(flags.output, flags.constants, flags.print_locations, self._note, sources)
 
-    def _pipeline(self, named: list[ModulePass], target: Target) -> list[ModulePass]:
+    def _pipeline(self, named: list[ModulePass], target: Target, is_model: bool = False) -> list[ModulePass]:
         """Flags that mean nothing without passes take the default pipeline where no other is named."""
         flags = self.flags
         edits = (flags.insert_pass_before, flags.insert_pass_after, flags.disable_pass)
         implied = any(edits) or flags.print_pipeline or flags.check_each or flags.benchmark
+        implied = implied or (is_model and (flags.emit == "schedule" or flags.schedule or flags.tune is not None))
         default = flags.default_pipeline or (implied and flags.pass_pipeline is None)
         return edit_pipeline(default_pipeline(target) if default else named, self.registry, *edits)
+
+    def _scheduled(self, module: ModuleOp, named: list[ModulePass]) -> list[ModulePass]:
+        """The pipeline, with any schedule left waiting in the module."""
+        flags, passes = self.flags, self._pipeline(named, Settings.of(module).machine, "onnx" in levels_of(module))
+        passes, notes = with_schedule(
+            module, passes, flags.schedule, flags.tune, None, self.progress, self.registry.files
+        )
+        for each in notes:
+            self._note(each)
+        return passes
 
     def _read(self, source: Source, named: list[ModulePass], quiet: bool = False) -> ModuleOp:
         notes: list[str] = []
@@ -106,7 +121,9 @@ class Workbench:
 
     def _transform(self, source: Source, named: list[ModulePass], part: int) -> ModuleOp:
         module = self._read(source, named)
-        passes = self._pipeline(named, Settings.of(module).machine)
+        passes = self._scheduled(module, named)
+        if self.flags.emit == "schedule":
+            passes = through_scheduling(passes)
         instruments = self._instruments(passes, part)
         manager = PassManager(
             passes, instruments, self.registry.files, verify_each=True, reproducer=self.flags.reproducer
@@ -143,8 +160,10 @@ class Workbench:
         module, text = self._read(source, named), self.flags.baseline_pipeline
         target = Settings.of(module).machine
         baseline = default_pipeline(target) if text is None else parse_pipeline(text, self.registry)
-        candidate = self._pipeline(named, target)
-        say(table := compare_pipelines(self._lowered(module, baseline), self._lowered(module, candidate)), sys.stdout)
+        candidate = self._scheduled(scheduled := module.clone(), named)
+        say(
+            table := compare_pipelines(self._lowered(module, baseline), self._lowered(scheduled, candidate)), sys.stdout
+        )
         if DIFFERENT in table.splitlines():
             raise DivergenceError("the results of the two pipelines differ", help="--check-each finds the pass")
 

@@ -12,13 +12,11 @@ from onnx_strata.c.profile import timed_calls
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import module_entry, set_module_entry
 from onnx_strata.dialects.diagnostics import CompileError, RunError
-from onnx_strata.dialects.expr import ACCESSES, walk
 from onnx_strata.dialects.settings import KEY, Settings
 from onnx_strata.dialects.targets import runs_in_qemu
 from onnx_strata.running.profiling import Timing
 from onnx_strata.running.session import Session
-from onnx_strata.verifying.random_inputs import first_accepted, sizes_to_try
-from onnx_strata.verifying.samples import read_test_data
+from onnx_strata.verifying.timing_inputs import feeds_for
 
 _SECONDS = 0.5
 _RUNS = range(3, 200)
@@ -45,8 +43,6 @@ def _measure(module: ModuleOp, test_data: Path | None) -> tuple[list[Timing], di
     target, program = Settings.of(module).machine, loop.program_of(module)
     if runs_in_qemu(target) and not target.board:
         raise CompileError(f"this machine only emulates {target.name}, which says nothing of its speed")
-    if not test_data and _has_open_loop(program):
-        raise CompileError("a loop ends on the data, and might never end on random inputs", help="give --test-data")
     profiled = module.clone()
     set_module_entry(profiled, KEY, {**module_entry(module, KEY), "profile": True})
     session = Session(profiled, only_profile=True)
@@ -55,11 +51,7 @@ def _measure(module: ModuleOp, test_data: Path | None) -> tuple[list[Timing], di
         session.reset()
         return session.profile(feeds)
 
-    if test_data:
-        feeds = next(read_test_data(test_data, program.inputs, program.outputs)).feeds
-        first = run(feeds)
-    else:
-        feeds, first = first_accepted(program.inputs, sizes_to_try(program.inputs), run)
+    feeds, first = feeds_for(program, test_data, run)
     runs, end = [first], time.monotonic() + _SECONDS
     while not target.board and (len(runs) < _RUNS.start or (len(runs) < _RUNS.stop and time.monotonic() < end)):
         runs.append(run(feeds))
@@ -69,8 +61,3 @@ def _measure(module: ModuleOp, test_data: Path | None) -> tuple[list[Timing], di
         "inputs": {"source": "test data" if test_data else "random", "shapes": shapes},
         "repeats": len(runs),
     }
-
-
-def _has_open_loop(program: loop.ProgramOp) -> bool:
-    loops = (op for op in program.walk() if isinstance(op, loop.WhileOp))
-    return any(each.op in ACCESSES for op in loops for each in walk(op.expressions()))

@@ -87,12 +87,16 @@ class Session:
         """Runs the model, and returns the time at each place where it calls a kernel."""
         if not self._settings.profile:
             raise CompileError("the model was compiled without a profile", help="compile it with profile=True")
-        totals = np.zeros((len(self._timed_calls), 2), np.uint64)
-        self._run(input_feed, self._timed(), self._code.lend(totals.reshape(-1)))
         return [
             profiling.Timing(f"net_{call.callee}", spell_nodes(call.nodes), *row)
-            for call, row in zip(self._timed_calls, totals.tolist())
+            for call, row in zip(self._timed_calls, self._profiled(input_feed)[1])
         ]
+
+    def _profiled(self, input_feed: Mapping[str, Any]) -> tuple[list[Any], list[list[int]]]:
+        """The outputs, and the ticks and the runs of each call."""
+        totals = np.zeros((len(self._timed_calls), 2), np.uint64)
+        outputs, _ = self._run(input_feed, self._timed(), self._code.lend(totals.reshape(-1)))
+        return outputs, totals.tolist()
 
     def get_inputs(self) -> list[PortInfo]:
         return [describe_port(argument) for argument in self._interface.inputs]

@@ -12,10 +12,10 @@ strata.graph (%x: f32[24,256], %row: f32[1,256]) {
   %z = onnx.MatMul(%row, %w) : f32[1,2048]
   strata.return %y, %z
 }
-// CHECK:      loop.store w1_ahead[] = i1 * 4096 + 4096
-// CHECK:      loop.store w1_pace[] = 4
+// CHECK:      loop.store panels_ahead[] = i1 * 4096 + 4096
+// CHECK:      loop.store panels_pace[] = 4
 // CHECK:      loop.for k0 < 256 reduce
-// CHECK-NEXT:   loop.prefetch w1[w1_ahead[]]
-// CHECK-NEXT:   loop.store w1_ahead[] = {{.*}}w1_pace[]
+// CHECK-NEXT:   loop.prefetch panels[panels_ahead[]]
+// CHECK-NEXT:   loop.store panels_ahead[] = {{.*}}panels_pace[]
 // CHECK:      loop.kernel
 // CHECK-NOT:  loop.prefetch

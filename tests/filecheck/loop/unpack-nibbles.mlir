@@ -23,6 +23,6 @@ loop.program (f32[8] as "x") -> (f32[2] as "y", f32[2] as "z") {
   loop.call @narrow(input_0, v, s, output_0)
   loop.call @wide(input_0, w, s, output_1)
 }
-// CHECK: loop.kernel @narrow (in x: f32[8], out y: f32[2], in codes: i32[1,1,8], in scales: f32[1,1,8])
+// CHECK: loop.kernel @narrow (in x: f32[8], out y: f32[2], in codes: i32[1,8,1], in scales: f32[1,8,1])
 // CHECK: loop.kernel @wide (in x: f32[8], in w: u8[8,2],
-// CHECK: loop.weight narrow_codes : i32[1,1,8] [15, 16, 0, 0, 0, 0, 0, 0]
+// CHECK: loop.weight narrow_codes : i32[1,8,1] [15, 16, 0, 0, 0, 0, 0, 0]

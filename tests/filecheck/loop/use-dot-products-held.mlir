@@ -24,7 +24,7 @@ loop.program (i8[16] as "a", i8[80] as "b") -> (i32[8] as "y", i32[8] as "z") {
 }
 // CHECK:      loop.local held : i8[16]
 // CHECK-NEXT: loop.store held[0 : 16] = x[0 : 16]
-// CHECK-NEXT: loop.for panel < 2
+// CHECK-NEXT: loop.for j < 2
 // CHECK:      dot({{.*}}held[0 : 16]
 // CHECK:      loop.kernel @long
 // CHECK-NOT:  held

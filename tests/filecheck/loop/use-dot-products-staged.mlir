@@ -28,7 +28,7 @@ loop.program (u8[6] as "x") -> (i32[6,2] as "y", i32[3,2] as "z") {
 // CHECK: staged[0] = u8(5)
 // CHECK: staged[7] = u8(5)
 // CHECK: staged[1 : 6] = x[0 : 6]
-// CHECK: loop.for row < 1 parallel
+// CHECK: loop.for i < 1 parallel
 // CHECK: dot(sums[u], staged[u : 4],
 // CHECK: loop.kernel @whole
 // CHECK: dot(sums[u], x[u : 4],

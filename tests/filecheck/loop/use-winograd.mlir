@@ -12,7 +12,7 @@ strata.graph (%x: f32[1,16,16,32]) {
   %z = onnx.Conv(%y, %w) {strides = [2, 2]} : f32[1,32,7,7]
   strata.return %z
 }
-// CHECK:      loop.kernel {{.*}} in panels: f32[1,36,32,32]
+// CHECK:      loop.kernel {{.*}} in panels: f32[1,32,1152]
 // CHECK:        loop.for point < 36
 // CHECK:      loop.kernel
 // CHECK-NOT:    factors

@@ -6,7 +6,7 @@ strata.graph (%x: f32[2,5]) {
   %y = tensor.compute (m < 8, p < 5) -> f32[8,5] { yield [m, p] = -%c[m, p] }
   strata.return %y
 }
-// CHECK:      strata.constant f32[1,2,8] [0.0, 1.0, 2.0, 3.0,
+// CHECK:      strata.constant f32[2,8] [0.0, 1.0, 2.0, 3.0,
 // CHECK-NEXT: %[[C:.+]] = tensor.compute (i0 < 5, i1 < 8) reduce(k0 < 2) -> (f32[5,8])
 // CHECK:      -> (f32[8,5])
 // CHECK-NEXT:   yield [i1, i0] = neg(%[[C]][i0, i1])

@@ -1,0 +1,41 @@
+"""How one nest of loops is computed. A kernel holds its schedules' entries, and so does a schedule file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+ALL_ROWS = "all-rows"
+"""The name of the loop that runs through all of a product's rows, in their order."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Axes go by the names of their counters. An algorithm leaves the fields that it has no use for as they are."""
+
+    algorithm: str = "plain"
+    instruction: int = 0
+    """Which of the target's matrix instructions."""
+    activations: str = "in-place"
+    """Where a matrix instruction reads them: also `staged`, in a copy of all, or `gathered`, for a tile's rows."""
+    outputs: tuple[int, ...] = ()
+    """Along each window, how many results one of Winograd's patches gives."""
+    along: str = ""
+    """The axis that a tile's rows run along."""
+    tile: tuple[int, int] = (1, 1)
+    """Rows by columns. Its sums stay in registers."""
+    decode_tile: tuple[int, int] = (1, 1)
+    """The tile that decodes packed weights as it multiplies them."""
+    decode_rows: int = 0
+    """Up to how many rows that is used. More share weights that are decoded into the arena, with `tile`."""
+    hold: int = 0
+    """1 if a tile's activations stay in registers while all the columns pass."""
+    order: tuple[str, ...] = ()
+    """The loops around the tile, outermost first."""
+    block: int = 0
+    """How many steps of the loop within the column's meet each panel of weights in turn; 0 for all."""
+    unroll: int = 1
+    """Steps of the depth per turn of its innermost loops."""
+    prefetch: int = 0
+    """How many panels ahead weights are fetched; 0 for none."""
+    threads: str = "auto"
+    """The loop whose steps threads share, or `none`. With `auto` it is the outermost that divides evenly enough."""

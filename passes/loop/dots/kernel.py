@@ -1,0 +1,158 @@
+"""The dot algorithm: a product in tiles of one of the target's matrix instructions.
+
+A tile starts its sums, runs the instruction on each for every step of the depth, and runs the epilogue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from onnx_strata.dialects import index, loop, scalar
+from onnx_strata.dialects.dtypes import I32
+from onnx_strata.dialects.expr import Expr, walk
+from onnx_strata.dialects.loop import Statement
+from onnx_strata.dialects.schedule import Schedule
+from onnx_strata.dialects.types import TensorType
+from onnx_strata.passes.contraction import Product
+from onnx_strata.passes.loop.building import counted, one_vector, partly_unrolled, unrolled
+from onnx_strata.passes.loop.dots.copies import vector_load
+from onnx_strata.passes.loop.dots.patch import PATCH, Activations, Patch, activations_for
+from onnx_strata.passes.loop.dots.staging import STAGED, staged
+from onnx_strata.passes.loop.tiling.nests import Nest, Replacement
+from onnx_strata.passes.loop.tiling.panels import PANELS, Panels
+from onnx_strata.passes.loop.tiling.tiler import Span, Tile, tiled
+
+_STARTS, _COLUMN_SUMS = "starts", "column_sums"
+
+
+def build_dot(nest: Nest, schedule: Schedule) -> Replacement:
+    product, target = nest.product, nest.settings.machine
+    matrix = target.matrices[schedule.instruction]
+    x = product and activations_for(product, matrix)
+    assert product and x
+    first, scratch = list[Statement](), {}
+    if schedule.activations == "staged" and (copy := staged(product, matrix, x, target.lanes)):
+        product, x, first, scratch[STAGED] = copy
+    kernel = _Kernel(nest, product, x, schedule)
+    scratch[PATCH] = TensorType.of(matrix.activations, [kernel.patch.height, kernel.patch.length])
+    kind: loop.Kind = "parallel" if target.threads else "serial"
+    tiles = tiled(product, schedule, matrix.columns, kernel.tile, {schedule.along: kernel.prepare_rows}, kind)
+    return Replacement(
+        kernel.patch.clear_ends() + loop.nest(product.batch, first + tiles, kind), kernel.constants, scratch
+    )
+
+
+class _Kernel:
+    def __init__(self, nest: Nest, product: Product, x: Activations, schedule: Schedule) -> None:
+        self.nest, self.product, self.unroll = nest, product, schedule.unroll
+        self.matrix = nest.settings.machine.matrices[schedule.instruction]
+        self.patch = Patch(product, self.matrix, x, schedule, nest.settings)
+        self.batch = index.step_number(product.batch)
+        weights = nest.evaluate(product.weight, product.batch, [product.column], product.depth)
+        # Plain C reads a column at a time.
+        self.panels = Panels(
+            self._in_steps(weights), schedule.tile[1] if self.matrix.depth > 1 else 1, self.matrix.columns
+        )
+        self.constants = {PANELS: self.panels.array}
+        self.given = self._fold_constants(weights.sum(-1, np.int64), x.offset) if self.matrix.sums is I32 else {}
+        """What changes in the epilogue."""
+
+    def _in_steps(self, weights: Any) -> Any:
+        """As batch by columns by steps by what a step reads. Each run is filled up to whole steps."""
+        runs = weights.astype(self.matrix.weights.numpy).reshape(*weights.shape[:2], self.patch.runs, -1)
+        runs = np.pad(runs, [(0, 0)] * 3 + [(0, -runs.shape[3] % self.matrix.depth)])
+        return runs.reshape(*weights.shape[:2], -1, self.matrix.depth)[..., list(self.matrix.order) or slice(None)]
+
+    def _fold_constants(self, column_sums: Any, offset: Expr) -> dict[Expr, Expr]:
+        """Works out what the sums start as, and what is then left for the epilogue to add.
+
+        sum((value + offset) * w) + bias = sum(value * w) + (offset * sum(w) + bias)
+        """
+        product, total, starts = self.product, self.nest.total, np.zeros_like(column_sums)
+
+        def per_column(expr: Expr) -> Any:
+            """None unless it is a constant that a register of sums can start as."""
+            fits = self.matrix.rows == 1 and expr.vars <= {*product.batch, product.column} and product.is_constant(expr)
+            return self.nest.evaluate(expr, product.batch, [product.column]) if fits else None
+
+        users = [expr for expr in walk(loop.expressions_in(self.nest.epilogue)) if total in expr.args]
+        old = new = total
+        if len(users) == 1 and users[0].op == "add" and (bias := per_column(users[0].args[1])) is not None:
+            old, starts = users[0], starts + bias
+        if (offsets := per_column(offset)) is not None:
+            starts += offsets * column_sums
+        else:
+            self.constants[_COLUMN_SUMS] = column_sums.astype(np.int32)
+            new += offset * scalar.load(_COLUMN_SUMS, [index.step_number([*product.batch, product.column])], I32)
+        if starts.any():
+            padding = [(0, 0), (0, self.panels.columns - starts.shape[1])]
+            self.constants[_STARTS] = np.pad(starts, padding).astype(np.int32)
+        return {old: new}
+
+    def prepare_rows(self, tile: Tile) -> list[Statement]:
+        """Gathers a tile's rows, and loads those that are held, before they meet all the panels."""
+        count, body = int(tile.rows.size), list[Statement]()
+        if not self.patch.in_place:
+            body += counted("u", count, lambda r: self.patch.gather(r, tile.place(r)))
+        return body + (self.patch.hold([tile.place(r) for r in range(count)]) if self.patch.held else [])
+
+    def tile(self, tile: Tile) -> list[Statement]:
+        """The registers of sums are `down` by `across`, which `r` and `c` count."""
+        matrix, lanes = self.matrix, self.matrix.rows * self.matrix.columns
+        down = int(index.ceildiv(tile.rows.size, matrix.rows))
+        across = int(index.ceildiv(tile.columns.size, matrix.columns))
+        sum_type, steps = matrix.sums.vector(lanes), self.panels.steps // self.patch.runs
+
+        def each_sum(body: Callable[[Expr, Expr], Statement]) -> list[Statement]:
+            return unrolled("u", down, lambda r: unrolled("v", across, lambda c: [body(r, c)]))
+
+        def held(r: Expr, c: Expr) -> Expr:
+            return scalar.load("sums", [r * across + c], sum_type)
+
+        def start(r: Expr, c: Expr) -> Statement:
+            first = scalar.load(_STARTS, [self.batch * self.panels.columns + tile.columns.first + c * lanes], I32)
+            value = first if lanes == 1 else vector_load(first, lanes)
+            return loop.store("sums", [r * across + c], value if _STARTS in self.constants else scalar.zero(sum_type))
+
+        def step(k: Expr, r: Expr, c: Expr) -> Statement:
+            x = self.patch.element(r * matrix.rows, k * matrix.depth, tile.place(r))
+            number = index.step_number(self.patch.taps) * steps + k
+            if matrix.depth == 1:
+                w = self.panels.load(self.batch, Span(tile.columns.first + c), number, 0)
+                total = held(r, c) + scalar.cast(x, sum_type) * scalar.cast(w, sum_type)
+            else:
+                w = self.panels.load(self.batch, tile.columns, number, c * matrix.columns)
+                operands = [vector_load(x, matrix.rows * matrix.depth), vector_load(w, matrix.columns * matrix.depth)]
+                total = scalar.vector_op("dot", [held(r, c), *operands], None, sum_type)
+            return loop.store("sums", [r * across + c], total)
+
+        def spill(r: Expr, c: Expr) -> Statement:
+            return loop.StoreOp.of(scalar.vwrite("totals", (r * across + c) * lanes, lanes, held(r, c)))
+
+        run = partly_unrolled("k", steps, self.unroll, lambda k: each_sum(partial(step, k)))
+        body = [loop.local("sums", sum_type, [down * across]), *each_sum(start)]
+        body += loop.nest(self.patch.taps, run, "serial", unroll=self.unroll > steps)
+        if lanes > 1:
+            body += [loop.local("totals", matrix.sums, [down * across * lanes]), *each_sum(spill)]
+        return body + self._finish("totals" if lanes > 1 else "sums", across, tile)
+
+    def _finish(self, totals: str, across: int, tile: Tile) -> list[Statement]:
+        """The epilogue, on a local that holds the registers' sums. It is unrolled where they are still in registers."""
+        matrix, lanes, width = self.matrix, self.nest.settings.machine.lanes, tile.columns.size
+        over = unrolled if totals == "sums" else counted
+        epilogue = loop.rewritten(self.nest.epilogue, given=self.given)
+
+        def element(r: Expr, c: Expr) -> list[Statement]:
+            register = r // matrix.rows * across + c // matrix.columns
+            position = (register * matrix.rows + r % matrix.rows) * matrix.columns + c % matrix.columns
+            total = scalar.load(totals, [position], matrix.sums)
+            return loop.rewritten(loop.copied(epilogue, tile.place(r, c)), given={self.nest.total: total})
+
+        def vector(n: Expr, r: Expr) -> list[Statement]:
+            return element(r, n) if lanes == 1 else one_vector(n, width, lanes, partial(element, r))
+
+        return over("v", int(index.ceildiv(width, lanes)), lambda n: over("u", int(tile.rows.size), partial(vector, n)))

@@ -1,0 +1,1 @@
+"""Chooses a schedule for each nest: the algorithms with their rules, the cost model, and the passes."""

@@ -1,0 +1,117 @@
+"""The `choose-schedules` pass, and the passes that build the kernels of each algorithm."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, ClassVar
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from onnx_strata.dialects.loop import KernelOp
+from onnx_strata.passes.base import Pass
+from onnx_strata.passes.loop.plan_buffers import PlanBuffers
+from onnx_strata.passes.loop.scheduling.algorithms import ALGORITHMS, schedule_for
+from onnx_strata.passes.loop.scheduling.choices import Choices
+from onnx_strata.passes.loop.scheduling.files import take_schedule
+from onnx_strata.passes.loop.tiling.nests import Nest, Program
+
+
+@dataclass(frozen=True)
+class ChooseSchedules(Pass):
+    """Gives each plain nest of loops a schedule: what `--schedule` says, and else what the cost model finds best."""
+
+    name = "choose-schedules"
+    levels = ("loop",)
+
+    def run(self, module: ModuleOp) -> None:
+        program = Program(module)
+        nests = {kernel: program.nests(kernel) for kernel in program.kernels}
+        given = take_schedule(module, [nest for own in nests.values() for nest in own])
+        for kernel, own in nests.items():
+            chosen = []
+            for nest, written in zip(own, _schedules(kernel, own)):
+                with given.about(nest):
+                    schedule_for(nest, choices := Choices(given.fields(nest) or written))
+                chosen.append(choices.made)
+            if chosen:
+                kernel.set_schedules(chosen)
+
+
+def _schedules(kernel: KernelOp, nests: Sequence[Nest]) -> list[dict[str, Any]]:
+    return kernel.schedules if len(kernel.schedules) == len(nests) else [{} for _ in nests]
+
+
+def through_scheduling(passes: Sequence[ModulePass]) -> list[ModulePass]:
+    """The passes up to `choose-schedules`. A pipeline without it gets it before the first pass that builds a nest."""
+    earlier = takewhile(lambda each: not isinstance(each, ChooseSchedules | _Build | PlanBuffers), passes)
+    return [*earlier, ChooseSchedules()]
+
+
+@dataclass(frozen=True)
+class _Build(Pass):
+    """Builds the nests whose schedules name one of its `algorithms`.
+
+    A nest without a schedule gets the usual one. So does any field that no longer fits a nest that has been changed.
+    """
+
+    levels = ("loop",)
+    algorithms: ClassVar[tuple[str, ...]]
+    is_last: ClassVar[bool] = False
+    """Whether it takes all nests that are left, as when the pass for their algorithm is disabled."""
+
+    def run(self, module: ModuleOp) -> None:
+        program = Program(module)
+        for kernel in program.kernels:
+            self._build(program, kernel)
+        program.drop_replaced_weights()
+
+    def _build(self, program: Program, kernel: KernelOp) -> None:
+        nests = program.nests(kernel)
+        schedules = _schedules(kernel, nests)
+        for n, nest in enumerate(nests):
+            is_own = schedules[n].get("algorithm", self.algorithms[0]) in self.algorithms
+            if not (is_own or self.is_last):
+                continue
+            choices = Choices(schedules[n] if is_own else {}, lenient=True)
+            schedule = schedule_for(nest, choices, self.algorithms if self.is_last else None)
+            if schedule.algorithm in self.algorithms:
+                schedules[n] = choices.made
+                kernel.set_schedules(schedules)
+                if (build := ALGORITHMS[schedule.algorithm].build) is not None:
+                    program.install(nest, [build(each, schedule) for each in nest.for_each_call()])
+
+
+@dataclass(frozen=True)
+class UseWinograd(_Build):
+    """Builds the convolutions whose algorithm is `winograd`, from up to four times fewer multiplications."""
+
+    name = "use-winograd"
+    algorithms = ("winograd",)
+
+
+@dataclass(frozen=True)
+class UseDotProducts(_Build):
+    """Builds the products whose algorithm is `dot`, in tiles of the target's matrix instruction."""
+
+    name = "use-dot-products"
+    algorithms = ("dot",)
+
+
+@dataclass(frozen=True)
+class UnpackNibbles(_Build):
+    """Builds the products whose algorithm is `packed`, in which vectors decode 4-bit weights."""
+
+    name = "unpack-nibbles"
+    algorithms = ("packed",)
+
+
+@dataclass(frozen=True)
+class Tile(_Build):
+    """Builds the other nests, in tiles whose loops are marked `jam` and `vector`, and packs their weights."""
+
+    name = "tile"
+    algorithms = ("direct", "partial-sums", "plain")
+    is_last = True

@@ -1,0 +1,1 @@
+"""`--tune`: searches for schedules by measuring them where they run, within the whole model."""

@@ -8,12 +8,20 @@
 
 #define STRATA_LANES 4
 
+/* GCC takes a predicated store for one of the whole vector, and drops earlier stores to the lanes that it leaves out. */
+#ifdef __clang__
+#define STRATA_KEEP_EARLIER_STORES(p) (void)0
+#else
+#define STRATA_KEEP_EARLIER_STORES(p) __asm__("" : : "m"(*(const char (*)[])(p)))
+#endif
+
 /* These move bytes, since they serve int32 too and the compiler takes an intrinsic's element type for the memory's. */
 STRATA_INLINE strata_f32v strata_load_first_f32v(const float *p, ptrdiff_t n) {
     return (strata_f32v)vldrbq_z_u8((const uint8_t *)p, vctp32q((uint32_t)n));
 }
 
 STRATA_INLINE void strata_store_first_f32v(float *p, strata_f32v v, ptrdiff_t n) {
+    STRATA_KEEP_EARLIER_STORES(p);
     vstrbq_p_u8((uint8_t *)p, (uint8x16_t)v, vctp32q((uint32_t)n));
 }
 
@@ -25,7 +33,10 @@ STRATA_INLINE void strata_store_first_f32v(float *p, strata_f32v v, ptrdiff_t n)
     } \
     STRATA_INLINE void store(element *p, strata_i32v v, ptrdiff_t n) { \
         if (__builtin_constant_p(n) && n == STRATA_LANES) vstr##width##q_##kind(p, (vector)v); \
-        else vstr##width##q_p_##kind(p, (vector)v, vctp32q((uint32_t)n)); \
+        else { \
+            STRATA_KEEP_EARLIER_STORES(p); \
+            vstr##width##q_p_##kind(p, (vector)v, vctp32q((uint32_t)n)); \
+        } \
     }
 
 STRATA_NARROW(strata_load_i8v, strata_store_i8v, int8_t, b, s32, int32x4_t)
@@ -46,6 +57,7 @@ STRATA_INLINE void strata_move(void *to, const void *from, size_t size) {
         __builtin_memcpy((uint8_t *)to + whole, (const uint8_t *)from + whole, size - whole);
     } else if (size > whole) {
         const mve_pred16_t rest = vctp8q(size - whole);
+        STRATA_KEEP_EARLIER_STORES((uint8_t *)to + whole);
         vstrbq_p_u8((uint8_t *)to + whole, vldrbq_z_u8((const uint8_t *)from + whole, rest), rest);
     }
 }

@@ -94,8 +94,7 @@ def matrix_shapes(target: Target, matrix: Matrix, rows: Dim, vectors: int) -> li
             widest, min(matrix.registers // max(index.largest(down), 1), 4 if matrix.columns == 1 else _WIDEST)
         )
     fitting = [(r, v) for r, v in _all_shapes(down, vectors, tallest, widest) if r * v <= matrix.registers]
-    others = [(r, v) for r, v in _all_shapes(down, vectors) if r * v <= 2 * matrix.registers]
-    return ranked_shapes(target, down, vectors, fitting) + ranked_shapes(target, down, vectors, others)
+    return ranked_shapes(target, down, vectors, fitting)
 
 
 def stencil_shapes(target: Target, rows: Dim, vectors: int) -> list[Shape]:

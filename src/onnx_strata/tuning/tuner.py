@@ -139,7 +139,7 @@ class _Tuner:
         for build in builds:
             build.result()
         seconds = None if self.counts else _MEASURING * (time.monotonic() - started) / len(trials)
-        winners: dict[Kernel, tuple[float, Candidate]] = {}
+        winners: dict[Kernel, list[tuple[float, Candidate]]] = defaultdict(list)
         for candidates, trial in zip(dealt, trials):
             wrong, ticks = trial.wrong(self.feeds), trial.measure(self.feeds, seconds)
             for kernel, own in candidates.items():
@@ -150,23 +150,25 @@ class _Tuner:
                         continue
                     share = ticks[kernel.symbol, number] / max(ticks[kernel.symbol, 0], 1)
                     kernel.record(candidate, share)
-                    if share < winners.get(kernel, (1 if self.counts else _SURE,))[0]:
-                        winners[kernel] = share, candidate
-        self._adopt(winners)
+                    if share < (1 if self.counts else _SURE):
+                        winners[kernel].append((share, candidate))
+        self._adopt([(kernel, sorted(own, key=lambda pair: pair[0])) for kernel, own in winners.items()])
 
-    def _adopt(self, winners: dict[Kernel, tuple[float, Candidate]]) -> None:
-        """As many of them as keep the arena within its bound."""
-        for kernel, (_, candidate) in winners.items():
+    def _adopt(self, winners: Sequence[tuple[Kernel, Sequence[tuple[float, Candidate]]]]) -> None:
+        """For each kernel the first of its candidates that keeps the arena within its bound."""
+        for kernel, ((_, candidate), *_) in winners:
             _set_schedules(kernel, candidate.schedules)
         if self.most_bytes is None or not winners or self._arena() <= self.most_bytes:
-            for kernel, (share, candidate) in winners.items():
+            for kernel, ((share, candidate), *_) in winners:
                 kernel.best, kernel.ticks = candidate.schedules, kernel.ticks * share
             return
-        for kernel in winners:
+        for kernel, _ in winners:
             _set_schedules(kernel, kernel.best)
-        pairs = list(winners.items())
-        for half in (pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]) if len(pairs) > 1 else ():
-            self._adopt(dict(half))
+        if len(winners) > 1:
+            self._adopt(winners[: len(winners) // 2])
+            self._adopt(winners[len(winners) // 2 :])
+        else:
+            self._adopt([(kernel, own[1:]) for kernel, own in winners if len(own) > 1])
 
     @property
     def _unit(self) -> str:

@@ -139,6 +139,11 @@ class Interpreter:
             elif isinstance(op, loop.IfOp) and (branch := int(not evaluate.number(op.condition))) < len(op.regions):
                 self._statements(op.statements(branch), values, buffers)
 
+    def _extern(self, op: tensor.ExternOp) -> list[Any]:
+        arrays = self._run_block(op.formula, [self.arrays[value] for value in op.operands])
+        number, scratch = self._evaluator(op).number, map(tensor_type, op.results[len(arrays) :])
+        return arrays + [self._unwritten([number(dim) for dim in each.shape], each.dtype) for each in scratch]
+
     def _check(self, op: tensor.CheckOp) -> list[Any]:
         if not self._evaluator(op).number(op.expressions()[0]):
             where = f"{op.nodes[0].label()}: " if op.nodes else ""
@@ -183,6 +188,7 @@ _RUNNERS: dict[type, Callable[[Interpreter, Any], list[Any]]] = {
     ShapeOp: Interpreter._shape,
     tensor.ComputeOp: Interpreter._compute,
     tensor.RoutineOp: Interpreter._routine,
+    tensor.ExternOp: Interpreter._extern,
     tensor.CheckOp: Interpreter._check,
     tensor.ExtentOp: Interpreter._extent,
     tensor.IfOp: Interpreter._if,

@@ -33,6 +33,9 @@ from onnx_strata.dialects.diagnostics import CompileError, Status
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.expr_parser import ExprParser
 from onnx_strata.dialects.expr_printer import Speller, quote, symbol_name
+from onnx_strata.dialects.extern import ExternOp as ExternOp
+from onnx_strata.dialects.extern import prototypes_in
+from onnx_strata.dialects.prototypes import Prototype as Prototype
 from onnx_strata.dialects.statements import Conditional as Conditional
 from onnx_strata.dialects.statements import ForOp as ForOp
 from onnx_strata.dialects.statements import Hint as Hint
@@ -281,7 +284,7 @@ class Parameter:
 
 @irdl_op_definition
 class KernelOp(StrataOp):
-    """A function over buffers. It cannot fail, and calls nothing."""
+    """A function over buffers. It cannot fail, and calls no other kernel."""
 
     name = "loop.kernel"
     signature = prop_def(PyAttr)
@@ -461,6 +464,11 @@ def kernels_by_name(module: ModuleOp) -> dict[str, KernelOp]:
     return {kernel.symbol: kernel for kernel in kernels_of(module)}
 
 
+def prototypes_of(module: ModuleOp) -> list[Prototype]:
+    """Those of the user's C functions that its kernels call."""
+    return prototypes_in(op for kernel in kernels_of(module) for op in kernel.statements())
+
+
 def has_threads(module: ModuleOp) -> bool:
     """Whether a team of threads runs the program, which `use-threads` decides."""
     return any(isinstance(op, ForOp) and op.kind == "threads" for k in kernels_of(module) for op in k.statements())
@@ -483,6 +491,7 @@ LOOP = Dialect(
         WhileOp,
         StoreOp,
         PrefetchOp,
+        ExternOp,
         LocalOp,
         BufferOp,
         WeightOp,

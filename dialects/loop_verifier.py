@@ -93,6 +93,8 @@ def _verify_block(
                 op.buffer,
                 _Buffer(op.type, not isinstance(op, loop.WeightOp), not isinstance(op, loop.LocalOp)),
             )
+        elif isinstance(op, loop.ExternOp) and (kernels is not None or op.prototype.name in buffers):
+            raise VerifyException(f"{op.prototype.name} is called outside a kernel, or a buffer hides its name")
         elif isinstance(op, loop.CallOp):
             _verify_call(op, buffers, kernels or {})
         elif isinstance(op, loop.Conditional | loop.CheckOp) and op.expressions()[0].dtype is not BOOL:

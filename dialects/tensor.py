@@ -2,6 +2,7 @@
 
 `tensor.compute` does nearly all the work. `tensor.routine` holds what is no loop nest, such as a scan or a sort;
 `tensor.check` and `tensor.extent` connect values to errors and shapes; `tensor.if` and `tensor.loop` are control flow.
+`tensor.extern` is a node that a plugin has handed to a C function.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from xdsl.traits import NoTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.core import PyAttr, StrataOp, parse_arguments, print_arguments, print_body, returned
+from onnx_strata.dialects.core import PyAttr, ReturnOp, StrataOp, parse_arguments, print_arguments, print_body, returned
 from onnx_strata.dialects.dtypes import BOOL
 from onnx_strata.dialects.expr import Dim, Expr, find, rename_buffers, rewrite, substitute, walk
 from onnx_strata.dialects.expr_parser import ExprParser
@@ -273,9 +274,29 @@ def _verify_bound(exprs: Iterable[Expr], axes: Sequence[Expr]) -> None:
         raise VerifyException(f"variable '{free[0]}' is not bound here")
 
 
+class StatementsOp(TensorOp):
+    """Its first region has statements that read the operands as x0, x1, ... and write the results as y0, y1, ..."""
+
+    def statements(self) -> list[loop.Statement]:
+        return loop.statements_of(self.regions[0].block)
+
+    def parameters(self) -> list[loop.Parameter]:
+        read = [loop.Parameter(f"x{n}", tensor_type(x)) for n, x in enumerate(self.operands)]
+        return read + [loop.Parameter(f"y{n}", tensor_type(y), written=True) for n, y in enumerate(self.results)]
+
+    @staticmethod
+    def _parse_statements(
+        exprs: ExprParser, operands: Sequence[SSAValue], result_types: Sequence[TensorType]
+    ) -> list[Operation]:
+        with exprs.scope():
+            exprs.buffers.update({f"x{n}": (tensor_type(value).dtype, 1) for n, value in enumerate(operands)})
+            exprs.buffers.update({f"y{n}": (each.dtype, 1) for n, each in enumerate(result_types)})
+            return loop.parse_block(exprs)
+
+
 @irdl_op_definition
-class RoutineOp(TensorOp):
-    """Sequential loop-level statements that read the operands as x0, x1, ... and write the results as y0, y1, ...
+class RoutineOp(StatementsOp):
+    """Sequential loop-level statements.
 
     `starts` gives, for each result, the operand that it starts as a copy of, or None.
     """
@@ -296,13 +317,6 @@ class RoutineOp(TensorOp):
     def destination(self, position: int) -> SSAValue | None:
         place = self.fields.data[position]
         return None if place is None else self.operands[place]
-
-    def statements(self) -> list[loop.Statement]:
-        return loop.statements_of(self.regions[0].block)
-
-    def parameters(self) -> list[loop.Parameter]:
-        read = [loop.Parameter(f"x{n}", tensor_type(x)) for n, x in enumerate(self.operands)]
-        return read + [loop.Parameter(f"y{n}", tensor_type(y), written=True) for n, y in enumerate(self.results)]
 
     def verify_(self) -> None:
         verify_kernel(self.parameters(), self.statements())
@@ -325,12 +339,58 @@ class RoutineOp(TensorOp):
         places = {"_": None} | {f"x{n}": n for n in range(len(operands))}
         starts = exprs.list_of(lambda: places[parser.parse_keyword_in(places)]) if exprs.accept("into") else []
         result_types, tags = cls._parse_types(exprs)
-        with exprs.scope():
-            exprs.buffers.update({f"x{n}": (tensor_type(value).dtype, 1) for n, value in enumerate(operands)})
-            exprs.buffers.update({f"y{n}": (each.dtype, 1) for n, each in enumerate(result_types)})
-            body = loop.parse_block(exprs)
+        body = cls._parse_statements(exprs, operands, result_types)
         starts += [None] * (len(result_types) - len(starts))
         return cls.of(operands, result_types, starts, body).tag(*tags)
+
+
+@irdl_op_definition
+class ExternOp(StatementsOp):
+    """A call of the user's C function, and the formula that it stands for, which is what the interpreter runs.
+
+    The formula takes the operands as its arguments. Results past those that it returns are the function's scratch.
+    """
+
+    name = "tensor.extern"
+    traits = traits_def(Pure(), NoTerminator())
+
+    @classmethod
+    def of(
+        cls, operands: Sequence[SSAValue], result_types: Sequence[Attribute], call: Operation, formula: Block
+    ) -> Self:
+        return cls.assemble((), None, result_types, operands, [Block([call]), formula])
+
+    @property
+    def formula(self) -> Block:
+        return self.regions[1].block
+
+    def verify_(self) -> None:
+        verify_kernel(self.parameters(), self.statements())
+        if not isinstance(self.formula.last_op, ReturnOp):
+            raise VerifyException("its formula must end with strata.return")
+        given = tuple(value.type for value in returned(self.formula))
+        if tuple(self.formula.arg_types) != tuple(self.operand_types) or given != self.result_types[: len(given)]:
+            raise VerifyException("its formula must take its operands and give its results")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_operands(self.operands)
+        self._print_types(printer)
+        print_body(printer, self.regions[0])
+        printer.print_string(" formula ")
+        print_arguments(printer, self.formula)
+        print_body(printer, self.regions[1])
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        operands, (result_types, tags) = exprs.list_of(exprs.operand), cls._parse_types(exprs)
+        statements = cls._parse_statements(exprs, operands, result_types)
+        if len(statements) != 1:
+            parser.raise_error("tensor.extern holds one call")
+        exprs.expect("formula")
+        formula = parser.parse_region(parse_arguments(exprs)[0]).detach_block(0)
+        return cls.of(operands, result_types, statements[0], formula).tag(*tags)
 
 
 @irdl_op_definition
@@ -499,4 +559,4 @@ class LoopOp(ControlOp):
         return cls.of(trips, step, done, initial, body, conditional, defines).tag(*tags)
 
 
-TENSOR = Dialect("tensor", [ComputeOp, RoutineOp, CheckOp, ExtentOp, IfOp, LoopOp])
+TENSOR = Dialect("tensor", [ComputeOp, RoutineOp, ExternOp, CheckOp, ExtentOp, IfOp, LoopOp])

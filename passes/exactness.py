@@ -82,6 +82,8 @@ class Exactness:
         position = (owner.args if isinstance(owner, Block) else owner.results).index(value)
         if isinstance(op, tensor.ComputeOp):
             self._mark(op, [op.writes[position]])
+        elif isinstance(op, tensor.ExternOp):
+            self._need(op.operands)
         elif isinstance(op, tensor.ControlOp):
             self._need(returned(region.block)[position] for region in op.regions)
             if isinstance(op, tensor.LoopOp):

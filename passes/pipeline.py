@@ -25,7 +25,14 @@ from onnx_strata.passes.loop.plan_buffers import PlanBuffers, is_planned
 from onnx_strata.passes.loop.prefetch_weights import PrefetchWeights
 from onnx_strata.passes.loop.rows.fuse_rows import FuseRows
 from onnx_strata.passes.loop.scheduling.files import SCHEDULE
-from onnx_strata.passes.loop.scheduling.steps import ChooseSchedules, Tile, UnpackNibbles, UseDotProducts, UseWinograd
+from onnx_strata.passes.loop.scheduling.steps import (
+    ChooseSchedules,
+    Tile,
+    UnpackNibbles,
+    UseDotProducts,
+    UseTileFunctions,
+    UseWinograd,
+)
 from onnx_strata.passes.loop.share_kernels import ShareKernels
 from onnx_strata.passes.loop.threads.use_threads import UseThreads
 from onnx_strata.passes.loop.unroll_and_jam import UnrollAndJam
@@ -77,6 +84,7 @@ PASSES: dict[str, type[ModulePass]] = {
         MergeLoops,
         StoreUnsigned,
         ChooseSchedules,
+        UseTileFunctions,
         UseWinograd,
         UseDotProducts,
         UnpackNibbles,
@@ -150,6 +158,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         MergeLoops(),
         *([StoreUnsigned()] if spends_memory else []),
         ChooseSchedules(),
+        UseTileFunctions(),
         *([UseWinograd()] if target.lanes > 1 else []),
         UseDotProducts(),
         *([UnpackNibbles()] if target.lanes > 1 else []),

@@ -99,7 +99,7 @@ def test_every_flag_in_the_docs_exists():
     [
         (["python"], [*inspect.signature(onnx_strata.compile).parameters][1:]),
         (["python"], onnx_strata.__all__),
-        (["write-a-pass", "add-an-operator"], plugin.__all__),
+        (["write-a-pass", "add-an-operator", "call-your-own-c"], plugin.__all__),
         (["targets"], TARGETS),
     ],
 )
@@ -112,9 +112,11 @@ def test_the_example_of_each_level_is_valid():
     assert [levels_of(parse_module(text)) for text in blocks(read("ir"), "mlir")] == [{"onnx"}, {"tensor"}, {"loop"}]
 
 
-@pytest.mark.parametrize(("page", "folder"), [("python", "."), ("add-an-operator", "examples/passes")])
+@pytest.mark.parametrize(
+    ("page", "folder"), [("python", "."), ("add-an-operator", "examples/passes"), ("call-your-own-c", "examples/calls")]
+)
 def test_the_python_runs(checkout, page, folder):
-    script = "\n".join(block for block in blocks(read(page), "python") if "@lowers" not in block)
+    script = "\n".join(block for block in blocks(read(page), "python") if not re.search("@lowers|@calls", block))
     assert "assert" in script
     done = run([sys.executable, "-c", script], checkout / folder)
     assert done.returncode == 0, done.stdout

@@ -54,7 +54,7 @@ def _with_cause(error: CompileError, inputs: Sequence[Value]) -> CompileError:
 
 
 @cache
-def _defaults(schema: defs.OpSchema | None) -> dict[str, Any]:
+def attribute_defaults(schema: defs.OpSchema | None) -> dict[str, Any]:
     known = schema_attributes(schema) if schema else {}
     return {name: attribute_value(each.default_value) for name, each in known.items() if each.default_value.type}
 
@@ -67,7 +67,7 @@ def _arguments(
     context: Mapping[str, Any],
 ) -> tuple[list[Any], dict[str, Any]]:
     """Matches operands and attributes with the formula's parameters, and refuses what it has none for."""
-    defaults = _defaults(schema)
+    defaults = attribute_defaults(schema)
     offered, remaining = {**context, **defaults, **attributes}, list(inputs)
     positional: list[Any] = []
     keywords: dict[str, Any] = {}

@@ -66,7 +66,8 @@ class _Stream:
         self.largest_panel = 8 * (cache // 4) // self.dtype.bits
 
     def _loads(self, statements: Sequence[Statement]) -> list[Expr]:
-        return [load for load in find(loop.expressions_in(statements), "vload") if load.attr == self.name]
+        loads = find(loop.expressions_in(statements), "vload")
+        return [load for load in loads if load.attr == self.name and load.dtype.lanes > 1]
 
     def _panel(self, statements: Sequence[Statement]) -> _Panel | None:
         """The weights that the statements read, if there is a fixed number of them."""

@@ -27,18 +27,19 @@ from onnx_strata.dialects.state_pairs import state_pairs
 from onnx_strata.dialects.tensor import CheckOp
 from onnx_strata.dialects.types import UNKNOWN, ValueType
 from onnx_strata.passes.base import Pass, erase, erase_dead, insert_before
+from onnx_strata.passes.calls.operators import HandOffTracer
 from onnx_strata.passes.formulas.branches import ranked
 from onnx_strata.passes.formulas.builder import DECLARED_SIZE, Builder
 from onnx_strata.passes.formulas.language import Tensor, Value, compute, equal
 from onnx_strata.passes.formulas.numeric.draws import advanced_random_state
 from onnx_strata.passes.formulas.state import States
-from onnx_strata.passes.formulas.tracer import Tracer, reachable, refuse_unsupported
+from onnx_strata.passes.formulas.tracer import reachable, refuse_unsupported
 from onnx_strata.passes.formulas.values import argument, received
 
 
 @dataclass(frozen=True)
 class LowerToTensor(Pass):
-    """Replaces every `onnx` op by its operator's formula."""
+    """Replaces every `onnx` op by its operator's formula, or by a call of the C function that a plugin hands it to."""
 
     name = "lower-to-tensor"
     levels = ("onnx",)
@@ -46,15 +47,17 @@ class LowerToTensor(Pass):
     def run(self, module: ModuleOp) -> None:
         graph = graph_of(module)
         refuse_unsupported(reachable(graph, Settings.of(module)), opsets_of(module))
-        insert_before(graph, _lowered(graph, module))
+        bounded = not any(math.isinf(symbol.hi) for symbol in graph.input_symbols)
+        tracer = HandOffTracer(Builder(Block(), Settings.of(module), bounded), opsets_of(module))
+        insert_before(graph, _lowered(graph, module, tracer))
         erase(graph)
+        tracer.hand_off(module)
         erase_dead(module)
 
 
-def _lowered(graph: GraphOp, module: ModuleOp) -> GraphOp:
+def _lowered(graph: GraphOp, module: ModuleOp, tracer: HandOffTracer) -> GraphOp:
     """The new graph takes the inputs and then the states, and returns the outputs and then the states."""
-    block, settings = Block(), Settings.of(module)
-    builder = Builder(block, settings, bounded=not any(math.isinf(symbol.hi) for symbol in graph.input_symbols))
+    builder, block, settings = tracer.builder, tracer.builder.block, tracer.builder.settings
     builder.declared = declared_shapes(module)
     pairs = _checked_pairs(graph, settings)
     arguments = _arguments(graph, builder, pairs)
@@ -62,7 +65,7 @@ def _lowered(graph: GraphOp, module: ModuleOp) -> GraphOp:
     kept = States(builder, state_types, [x.type for x in arguments.values()])
     with builder.node(()):
         read = {name: received(value, name) for name, value in arguments.items()} | kept.read()
-        traced = Tracer(builder, opsets_of(module)).trace_block(graph.block, [read[x] for x in graph.input_names])
+        traced = tracer.trace_block(graph.block, [read[x] for x in graph.input_names])
         outputs = [(name, _as_declared(ranked(y), name, builder)) for name, y in zip(graph.output_names, traced)]
         states = kept.write(pairs, dict(outputs))
         if builder.random is not None or module_entry(module, MODEL).get("random"):

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.core import ShapeOp, constant_of
 from onnx_strata.dialects.expr import Expr, find, rewrite, walk
-from onnx_strata.dialects.tensor import ComputeOp, RoutineOp, flattened
+from onnx_strata.dialects.tensor import ComputeOp, StatementsOp, flattened
 from onnx_strata.dialects.types import TensorType, tensor_type
 
 
@@ -77,7 +77,7 @@ def _one_point(places: Sequence[Expr], values: Sequence[Expr]) -> list[loop.Stat
     return statements + [loop.store(f"y{n}", [place], value) for n, (place, value) in enumerate(zip(places, results))]
 
 
-def routine_body(op: RoutineOp) -> Body:
+def routine_body(op: StatementsOp) -> Body:
     used = loop.buffers_in(op.statements())
     pairs = [(p, v) for p, v in zip(op.parameters(), [*op.operands, *op.results]) if p.name in used]
     return Body([parameter for parameter, _ in pairs], [value for _, value in pairs], loop.copied(op.statements()))

@@ -214,7 +214,7 @@ class _BlockLowering:
             self._lower_if(op)
         elif isinstance(op, tensor.LoopOp):
             self._lower_loop(op)
-        elif isinstance(op, tensor.ComputeOp | tensor.RoutineOp | ShapeOp):
+        elif isinstance(op, tensor.ComputeOp | tensor.StatementsOp | ShapeOp):
             for position, result in enumerate(op.results):
                 self._place(op, result, self._start(op, position))
             body = _BODIES[type(op)](op)  # type: ignore[operator]
@@ -250,5 +250,6 @@ class _BlockLowering:
 _BODIES = {
     tensor.ComputeOp: kernel_bodies.compute_body,
     tensor.RoutineOp: kernel_bodies.routine_body,
+    tensor.ExternOp: kernel_bodies.routine_body,
     ShapeOp: kernel_bodies.shape_body,
 }

@@ -1,6 +1,6 @@
 """What the author of a pass or of an operator's formula imports.
 
-docs/write-a-pass.md and docs/add-an-operator.md describe each name.
+docs/write-a-pass.md, docs/add-an-operator.md and docs/call-your-own-c.md describe each name.
 """
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,6 +14,8 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import Pass, erase, erase_dead, insert_before, replace, replace_results
+from onnx_strata.passes.calls.functions import Buffer, CFunction
+from onnx_strata.passes.calls.hand_offs import calls, calls_for_tiles
 from onnx_strata.passes.formulas.language import (
     Tensor,
     cast,
@@ -36,6 +38,8 @@ from onnx_strata.passes.formulas.operands import axis_of, ints
 from onnx_strata.passes.formulas.registry import lowers
 
 __all__ = [
+    "Buffer",
+    "CFunction",
     "CompileError",
     "ComputeOp",
     "ConstantOp",
@@ -47,6 +51,8 @@ __all__ = [
     "Tensor",
     "TensorType",
     "axis_of",
+    "calls",
+    "calls_for_tiles",
     "cast",
     "clamp",
     "compute",

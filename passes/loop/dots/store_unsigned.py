@@ -43,7 +43,7 @@ class StoreUnsigned(Pass):
             kernel = kernels[call.callee]
             if given := {p.name: name for p, name in kernel.arguments(call) if name in signed}:
                 multiplied |= {given[name] for name in _factors(kernel) if name in given}
-                has_vectors = any(access.dtype.lanes > 1 for access in loop.accesses_in(kernel.statements()))
+                has_vectors = any(access.op in ("vload", "vwrite") for access in loop.accesses_in(kernel.statements()))
                 if callers[call.callee] > 1 or has_vectors:
                     fixed |= set(given.values())
         chosen = multiplied - fixed

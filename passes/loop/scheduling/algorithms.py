@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -11,11 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_strata.dialects import index, scalar
+from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import F32, I32
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.primitives import REDUCERS
 from onnx_strata.dialects.schedule import ALL_ROWS, Schedule
 from onnx_strata.dialects.targets import PORTABLE_LANES, Matrix
+from onnx_strata.passes.calls.hand_offs import TileHandOff, hand_offs_in_use
+from onnx_strata.passes.calls.tiles import accepts, build_calls, choose_calls
 from onnx_strata.passes.contraction import Contraction
 from onnx_strata.passes.loop.building import even_turn
 from onnx_strata.passes.loop.dots.kernel import build_dot
@@ -50,15 +54,11 @@ class Algorithm(NamedTuple):
 
 def schedule_for(nest: Nest, choices: Choices, among: Collection[str] | None = None) -> Schedule:
     """Raises `ScheduleError` for a given field that breaks a rule."""
-    wanted = str(choices.given.get("algorithm"))
-    rule = (
-        f"it needs {ALGORITHMS[wanted].needs}"
-        if wanted in ALGORITHMS
-        else f"the algorithms are {', '.join(ALGORITHMS)}"
-    )
-    possible = [name for name, each in ALGORITHMS.items() if name in (among or ALGORITHMS) and each.applies(nest)]
-    best = wanted if wanted in possible else next(name for name in possible if ALGORITHMS[name].pays(nest))
-    ALGORITHMS[choices.pick("algorithm", [best, *possible], rule)].choose(nest, choices)
+    wanted, known = str(choices.given.get("algorithm")), all_algorithms()
+    rule = f"it needs {known[wanted].needs}" if wanted in known else f"the algorithms are {', '.join(known)}"
+    possible = [name for name, each in known.items() if name in (among or known) and each.applies(nest)]
+    best = wanted if wanted in possible else next(name for name in possible if known[name].pays(nest))
+    known[choices.pick("algorithm", [best, *possible], rule)].choose(nest, choices)
     target = nest.settings.machine
     if any(nest.contraction.is_constant(load) for load in nest.contraction.loads) and nest.reductions and target.caches:
         choices.pick("prefetch", [costs.prefetch_distance(target, nest.program.weight_bytes), 0, 1, 2])
@@ -230,9 +230,9 @@ def _choose_partial_sums(nest: Nest, choices: Choices) -> None:
     choices.pick("order", [names])
 
 
-def _matrices(nest: Nest) -> list[int]:
-    """The instructions whose types hold the operands."""
-    product, matrices = nest.product, nest.settings.machine.matrices
+def _matrices(nest: Nest, among: Sequence[Matrix] = ()) -> list[int]:
+    """The instructions, by default of the target, whose types hold the operands."""
+    product, matrices = nest.product, among or nest.settings.machine.matrices
     if product is None or not _is_rectangular(nest) or 0 in index.extents([product.column, *product.depth]):
         return []
 
@@ -388,3 +388,19 @@ ALGORITHMS = {
     "plain": Algorithm("nothing", _always, _always, _always, None),
 }
 """The first that applies and pays is the usual choice."""
+
+
+def all_algorithms() -> dict[str, Algorithm]:
+    """The plugins' come before ours."""
+    own: dict[str, Algorithm] = {}
+    for each in hand_offs_in_use(TileHandOff):
+        if each.name in own | ALGORITHMS:
+            raise CompileError(f"there is an algorithm named '{each.name}' already", help="rename the plugin's")
+        needs = "a product with constant weights, whose types the plugin's tile holds and that its condition accepts"
+        choose, build = partial(choose_calls, each), partial(build_calls, each)
+        own[each.name] = Algorithm(needs, partial(_calls_apply, each), _always, choose, build)
+    return own | ALGORITHMS
+
+
+def _calls_apply(hand_off: TileHandOff, nest: Nest) -> bool:
+    return bool(_matrices(nest, [hand_off.matrix])) and accepts(hand_off, nest)

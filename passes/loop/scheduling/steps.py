@@ -13,7 +13,7 @@ from xdsl.passes import ModulePass
 from onnx_strata.dialects.loop import KernelOp
 from onnx_strata.passes.base import Pass
 from onnx_strata.passes.loop.plan_buffers import PlanBuffers
-from onnx_strata.passes.loop.scheduling.algorithms import ALGORITHMS, schedule_for
+from onnx_strata.passes.loop.scheduling.algorithms import ALGORITHMS, all_algorithms, schedule_for
 from onnx_strata.passes.loop.scheduling.choices import Choices
 from onnx_strata.passes.loop.scheduling.files import take_schedule
 from onnx_strata.passes.loop.tiling.nests import Nest, Program
@@ -63,25 +63,39 @@ class _Build(Pass):
     """Whether it takes all nests that are left, as when the pass for their algorithm is disabled."""
 
     def run(self, module: ModuleOp) -> None:
+        self._build_all(module, self.algorithms)
+
+    def _build_all(self, module: ModuleOp, algorithms: Sequence[str]) -> None:
         program = Program(module)
         for kernel in program.kernels:
-            self._build(program, kernel)
+            self._build(program, kernel, algorithms)
         program.drop_replaced_weights()
 
-    def _build(self, program: Program, kernel: KernelOp) -> None:
+    def _build(self, program: Program, kernel: KernelOp, algorithms: Sequence[str]) -> None:
         nests = program.nests(kernel)
         schedules = _schedules(kernel, nests)
         for n, nest in enumerate(nests):
-            is_own = schedules[n].get("algorithm", self.algorithms[0]) in self.algorithms
+            is_own = schedules[n].get("algorithm", algorithms[0]) in algorithms
             if not (is_own or self.is_last):
                 continue
             choices = Choices(schedules[n] if is_own else {}, lenient=True)
-            schedule = schedule_for(nest, choices, self.algorithms if self.is_last else None)
-            if schedule.algorithm in self.algorithms:
+            schedule = schedule_for(nest, choices, algorithms if self.is_last else None)
+            if schedule.algorithm in algorithms:
                 schedules[n] = choices.made
                 kernel.set_schedules(schedules)
-                if (build := ALGORITHMS[schedule.algorithm].build) is not None:
+                if (build := all_algorithms()[schedule.algorithm].build) is not None:
                     program.install(nest, [build(each, schedule) for each in nest.for_each_call()])
+
+
+@dataclass(frozen=True)
+class UseTileFunctions(_Build):
+    """Builds the products whose algorithm is a plugin's, with a call of its C function for each tile."""
+
+    name = "use-tile-functions"
+
+    def run(self, module: ModuleOp) -> None:
+        if algorithms := [name for name in all_algorithms() if name not in ALGORITHMS]:
+            self._build_all(module, algorithms)
 
 
 @dataclass(frozen=True)

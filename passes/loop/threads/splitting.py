@@ -51,7 +51,7 @@ class Splitter:
         """The counters of the loops that its schedules want shared."""
 
     def _writes_results(self, op: Statement) -> bool:
-        return any(store.write.attr in self.results for store in loop.ops_in([op], loop.StoreOp))
+        return any(access.op in WRITES and access.attr in self.results for access in loop.accesses_in([op]))
 
     def _are_entangled(self, statements: Sequence[Statement], writing: Sequence[bool]) -> bool:
         """Whether a shared statement fills scratch for a later one, or may write over what another reads.

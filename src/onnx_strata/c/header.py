@@ -60,6 +60,7 @@ def _provenance(module: ModuleOp, weights: str) -> list[str]:
         *(("metadata", entry) for entry in metadata),
         ("options", " ".join(flag for key, value in options.items() for flag in _flags(flag_of(key), value))),
         ("build", " ".join(["cc -O2", *settings.cflags, "-c, and link with -lm"])),
+        ("calls", ", ".join(f"{each.name}()" for each in loop.prototypes_of(module))),
     ]
     return [f"  {label:<9} {text}" for label, text in rows if text]
 

@@ -62,6 +62,7 @@ def print_c(module: ModuleOp, stem: str = "net", text_copy: bool = False) -> dic
         [f"#define STRATA_STRING_SIZE {settings.max_string + 1}"]
         * any("STRATA_STRING_SIZE" in text for text in support),
         *([text] for text in support),
+        [line for each in loop.prototypes_of(module) for line in _declaration(each)],
         placement("CODE", prefix),
         weights.declarations,
         code,
@@ -89,6 +90,10 @@ def _refuse_long_literals(statements: Sequence[loop.Statement], settings: Settin
 
 def file_text(sections: Sequence[Sequence[str]]) -> bytes:
     return ("\n\n".join("\n".join(section) for section in sections if section) + "\n").encode()
+
+
+def _declaration(prototype: loop.Prototype) -> list[str]:
+    return wrapped_call(f"void {prototype.name}", list(map(str, prototype.parameters)), ";")
 
 
 def _symbol_names(symbols: Sequence[Expr]) -> dict[Expr, str]:

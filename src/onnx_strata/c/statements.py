@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from onnx_strata.c.expressions import ExprWriter
-from onnx_strata.c.text import c_type
-from onnx_strata.dialects import index, loop
+from onnx_strata.c.expressions import UNARY, ExprWriter
+from onnx_strata.c.text import c_type, wrapped_call
+from onnx_strata.dialects import extern, index, loop, scalar
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.expr_printer import ATOM
@@ -32,6 +32,7 @@ class StatementWriter:
             loop.WhileOp: self._while,
             loop.StoreOp: self._store,
             loop.PrefetchOp: self._prefetch,
+            loop.ExternOp: self._extern,
             loop.LocalOp: self._local,
         }
 
@@ -92,6 +93,19 @@ class StatementWriter:
         (load,) = op.expressions()
         spelt, buffer = self.spell(load.args[:1]), self._name(load)
         return [*spelt.lines, f"strata_prefetch({buffer}, {spelt(load.args[0])}, sizeof *{buffer});"]
+
+    def _extern(self, op: loop.ExternOp) -> list[str]:
+        values = [scalar.address(each) if extern.is_span(each) else each for each in op.expressions()]
+        spelt, arguments = self.spell(values), []
+        for (parameter, argument), value in zip(op.arguments(), values):
+            if extern.is_span(argument):
+                buffer = self._name(argument)
+                arguments.append(buffer if value is index.ZERO else f"&{buffer}[{spelt(value)}]")
+            elif parameter.is_pointer:
+                arguments.append("NULL")
+            else:
+                arguments.append(spelt(value) if value.op == "const" else f"({parameter.type}){spelt(value, UNARY)}")
+        return [*spelt.lines, *wrapped_call(op.prototype.name, arguments, ";")]
 
     def _local(self, op: loop.LocalOp) -> list[str]:
         return [f"{c_type(op.type.dtype)} {op.buffer}{''.join(f'[{max(int(n), 1)}]' for n in op.type.shape)};"]

@@ -21,6 +21,7 @@ from xdsl.passes import ModulePass
 from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.onnx import OnnxOp, opsets_of
 from onnx_strata.passes.base import Pass
+from onnx_strata.passes.calls.hand_offs import HandOff, use_hand_offs
 from onnx_strata.passes.formulas.registry import keep_apart, use_formulas_of
 from onnx_strata.passes.formulas.tracer import is_supported
 from onnx_strata.passes.pipeline import PASSES, XDSL_PASSES
@@ -38,6 +39,7 @@ class Plugin:
     path: str
     module: str
     passes: tuple[type[ModulePass], ...]
+    hand_offs: tuple[HandOff, ...]
 
 
 class Registry:
@@ -74,8 +76,9 @@ def load_plugins(paths: PathLike | Iterable[PathLike]) -> Iterator[Registry]:
     files = [paths] if isinstance(paths, str | os.PathLike) else paths
     plugins = [_read(path) for path in dict.fromkeys(map(os.path.abspath, files))]
     registry = Registry(plugins)
+    hand_offs = [each for plugin in plugins for each in plugin.hand_offs]
     try:
-        with use_formulas_of(plugin.module for plugin in plugins):
+        with use_formulas_of(plugin.module for plugin in plugins), use_hand_offs(hand_offs):
             yield registry
     except CompileError as error:
         if error.__cause__ and (place := place_in(error.__cause__, registry.files)) and place not in error.note:
@@ -159,7 +162,8 @@ def _run(path: str, source: bytes) -> Plugin:
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     finally:
         sys.path.remove(folder)
-    return Plugin(path, module.__name__, _passes_of(module))
+    hand_offs = tuple(each for each in vars(module).values() if isinstance(each, HandOff))
+    return Plugin(path, module.__name__, _passes_of(module), hand_offs)
 
 
 def _passes_of(module: ModuleType) -> tuple[type[ModulePass], ...]:

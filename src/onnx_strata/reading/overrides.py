@@ -52,7 +52,7 @@ def _is_scheduled(module: ModuleOp) -> bool:
     statements = [op for op in module.walk() if isinstance(op, loop.Statement)]
     if any(isinstance(op, loop.BufferOp) and op.offset is not None for op in statements):
         return True
-    return any(expr.op in ("vload", "vwrite") for op in statements for expr in walk(op.expressions()))
+    return any(expr.dtype.lanes > 1 for op in statements for expr in walk(op.expressions()))
 
 
 def _input_types(module: ModuleOp) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import c_compiler
 from onnx_strata.running.library_cache import LibraryCache
+from onnx_strata.running.own_functions import split_libraries
 from onnx_strata.running.toolchain import build_library, host_compiler
 from onnx_strata.writing.files import write_files
 
@@ -45,7 +46,8 @@ def _cache_key(files: Sequence[Path], compiler: Sequence[str]) -> str | None:
 
 def _fetch_or_build(files: Sequence[Path], library: Path, settings: Settings, cflags: Sequence[str]) -> None:
     cache = LibraryCache.from_environment()
-    key = _cache_key(files, host_compiler(settings, cflags)) if cache.limit else None
+    _, libraries = split_libraries(cflags)  # which may change without the key showing it
+    key = _cache_key(files, host_compiler(settings, cflags)) if cache.limit and not libraries else None
     if key and (content := cache.get(key)):
         write_files(library.parent, {library.name: content})
         return

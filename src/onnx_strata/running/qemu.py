@@ -15,6 +15,7 @@ from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import Target
 from onnx_strata.running.child_program import BOARD_FILES, ChildProgram, machine_name
+from onnx_strata.running.own_functions import split_libraries
 from onnx_strata.running.toolchain import cross_compile, cross_tools
 from onnx_strata.writing.files import write_files
 
@@ -25,6 +26,8 @@ def build_image(sources: Sequence[Path], target: Target, cflags: Sequence[str] =
     if target.board:
         linking = ["--specs=rdimon.specs", "-nostartfiles", f"-L{BOARD_FILES}", f"-T{target.board}.ld"]
         files += ["-Wl,--gc-sections", str(BOARD_FILES / "start.c")]
+    cflags, libraries = split_libraries(cflags)
+    files += libraries
     with tempfile.TemporaryDirectory(prefix="onnx-strata-") as output:
         image = Path(output, "image.elf")
         cross_compile([f"-I{BOARD_FILES}", *cflags, *linking, *files, "-lm", "-o", str(image)], folder, target)

@@ -26,6 +26,7 @@ from onnx_strata.running.child_program import ChildProgram, Measurement
 from onnx_strata.running.descriptions import ModelMetadata, PortInfo, describe_model, describe_port
 from onnx_strata.running.exchange import Exchange, aligned
 from onnx_strata.running.library import Library
+from onnx_strata.running.own_functions import files_and_flags
 from onnx_strata.running.qemu import Emulated
 from onnx_strata.running.sanitizers import Sanitized
 
@@ -49,7 +50,8 @@ class Session:
         unread = {name: self._inputs[name] for name in self._interface.unread}
         self._unread = {name: blank([*map(int, own.shape)], own.dtype) for name, own in unread.items()}
 
-        files = print_c(module)
+        own_files, cflags = files_and_flags(module, cflags)
+        files = print_c(module) | own_files
         self._weights = [self._in_memory(files.pop("net_weights.bin"))] if self._interface.has_weights else []
         parameters = self._interface.parameters(weights_size=sum(each.size for each in self._weights))
         load = Sanitized if sanitize else Emulated if runs_in_qemu(self._settings.machine) else Library

@@ -19,6 +19,7 @@ from onnx_strata.dialects.targets import (
     environment_command,
     environment_words,
 )
+from onnx_strata.running.own_functions import split_libraries
 
 
 class _Tools(NamedTuple):
@@ -66,7 +67,9 @@ def build_library(sources: Sequence[Path], library: Path, settings: Settings, cf
 
 def host_compile(sources: Sequence[Path], output: Path, settings: Settings, cflags: Sequence[str]) -> None:
     """Builds and links C files that stand in the output's folder."""
-    command = [*host_compiler(settings, cflags), *(source.name for source in sources), "-o", output.name, "-lm"]
+    cflags, libraries = split_libraries(cflags)
+    files = [*(source.name for source in sources), *libraries]
+    command = [*host_compiler(settings, cflags), *files, "-o", output.name, "-lm"]
     try:
         built = _run(command, output.parent)
     except OSError as error:

@@ -75,9 +75,11 @@ class Evaluator:
     def _apply(self, expr: Expr, args: list[Any]) -> Any:
         match expr.op:
             case "const":
-                return expr.attr
+                return expr.value
             case "poly":
-                return sum(math.prod((args[place] for place in places), start=factor) for factor, places in expr.attr)
+                return sum(
+                    math.prod((args[place] for place in places), start=factor) for factor, places in expr.monomials
+                )
             case "floordiv":
                 return args[0] // args[1]
             case "mod":
@@ -97,9 +99,9 @@ class Evaluator:
         return PRIMITIVES[expr.op].evaluate(*args)
 
     def _load(self, expr: Expr, indices: list[Any], mask: Any) -> Any:
-        array = self._buffer(expr.attr)
+        array = self._buffer(expr.memory)
         self.check_range(expr, indices, array.shape, mask)
-        nothing = np.asarray(scalar.zero(expr.dtype).attr, array.dtype)
+        nothing = np.asarray(scalar.zero(expr.dtype).value, array.dtype)
         if expr.args[-1] is index.TRUE and array.size:
             return array[tuple(indices)]
         if not array.size:
@@ -110,17 +112,17 @@ class Evaluator:
         body, *axes = total.args
         outer = np.broadcast_shapes(*(np.shape(self._values[v]) for v in body.vars if v not in axes))
         inner, shape = self.over(axes)
-        start = np.asarray(scalar.identity(total.attr, total.dtype).attr, total.dtype.numpy)
+        start = np.asarray(scalar.identity(total.reducer, total.dtype).value, total.dtype.numpy)
         if (factors := factors_of(total)) is not None and math.prod(outer + shape):
             return inner._contract(factors, outer + shape, len(axes))
         if math.prod(outer + shape) > _LARGEST_GRID and math.prod(outer) > 1:
-            rest = scalar.reduction(total.attr, axes[1:], body)
+            rest = scalar.reduction(total.reducer, axes[1:], body)
             for step in range(shape[0]):
                 evaluate = Evaluator({**self._values, axes[0]: step}, self._buffer, self._checked)
-                start = REDUCERS[total.attr](start, evaluate([rest])[0])
+                start = REDUCERS[total.reducer](start, evaluate([rest])[0])
             return start
         grid = np.broadcast_to(inner([body])[0], outer + shape)
-        return np.asarray(REDUCERS[total.attr].reduce(grid, tuple(range(-len(axes), 0)), start.dtype, initial=start))
+        return np.asarray(REDUCERS[total.reducer].reduce(grid, tuple(range(-len(axes), 0)), start.dtype, initial=start))
 
     def _contract(self, factors: Sequence[Expr], grid: tuple[int, ...], reduced: int) -> Any:
         """A sum of products, without the array of all the products."""
@@ -148,4 +150,4 @@ def _padded(array: Any, grid: tuple[int, ...]) -> tuple[int, ...]:
 def factors_of(total: Expr) -> tuple[Expr, Expr, Expr] | None:
     """(a, b, guard), if `total` sums a * b where guard holds."""
     guard, term = scalar.guarded_term(total)
-    return (*term.args, guard) if total.attr == "add" and term.op == "mul" else None  # type: ignore[return-value]
+    return (*term.args, guard) if total.reducer == "add" and term.op == "mul" else None  # type: ignore[return-value]

@@ -56,5 +56,5 @@ def _trips(statements: Iterable[loop.Statement]) -> int:
     for op in statements:
         inner = sum(map(_trips, op.branches()))
         count = index.lift(op.extent) if isinstance(op, loop.ForOp) else index.lift(1)
-        total += max(inner, 1) * (count.attr if count.op == "const" else 1)
+        total += max(inner, 1) * (count.integer if count.op == "const" else 1)
     return total

@@ -12,43 +12,52 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
+from xdsl.ir import SSAValue
+
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import INDEX, DType
+from onnx_strata.dialects.opcodes import Op as Op
 
-WRITES = ("write", "vwrite")
-ACCESSES = ("load", "vload", *WRITES)
+WRITES: tuple[Op, ...] = ("write", "vwrite")
+ACCESSES: tuple[Op, ...] = ("load", "vload", *WRITES)
+
+Memory: TypeAlias = SSAValue | str | int | None
+"""What an access names: a tensor, a buffer, an operand by its number, or for a write nothing."""
 
 
 class Expr:
     """One node: `op` applied to `args`, with `attr` for what is no expression (a value, a name, a buffer).
 
+    `attr` has no type, so read it under the name that says what the op holds there.
+
     Arithmetic, ordering and bit operators build expressions. `==` asks whether two are the same expression; `equal`
     builds the comparison.
 
         op                     args                           attr
-        const                  ()                             the value
-        var                    (extent,)                      its name
-        symbol                 ()                             (name, lowest, highest)
-        poly                   its atoms                      see `index.terms`
+        const                  ()                             `value`, `number` or `integer`
+        var                    (extent,)                      `name`
+        symbol                 ()                             `name`, with its bounds
+        poly                   its atoms                      `monomials`; see `index.terms`
         nonneg, zero           (index,)
-        load                   (*indices, mask)               the buffer
-        write                  (value, *indices)              the buffer
-        vload                  (address, count, mask)         the buffer
-        vwrite                 (value, address, count)        the buffer
-        reduce                 (body, *axes)                  the primitive that combines
+        load                   (*indices, mask)               `tensor`, `buffer` or `memory`
+        write                  (value, *indices)              `destination`, `buffer` or `memory`
+        vload                  (address, count, mask)         `buffer`
+        vwrite                 (value, address, count)        `buffer`
+        reduce                 (body, *axes)                  `reducer`
+        across                 (vector,)                      `reducer`
         select                 (condition, then, otherwise)
         cast, or a primitive   its operands
     """
 
     __slots__ = ("__weakref__", "args", "attr", "digest", "dtype", "height", "hi", "lo", "memo", "op", "reads", "vars")
 
-    op: str
+    op: Op
     args: tuple[Expr, ...]
     attr: Any
     dtype: DType
-    lo: Any
-    hi: Any
-    """The value lies in [lo, hi]. A float with finite bounds is never NaN."""
+    lo: float
+    hi: float
+    """The value lies in [lo, hi]. An integer's finite bounds are ints. A float with finite bounds is never NaN."""
     vars: frozenset[Expr]
     """Every variable and symbol in it."""
     reads: bool
@@ -58,11 +67,35 @@ class Expr:
     """A structural hash that is the same in every process, so that sorting by it keeps the output deterministic."""
     memo: dict[str, Any]
 
+    value: int | float | complex | str
+    number: float
+    """The `value` of a real type."""
+    integer: int
+    """The `value` of an index or an integer type."""
+    monomials: tuple[tuple[int, tuple[int, ...]], ...]
+    """Each as its coefficient, and the places of its atoms in `args`."""
+    memory: Memory
+    tensor: SSAValue
+    """The `memory` of a load at the tensor level."""
+    destination: SSAValue | None
+    """The `memory` of a write at the tensor level: the tensor that its result starts as."""
+    operand: int | None
+    """The `memory` of an access as a tensor op holds it."""
+    buffer: str
+    """The `memory` of an access at the loop level."""
+    reducer: Op
+    """The primitive that combines."""
+
     __hash__ = object.__hash__
     __array_ufunc__ = None
 
+    @property
+    def name(self) -> str:
+        """Of a variable or a symbol."""
+        return self.attr[0] if self.op == "symbol" else self.attr
+
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, int) and self.op == "const" and self.attr == other)
+        return self is other or (isinstance(other, int) and self.op == "const" and self.value == other)
 
     def __repr__(self) -> str:
         from onnx_strata.dialects.expr_printer import spell
@@ -81,7 +114,7 @@ class Expr:
             raise CompileError(
                 f"{self} must be known at compile time", help="fix the dimensions in it with --dim or --input-shape"
             )
-        return self.attr
+        return self.value
 
     def __add__(self, other: Operand) -> Expr:
         return _binary("add", self, other)
@@ -162,6 +195,21 @@ class Expr:
         return _scalar().apply("not", self)
 
 
+# These are further names for the slot of `attr`. A property would cost a call at each use.
+for _typed in (
+    "value",
+    "number",
+    "integer",
+    "monomials",
+    "memory",
+    "tensor",
+    "destination",
+    "operand",
+    "buffer",
+    "reducer",
+):
+    setattr(Expr, _typed, vars(Expr)["attr"])
+
 Dim: TypeAlias = int | Expr
 """An extent or an index."""
 Operand: TypeAlias = Expr | int | float | bool | str
@@ -176,7 +224,7 @@ def _scalar() -> Any:
     return scalar
 
 
-def _binary(op: str, left: Operand, right: Operand) -> Expr:
+def _binary(op: Op, left: Operand, right: Operand) -> Expr:
     if hasattr(right, "broadcast_at"):  # a formula's tensor, whose reflected operator broadcasts
         return NotImplemented
     return _scalar().apply(op, left, right)
@@ -192,7 +240,7 @@ def _checksum(text: str) -> int:
 
 
 def node(
-    op: str, args: tuple[Expr, ...], attr: Any, dtype: DType, bounds: Callable[[], tuple[Any, Any]] | None = None
+    op: Op, args: tuple[Expr, ...], attr: Any, dtype: DType, bounds: Callable[[], tuple[Any, Any]] | None = None
 ) -> Expr:
     """The node itself, unsimplified. Only the constructors in `index` and `scalar` call this."""
     # repr keeps -0.0 from 0.0, and NaN equal to NaN. A key that held the operands would keep their memos alive, and
@@ -229,7 +277,7 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> 
             stack.extend([(arg, False) for arg in reversed(expr.args)])
 
 
-def find(roots: Iterable[Expr], op: str) -> list[Expr]:
+def find(roots: Iterable[Expr], op: Op) -> list[Expr]:
     """The nodes with this `op`, operands first."""
     enter = (lambda expr: expr.reads) if op == "load" else None
     return [expr for expr in walk(roots, enter) if expr.op == op]
@@ -279,8 +327,8 @@ def rename_buffers(roots: Sequence[Expr], rename: Callable[[Any], Any]) -> list[
     rebuild = _scalar().rebuild
     for expr in walk(roots, lambda e: e.reads or e.op in WRITES):
         args = tuple([done.get(arg, arg) for arg in expr.args])
-        if expr.op in ACCESSES and expr.attr is not None:
-            done[expr] = node(expr.op, args, rename(expr.attr), expr.dtype)
+        if expr.op in ACCESSES and expr.memory is not None:
+            done[expr] = node(expr.op, args, rename(expr.memory), expr.dtype)
         else:
             done[expr] = rebuild(expr, args)
     return [done.get(root, root) for root in roots]
@@ -292,4 +340,4 @@ def to_dim(value: Dim) -> Dim:
         return int(value)
     if value.dtype is not INDEX:
         raise TypeError(f"an extent must be an index, not {value.dtype}")
-    return value.attr if value.op == "const" else value
+    return value.integer if value.op == "const" else value

@@ -15,12 +15,13 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind, StringLiteral
 from onnx_strata.dialects import dtypes, index, scalar
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import BOOL, F32, F64, INDEX, DType
-from onnx_strata.dialects.expr import Dim, Expr, to_dim
+from onnx_strata.dialects.expr import Dim, Expr, Op, to_dim
 from onnx_strata.dialects.expr_printer import ATOM, INFIX, REDUCTIONS
 from onnx_strata.dialects.primitives import REDUCERS
 
 T = TypeVar("T")
-_OPERATORS = {sign: (op, level) for op, (sign, level) in INFIX.items()} | {">": ("gt", 3), ">=": ("ge", 3)}
+_OPERATORS = {sign: (op, level) for op, (sign, level) in INFIX.items()}
+_SWAPPED = {">": "<", ">=": "<="}
 _REDUCTIONS = {word: op for op, word in REDUCTIONS.items()}
 
 
@@ -179,24 +180,23 @@ class ExprParser:
         start = self.parser.pos
         try:
             left = self._primary()
-            while (found := self._operator(level)) is not None:
-                op, tightness = found
+            while (sign := self._operator(level)) is not None:
+                op, tightness = _OPERATORS[_SWAPPED.get(sign, sign)]
                 right = self.expr(tightness + 1)
-                swapped = {"gt": "lt", "ge": "le"}.get(op)
-                left = scalar.apply(swapped, right, left) if swapped else scalar.apply(op, left, right)
+                left = scalar.apply(op, right, left) if sign in _SWAPPED else scalar.apply(op, left, right)
         except CompileError as error:
             self.parser.raise_error(error.message, start)
         return left
 
-    def _operator(self, level: int) -> tuple[str, int] | None:
+    def _operator(self, level: int) -> str | None:
         span = self.parser._current_token.span
         pair = span.input.content[span.start : span.start + 2]
         sign = pair if pair in ("<=", ">=", "==") else self.next
-        if sign not in _OPERATORS or _OPERATORS[sign][1] < level:
+        if (found := _OPERATORS.get(_SWAPPED.get(sign, sign))) is None or found[1] < level:
             return None
         for token in pair if sign == pair and not sign.isalpha() else [sign]:
             self.expect(token)
-        return _OPERATORS[sign]
+        return sign
 
     def _starts_literal(self) -> bool:
         return self.next[:1].isdigit() or self.next in ("inf", "nan")
@@ -257,7 +257,7 @@ class ExprParser:
                 return scalar.vector_op(name, args, parameter[0], args[0].dtype.element)
         if not args:
             raise CompileError(f"'{name}' needs operands")
-        return scalar.apply(name, *args)
+        return scalar.apply(cast(Op, name), *args)  # which refuses any other name
 
     def _conversion(self, dtype: DType) -> Expr:
         """`f64(0.1)` is a literal, `f64(x)` a cast, and `f32x8(x)` of a scalar fills every lane."""

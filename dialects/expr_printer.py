@@ -13,9 +13,9 @@ from xdsl.printer import Printer
 
 from onnx_strata.dialects import index
 from onnx_strata.dialects.dtypes import BOOL, F32, F64, INDEX, DType
-from onnx_strata.dialects.expr import Dim, Expr, walk
+from onnx_strata.dialects.expr import Dim, Expr, Op, walk
 
-INFIX = {
+INFIX: dict[Op, tuple[str, int]] = {
     "or": ("or", 1),
     "and": ("and", 2),
     "lt": ("<", 3),
@@ -28,7 +28,7 @@ INFIX = {
     "floordiv": ("floordiv", 5),
     "mod": ("mod", 5),
 }
-REDUCTIONS = {
+REDUCTIONS: dict[Op, str] = {
     "add": "sum",
     "mul": "product",
     "min": "least",

@@ -120,4 +120,4 @@ def _spelt(argument: Expr) -> str:
     if not is_span(argument):
         return spell(argument)
     side, count = ("in", argument.args[1]) if argument.op == "vload" else ("out", argument.args[2])
-    return f"{side} {argument.attr}[{spell(scalar.address(argument))} : {spell(count)}]"
+    return f"{side} {argument.buffer}[{spell(scalar.address(argument))} : {spell(count)}]"

@@ -15,7 +15,7 @@ from typing import Any
 
 from onnx_strata.dialects import limits
 from onnx_strata.dialects.dtypes import BOOL, INDEX
-from onnx_strata.dialects.expr import Dim, Expr, node, to_dim
+from onnx_strata.dialects.expr import Dim, Expr, Op, node, to_dim
 
 Monomial = tuple[Expr, ...]
 Terms = dict[Monomial, int]
@@ -94,11 +94,11 @@ def largest_product(value: Dim) -> Any:
 def terms(expr: Expr) -> Terms:
     """The coefficient of each product of atoms; `()` keys the constant. Do not mutate the result."""
     if expr.op == "const":
-        return {(): expr.attr} if expr.attr else {}
+        return {(): expr.integer} if expr.integer else {}
     if expr.op != "poly":
         return {(expr,): 1}
     if "terms" not in expr.memo:
-        expr.memo["terms"] = {tuple(expr.args[i] for i in places): factor for factor, places in expr.attr}
+        expr.memo["terms"] = {tuple(expr.args[i] for i in places): factor for factor, places in expr.monomials}
     return expr.memo["terms"]
 
 
@@ -175,7 +175,7 @@ def mul(a: Expr, b: Expr) -> Expr:
 def with_atoms(poly: Expr, atoms: Sequence[Expr]) -> Expr:
     """The polynomial with other expressions in place of its atoms."""
     total: Terms = {}
-    for factor, places in poly.attr:
+    for factor, places in poly.monomials:
         term: Terms = {(): factor}
         for place in places:
             term = _product(term, terms(atoms[place]))
@@ -266,8 +266,8 @@ def divide_exactly(x: Dim, d: Dim) -> Dim | None:
 
 
 def _known_quotient(x: Expr, d: Expr) -> int | None:
-    if d.op == "const" and x.hi - x.lo < d.attr and x.lo // d.attr == x.hi // d.attr:
-        return x.lo // d.attr
+    if d.op == "const" and x.hi - x.lo < d.integer and x.lo // d.integer == x.hi // d.integer:
+        return int(x.lo) // d.integer
     return 0 if x.lo >= 0 and proves(d - 1 - x) else None
 
 
@@ -335,7 +335,7 @@ def mod(x: Expr, d: Expr) -> Expr:
     return node("mod", (x, d), None, INDEX, bounds)
 
 
-def extreme(op: str, a: Expr, b: Expr) -> Expr:
+def extreme(op: Op, a: Expr, b: Expr) -> Expr:
     """The "min" or "max" of two indices."""
     for low, high in ((a, b), (b, a)):
         if proves(high - low):

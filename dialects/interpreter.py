@@ -124,8 +124,8 @@ class Interpreter:
         for op in statements:
             if isinstance(op, loop.StoreOp):
                 value, *indices = evaluate(op.write.args)
-                evaluate.check_range(op.write, indices, buffers[op.write.attr].shape)
-                buffers[op.write.attr][tuple(indices)] = value[()]
+                evaluate.check_range(op.write, indices, buffers[op.write.buffer].shape)
+                buffers[op.write.buffer][tuple(indices)] = value[()]
             elif isinstance(op, loop.LocalOp):
                 local: TensorType = op.type
                 buffers[op.buffer] = self._unwritten([int(dim) for dim in local.shape], local.dtype)

@@ -15,7 +15,7 @@ from onnx_strata.dialects.types import ABSENT, MapType, OptionalType, SequenceTy
 
 
 def blank(shape: Any, dtype: DType) -> Any:
-    return np.full(shape, scalar.zero(dtype).attr, dtype.numpy)
+    return np.full(shape, scalar.zero(dtype).value, dtype.numpy)
 
 
 def _array(name: str, dtype: DType, value: Any) -> Any:
@@ -33,7 +33,7 @@ def to_parts(name: str, own: Any, value: Any) -> list[Any]:
     if isinstance(own, MapType):
         if not isinstance(value, Mapping):
             raise ValueError(f"input '{name}' must be a dictionary")
-        missing = scalar.zero(own.element.dtype).attr
+        missing = scalar.zero(own.element.dtype).value
         return [np.array([value.get(key, missing) for key in own.keys or sorted(value)], own.element.dtype.numpy)]
     if isinstance(own, SequenceType):
         if not isinstance(value, list | tuple):

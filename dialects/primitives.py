@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from onnx_strata.dialects.dtypes import BOOL, F32, F64, I32, I64, INDEX, U32, U64, DType
+from onnx_strata.dialects.opcodes import Op
 from onnx_strata.dialects.strings import STRING_FUNCTIONS, concat
 
 INDEX_LIMIT = 1 << 30
@@ -78,20 +79,36 @@ _FLOAT = ("float",)
 _NUMBER = ("float", "int", "uint")
 _BITS = ("int", "uint", "bool")
 
-MATH: dict[str, Callable[..., Any]] = {
+_NUMPY_MATH: tuple[Op, ...] = (
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sqrt",
+    "floor",
+    "ceil",
+    "sin",
+    "cos",
+    "tan",
+    "sinh",
+    "cosh",
+    "tanh",
+)
+_INVERSES: tuple[Op, ...] = ("asin", "acos", "atan", "asinh", "acosh", "atanh")
+
+MATH: dict[Op, Callable[..., Any]] = {
     "erf": _erf,
     "round": np.rint,
-    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "floor", "ceil")},
-    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: getattr(np, name) for name in _NUMPY_MATH},
+    **{name: getattr(np, f"arc{name[1:]}") for name in _INVERSES},
 }
 
-PLAIN_MATH = ("exp", "erf", "tanh")
-"""These have a second form, such as `plain_exp`, that a C compiler can vectorise."""
+PLAIN_MATH: dict[Op, Op] = {"exp": "plain_exp", "erf": "plain_erf", "tanh": "plain_tanh"}
+"""These have a second form that a C compiler can vectorise."""
 
-PRIMITIVES: dict[str, Primitive] = {
+PRIMITIVES: dict[Op, Primitive] = {
     **{name: Primitive(function, 1, _FLOAT) for name, function in MATH.items()},
-    **{f"plain_{name}": Primitive(MATH[name], 1, (), F32, (F32,)) for name in PLAIN_MATH},
+    **{plain: Primitive(MATH[name], 1, (), F32, (F32,)) for name, plain in PLAIN_MATH.items()},
     "add": Primitive(np.add, 2, _NUMBER),
     "sub": Primitive(np.subtract, 2, _NUMBER),
     "mul": Primitive(np.multiply, 2, _NUMBER),
@@ -124,7 +141,7 @@ PRIMITIVES: dict[str, Primitive] = {
     },
 }
 
-REDUCERS: dict[str, np.ufunc] = {
+REDUCERS: dict[Op, np.ufunc] = {
     "add": np.add,
     "mul": np.multiply,
     "min": np.minimum,

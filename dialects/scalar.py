@@ -14,7 +14,7 @@ import numpy as np
 from onnx_strata.dialects import index
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import BOOL, C64, C128, F32, F64, I32, I64, INDEX, STRING, DType
-from onnx_strata.dialects.expr import WRITES, Dim, Expr, Operand, find, node, rewrite
+from onnx_strata.dialects.expr import WRITES, Dim, Expr, Op, Operand, find, node, rewrite
 from onnx_strata.dialects.index import FALSE, TRUE, ZERO
 from onnx_strata.dialects.primitives import INDEX_LIMIT, PRIMITIVES, convert, mul_high
 
@@ -41,7 +41,7 @@ def zero(dtype: DType) -> Expr:
     return const("" if dtype.kind == "string" else 2.0**-127 if dtype.name == "f8e8m0" else 0, dtype)
 
 
-def identity(op: str, dtype: DType) -> Expr:
+def identity(op: Op, dtype: DType) -> Expr:
     """What a reduction with `op` gives over nothing."""
     lowest, highest = (-INDEX_LIMIT, INDEX_LIMIT) if dtype is INDEX else dtype.limits
     return const({"add": 0, "mul": 1, "min": highest, "max": lowest, "and": True, "or": False, "concat": ""}[op], dtype)
@@ -62,7 +62,7 @@ def unify(*operands: Operand) -> list[Expr]:
 
 _PARTS = {C64: F32, C128: F64}
 _WHOLES = {F32: C64, F64: C128}
-_INDEX_RULES: dict[str, Callable[..., Expr]] = {
+_INDEX_RULES: dict[Op, Callable[..., Expr]] = {
     "add": index.add,
     "sub": lambda a, b: index.add(a, b, -1),
     "mul": index.mul,
@@ -78,7 +78,7 @@ _INDEX_RULES: dict[str, Callable[..., Expr]] = {
 }
 
 
-def apply(op: str, *operands: Operand) -> Expr:
+def apply(op: Op, *operands: Operand) -> Expr:
     """The primitive `op` on operands of one type."""
     if op in _INDEX_RULES and all(type(x) is int or getattr(x, "dtype", None) is INDEX for x in operands):
         return _INDEX_RULES[op](*map(index.lift, operands))  # type: ignore[arg-type]
@@ -122,7 +122,7 @@ def clipped(x: Operand, low: Operand, high: Operand) -> Expr:
     return minimum(maximum(x, low), high)
 
 
-def _function(op: str, operands: Sequence[Operand]) -> Expr:
+def _function(op: Op, operands: Sequence[Operand]) -> Expr:
     """A primitive with a signature of its own."""
     primitive = PRIMITIVES[op]
     args = tuple(x if isinstance(x, Expr) else const(x, dtype) for x, dtype in zip(operands, primitive.signature))
@@ -131,7 +131,7 @@ def _function(op: str, operands: Sequence[Operand]) -> Expr:
     return node(op, args, None, primitive.result or args[0].dtype)
 
 
-def _logic(op: str, a: Expr, b: Expr = FALSE) -> Expr | None:
+def _logic(op: Op, a: Expr, b: Expr = FALSE) -> Expr | None:
     """A simpler form of an operation on bools, if there is one."""
     if op == "not":
         return a.args[0] if a.op == "not" else index.nonnegative(-1 - a.args[0]) if a.op == "nonneg" else None
@@ -159,7 +159,7 @@ def _exclude(a: Expr, b: Expr) -> bool:
     return any((x + y).hi < 0 for x in left for y in right)
 
 
-def _arithmetic(op: str, a: Expr, b: Expr | None = None, *_: Expr) -> Expr | None:
+def _arithmetic(op: Op, a: Expr, b: Expr | None = None, *_: Expr) -> Expr | None:
     """A simpler form of an operation on numbers, if there is one. x + 0 stays for floats, since it changes -0.0."""
     if b is None:
         return a if op == "abs" and a.dtype.kind == "uint" else None
@@ -202,7 +202,7 @@ def _as_index(expr: Expr) -> Expr | None:
     return None
 
 
-_MONOTONE: dict[str, Callable[..., Any]] = {
+_MONOTONE: dict[Op, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -214,7 +214,7 @@ _MONOTONE: dict[str, Callable[..., Any]] = {
 }
 
 
-def exact_range(op: str, args: Sequence[Expr]) -> tuple[Any, Any] | None:
+def exact_range(op: Op, args: Sequence[Expr]) -> tuple[Any, Any] | None:
     """The range of a primitive's result, where it is known and no integer wraps."""
     dtype, last = args[0].dtype, args[-1]
     if dtype.lanes > 1 or any(math.isinf(arg.lo) or math.isinf(arg.hi) for arg in args):
@@ -228,7 +228,7 @@ def exact_range(op: str, args: Sequence[Expr]) -> tuple[Any, Any] | None:
     elif dtype.is_integer and op == "div" and last.lo > 0:
         values = [abs(a) // b * (-1 if a < 0 else 1) for a, b in corners]
     elif dtype.is_integer and op == "shr" and 0 <= last.lo <= last.hi < dtype.bits:
-        values = [a >> b for a, b in corners]
+        values = [int(a) >> int(b) for a, b in corners]
     else:
         return None
     lo, hi = min(values), max(values)
@@ -375,7 +375,7 @@ def shifted(access: Expr, distance: Dim) -> Expr:
     return rebuild(access, tuple(args))
 
 
-def reduction(op: str, axes: Sequence[Expr], body: Expr) -> Expr:
+def reduction(op: Op, axes: Sequence[Expr], body: Expr) -> Expr:
     """`body` combined with `op` over all values of `axes`. An axis given as a sum stands for the variables in it."""
     variables = [v for axis in axes for v in index.atoms(axis) if v.op == "var"]
     if any(index.extent(v) == 0 for v in variables):
@@ -393,7 +393,7 @@ def guarded_term(total: Expr) -> tuple[Expr, Expr]:
     return (body.args[-1] if body.op == "load" and skipped is zero(total.dtype) else TRUE), body
 
 
-def _reduction_range(op: str, variables: Sequence[Expr], body: Expr) -> tuple[Any, Any]:
+def _reduction_range(op: Op, variables: Sequence[Expr], body: Expr) -> tuple[Any, Any]:
     if op == "add" and (body.dtype.is_integer or body.dtype is INDEX):
         count = math.prod(v.hi + 1 for v in variables)
         lo, hi = count * body.lo if body.lo < 0 else 0, count * body.hi if body.hi > 0 else 0
@@ -406,7 +406,7 @@ def splat(x: Expr, lanes: int) -> Expr:
     return x if x.dtype.lanes == lanes else node("splat", (x,), None, x.dtype.vector(lanes))
 
 
-def vector_op(op: str, args: Sequence[Expr], attr: Any, dtype: DType) -> Expr:
+def vector_op(op: Op, args: Sequence[Expr], attr: Any, dtype: DType) -> Expr:
     """One of the operations that only vectors have, besides `vload` and `vwrite`.
 
     iota() counts the lanes, lane(vector, i) picks one, and across(vector) combines all with the primitive `attr`.
@@ -427,7 +427,8 @@ def vwrite(buffer: Any, first: Dim, count: Dim, value: Expr) -> Expr:
     return vector_op("vwrite", (value, index.lift(first), index.lift(count)), buffer, value.dtype)
 
 
-_REBUILDERS: dict[str, Callable[[Expr, tuple[Expr, ...]], Expr]] = {
+_KEPT_AS_THEY_ARE: tuple[Op, ...] = ("vload", "vwrite", "lane", "across", "dot")
+_REBUILDERS: dict[Op, Callable[[Expr, tuple[Expr, ...]], Expr]] = {
     "poly": index.with_atoms,
     "var": lambda old, args: index.var(old.attr, args[0]),
     "nonneg": lambda _, args: index.nonnegative(args[0]),
@@ -439,9 +440,7 @@ _REBUILDERS: dict[str, Callable[[Expr, tuple[Expr, ...]], Expr]] = {
     "write": lambda old, args: write(old.attr, args[1:], args[0]),
     "reduce": lambda old, args: reduction(old.attr, args[1:], args[0]),
     "splat": lambda old, args: splat(args[0], old.dtype.lanes),
-    **dict.fromkeys(
-        ("vload", "vwrite", "lane", "across", "dot"), lambda old, args: vector_op(old.op, args, old.attr, old.dtype)
-    ),
+    **dict.fromkeys(_KEPT_AS_THEY_ARE, lambda old, args: vector_op(old.op, args, old.attr, old.dtype)),
 }
 
 

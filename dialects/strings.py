@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onnx_strata.dialects.dtypes import BOOL, F64, I32, INDEX, STRING, U8, U64, DType
+from onnx_strata.dialects.opcodes import Op
 
 _INTEGER = re.compile(r"\s*([-+]?)0*(\d+)", re.ASCII)
 _FLOAT = re.compile(r"\s*([-+]?(?!0x)(?:inf|nan|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?))", re.ASCII | re.IGNORECASE)
@@ -46,7 +47,7 @@ def _is_integer(text: str, signed: bool) -> bool:
     return n is not None and (not signed or -(1 << 63) <= n < 1 << 63)
 
 
-STRING_FUNCTIONS: dict[str, tuple[Callable[..., Any], tuple[DType, ...], DType]] = {
+STRING_FUNCTIONS: dict[Op, tuple[Callable[..., Any], tuple[DType, ...], DType]] = {
     "length": (lambda text: len(encoded(text)), (STRING,), I32),
     "byte": (lambda text, i: encoded(text)[i] if 0 <= i < len(encoded(text)) else 0, (STRING, INDEX), U8),
     "char": (lambda byte: decoded(bytes([byte]).strip(b"\0")), (U8,), STRING),

@@ -83,8 +83,8 @@ class TensorOp(StrataOp):
     def verify_(self) -> None:
         runs = all(index.lift(index.extent(axis)).lo > 0 for axis in getattr(self, "axes", ()))
         for expr in walk(self.expressions()):
-            if expr.op in ("load", "write") and expr.attr is not None:
-                accessed = tensor_type(self.operands[expr.attr])
+            if expr.op in ("load", "write") and expr.operand is not None:
+                accessed = tensor_type(self.operands[expr.operand])
                 if expr.dtype is not accessed.dtype or len(scalar.subscripts(expr)) != len(accessed.shape):
                     raise VerifyException(f"it accesses {accessed} as {expr.dtype}, or with the wrong rank")
                 if runs and expr.op == "load" and expr.args[-1] is index.TRUE:
@@ -97,10 +97,10 @@ def flattened(exprs: Sequence[Expr], names: Mapping[SSAValue, str]) -> list[Expr
     """The expressions with loads from named flat buffers."""
 
     def rule(expr: Expr) -> Expr | None:
-        if expr.op != "load" or expr.attr not in names:
+        if expr.op != "load" or expr.tensor not in names:
             return None
-        position = index.flatten(scalar.subscripts(expr), tensor_type(expr.attr).shape)
-        return scalar.load(names[expr.attr], [position], expr.dtype, expr.args[-1])
+        position = index.flatten(scalar.subscripts(expr), tensor_type(expr.tensor).shape)
+        return scalar.load(names[expr.tensor], [position], expr.dtype, expr.args[-1])
 
     return rewrite(exprs, rule)
 
@@ -158,7 +158,7 @@ class ComputeOp(TensorOp):
         if self.fields.data is not None:
             return self.fields.data
         products = [
-            total for total in self.reductions if total.attr == "add" and scalar.guarded_term(total)[1].op == "mul"
+            total for total in self.reductions if total.reducer == "add" and scalar.guarded_term(total)[1].op == "mul"
         ]
         return sum(index.largest(index.points([*self.axes, *total.args[1:]])) for total in products)
 
@@ -169,14 +169,14 @@ class ComputeOp(TensorOp):
 
     def destination(self, position: int) -> SSAValue | None:
         """The tensor that a result starts from."""
-        place = self.held_writes[position].attr
+        place = self.held_writes[position].operand
         return None if place is None else self.operands[place]
 
     def is_plain(self, position: int = 0) -> bool:
         """Whether the result has one dimension per axis, in order, apart from dimensions of one element."""
         write, shape = self.held_writes[position], tensor_type(self.results[position]).shape
         dims = [(i, n) for i, n in zip(scalar.subscripts(write), shape) if not (i is index.ZERO and n == 1)]
-        return write.attr is None and dims == [(axis, index.extent(axis)) for axis in self.axes]
+        return write.operand is None and dims == [(axis, index.extent(axis)) for axis in self.axes]
 
     def verify_(self) -> None:
         super().verify_()
@@ -201,7 +201,7 @@ class ComputeOp(TensorOp):
 
     def print(self, printer: Printer) -> None:
         for word, axes in ((" ", self.axes), (" reduce", reduced_axes(self.expressions()))):
-            spelt = ", ".join(f"{axis.attr} < {spell(index.extent(axis))}" for axis in axes)
+            spelt = ", ".join(f"{axis.name} < {spell(index.extent(axis))}" for axis in axes)
             printer.print_string(f"{word}({spelt})" if axes or word == " " else "")
         printer.print_string("" if self.fields.data is None else f" macs {self.fields.data}")
         self._print_types(printer)

@@ -39,7 +39,7 @@ def varying(lo: float, hi: float) -> Dim:
 
 
 def is_varying(dim: Dim) -> bool:
-    return isinstance(dim, Expr) and dim.op == "symbol" and dim.attr[0].startswith("*")
+    return isinstance(dim, Expr) and dim.op == "symbol" and dim.name.startswith("*")
 
 
 class ValueType(Data[Any], TypeAttribute):

@@ -48,7 +48,7 @@ class Contraction:
 
     @cached_property
     def loads(self) -> list[Expr]:
-        return [load for load in find(self.terms, "load") if load.attr in self.operands]
+        return [load for load in find(self.terms, "load") if load.memory in self.operands]
 
     @cached_property
     def weights(self) -> list[Expr]:
@@ -76,12 +76,12 @@ class Contraction:
 
     def is_constant(self, expr: Expr) -> bool:
         """Whether it is known at compile time for each step of the axes."""
-        return not index.symbols([expr]) and all(self.operands.get(load.attr) for load in find([expr], "load"))
+        return not index.symbols([expr]) and all(self.operands.get(load.memory) for load in find([expr], "load"))
 
     @cached_property
     def slides(self) -> list[Window]:
         """Each pair of an axis and a tap that moves every index of the variable operands in the same proportion."""
-        variable = walk([*self.terms, self.guard], lambda expr: expr.op != "load" or not self.operands.get(expr.attr))
+        variable = walk([*self.terms, self.guard], lambda expr: expr.op != "load" or not self.operands.get(expr.memory))
         indices = [arg for expr in variable if expr.dtype is not INDEX for arg in expr.args if arg.dtype is INDEX]
         return list(filter(None, (_window(axis, tap, indices) for axis in self.axes for tap in self.depth)))
 
@@ -125,7 +125,7 @@ class Product(Contraction):
 
 
 def spell_axes(axes: Sequence[Expr]) -> str:
-    return ", ".join(f"{axis.attr} < {index.largest(index.extent(axis))}" for axis in axes)
+    return ", ".join(f"{axis.name} < {index.largest(index.extent(axis))}" for axis in axes)
 
 
 def contraction_of(op: ComputeOp) -> Contraction | None:

@@ -71,8 +71,8 @@ class Exactness:
             if (expr := stack.pop()) in marked or not expr.dtype.is_float:
                 continue
             marked.add(expr)
-            if expr.op in ("load", "write") and expr.attr is not None:
-                self._need([expr.attr])
+            if expr.op in ("load", "write") and expr.destination is not None:
+                self._need([expr.tensor])
             if not _must_round(expr):
                 stack += expr.args
 
@@ -94,7 +94,9 @@ def _must_round(expr: Expr) -> bool:
     """Whether it is a sum of products in which neither factor is a constant `on_a_grid`."""
     if expr.op != "reduce" or (factors := factors_of(expr)) is None:
         return False
-    constants = [f.attr if f.op == "const" else constant_of(f.attr) for f in factors[:2] if f.op in ("const", "load")]
+    constants = [
+        f.value if f.op == "const" else constant_of(f.tensor) for f in factors[:2] if f.op in ("const", "load")
+    ]
     return not any(on_a_grid(array) for array in constants if array is not None)
 
 

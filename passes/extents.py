@@ -15,7 +15,7 @@ def at_share(extent: Dim, share: float) -> int:
     """The extent where the product of its symbols is that share of its bound, and each counter is 0."""
     share **= 1 / max(len(index.symbols([extent])), 1)
     values = {v: max(v.lo, math.ceil(v.hi * share)) * (v.op == "symbol") for v in index.lift(extent).vars}
-    return index.largest(substitute([index.lift(extent)], {v: index.lift(n) for v, n in values.items()})[0])
+    return index.largest(substitute([index.lift(extent)], {v: index.lift(int(n)) for v, n in values.items()})[0])
 
 
 def factor_of(extent: Dim) -> int:
@@ -28,5 +28,5 @@ def likely_values(extent: Dim) -> list[int]:
     most, factor = int(min(index.largest(extent), 1 << 16)), factor_of(extent)
     if isinstance(extent, int):
         return [most]
-    least = min(max(extent.lo, factor), most)
+    least = int(min(max(extent.lo, factor), most))
     return sorted({max(round(most / factor * 0.83**n) * factor, least) for n in range(12)}, reverse=True)

@@ -54,7 +54,7 @@ def _causes(graph: GraphOp, shape: tuple[Dim, ...]) -> Iterator[tuple[str, str]]
             extents = [op.extents_from(returned(region.block))[symbol] for region in op.regions]
             symbols += [each for each in index.symbols(extents) if each not in symbols]
     for symbol in sorted(symbols, key=lambda each: -each.hi):
-        name, op = symbol.attr[0], definitions.get(symbol)
+        name, op = symbol.name, definitions.get(symbol)
         stem = name.rpartition(".")[0]
         if name.startswith(UNNAMED):
             stem, axis = stem.removeprefix(UNNAMED), name.rpartition(".")[2]

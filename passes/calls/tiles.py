@@ -42,7 +42,7 @@ def choose_calls(hand_off: TileHandOff, nest: Nest, choices: Choices) -> None:
     assert nest.product is not None
     choices.pick("along", [ALL_ROWS])
     choices.pick("tile", [hand_off.tile])
-    choices.pick("order", [(ALL_ROWS, nest.product.column.attr)])
+    choices.pick("order", [(ALL_ROWS, nest.product.column.name)])
 
 
 def build_calls(hand_off: TileHandOff, nest: Nest, schedule: Schedule) -> Replacement:

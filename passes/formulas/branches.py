@@ -143,7 +143,7 @@ class _Meeting:
         """Its cases. What tells them apart must have a value after the branch too."""
         if not isinstance(x, Alternatives):
             return [x]
-        inside = [load for load in find([x.condition], "load") if load.attr.owner.parent in self.blocks]
+        inside = [load for load in find([x.condition], "load") if load.tensor.owner.parent in self.blocks]
         if inside or is_local(x.condition, self.inner):
             raise x.refusal
         return self._exits(x.then) + self._exits(x.otherwise)

@@ -252,7 +252,7 @@ class Builder:
         exprs = list(exprs)
         for expr in exprs:
             exprs += [each for s in index.symbols([expr]) for each in self._sources.get(s, ()) if each not in exprs]
-        sources = [value for load in find(exprs, "load") for value in ancestors(load.attr, lambda _: True)]
+        sources = [value for load in find(exprs, "load") for value in ancestors(load.tensor, lambda _: True)]
         inputs = tuple(dict.fromkeys(name for v in sources if (name := self.input_names.get(v, _input_name(v)))))
         note = f"it depends on the values of input {', '.join(map(repr, inputs))}" if inputs else ""
         if not inputs and self.known.costly.intersection(sources):

@@ -16,11 +16,11 @@ def compares_extents(condition: Expr) -> bool:
 def implies(checked: Iterable[Expr], goal: Expr) -> bool:
     """Whether an inequality of extents can be shown to hold wherever all of the `checked` ones do."""
     related = [fact for fact in checked if not fact.vars.isdisjoint(goal.vars)]
-    least: dict[Expr, int] = {}
+    least: dict[Expr, float] = {}
     for fact in related:
         if len(symbols := index.symbols([fact])) == 1:
             least[symbols[0]] = max(least.get(symbols[0], symbols[0].lo), _least(symbols[0], fact))
-    narrowed = {symbol: index.symbol(symbol.attr[0], lo, symbol.hi) for symbol, lo in least.items()}
+    narrowed = {symbol: index.symbol(symbol.name, lo, symbol.hi) for symbol, lo in least.items()}
     if substitute([goal], narrowed)[0] is index.TRUE:
         return True
     return any(index.proves(_margin(goal) - _margin(fact)) for fact in related)
@@ -30,7 +30,7 @@ def _least(symbol: Expr, fact: Expr) -> int:
     """A value of the symbol below which the fact fails."""
 
     def may_hold(most: int) -> bool:
-        return substitute([fact], {symbol: index.symbol(symbol.attr[0], symbol.lo, most)})[0] is not index.FALSE
+        return substitute([fact], {symbol: index.symbol(symbol.name, symbol.lo, most)})[0] is not index.FALSE
 
     if "least" not in fact.memo:
         values = range(int(symbol.lo), int(min(symbol.hi, scalar.INDEX_LIMIT)))

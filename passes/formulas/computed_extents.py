@@ -98,7 +98,7 @@ def derived_bound(value: Expr, earlier: Mapping[Expr, Expr]) -> float:
         while (inner := _unrounded(data)) is not None:
             data = inner
         if not math.isinf(symbol.hi) and symbol.hi <= data.dtype.limits[1]:
-            ends[data] = scalar.cast(index.lift(symbol.hi), data.dtype)
+            ends[data] = scalar.cast(index.lift(int(symbol.hi)), data.dtype)
     (largest,) = rewrite([value], given=ends)
     return 0 if largest.reads or largest.hi >= ENDLESS else max(largest.hi, 0)
 

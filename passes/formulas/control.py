@@ -147,7 +147,8 @@ class _Loop:
         self.needs_count |= grows
         if isinstance(joined, SequenceType) and grows and self.insertion_runs < ENDLESS:
             start = max(value.type.capacity for value in self.initial if isinstance(value.type, SequenceType))
-            return SequenceType.of(joined.element, max(joined.capacity, start + self.insertions * self.insertion_runs))
+            inserted = self.insertions * int(self.insertion_runs)
+            return SequenceType.of(joined.element, max(joined.capacity, start + inserted))
         return joined
 
     def _extent(self, old: Expr, new: Expr) -> Expr:

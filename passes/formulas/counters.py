@@ -81,18 +81,18 @@ def count_runs(going: Expr, step: Expr, numbers: Mapping[Place, tuple[Expr, Expr
     if past is None:
         return Count(math.inf, False, found)
     runs = bisect_left(range(past), True, key=is_last) + 1
-    if any(load.dtype.is_float and load.attr in found for load in loads):  # each sum is rounded
+    if any(load.dtype.is_float and load.tensor in found for load in loads):  # each sum is rounded
         runs += 1 + (runs * runs >> _FLOAT_PRECISION_BITS)
-    return Count(runs, all(load.attr in found for load in loads), found)
+    return Count(runs, all(load.tensor in found for load in loads), found)
 
 
 def _through_branches(expr: Expr) -> Expr:
     """With a select for each result of an If, which is how `and` and `break` are exported."""
 
     def rule(each: Expr) -> Expr | None:
-        if each.op != "load" or not isinstance(op := each.attr.owner, IfOp) or tensor_type(each.attr).size != 1:
+        if each.op != "load" or not isinstance(op := each.tensor.owner, IfOp) or tensor_type(each.tensor).size != 1:
             return None
-        known, position = current().known, op.results.index(each.attr)
+        known, position = current().known, op.results.index(each.tensor)
         paths = [known.elements(returned(region.block)[position])[0] for region in op.regions]
         test, then, otherwise = map(_through_branches, [op.bound()[0], *paths])
         then, otherwise = (
@@ -118,7 +118,7 @@ def _unclamped(tests: Sequence[Expr]) -> dict[Expr, Expr]:
 def _is_read_of(place: Place, expr: Expr) -> bool:
     while expr.op == "cast":
         expr = expr.args[0]
-    return expr is place or (expr.op == "load" and expr.attr is place)
+    return expr is place or (expr.op == "load" and expr.tensor is place)
 
 
 def _counter(place: Place, start: Interval, new: Expr, known: Known) -> Counter | None:
@@ -130,8 +130,8 @@ def _counter(place: Place, start: Interval, new: Expr, known: Known) -> Counter 
         new = new.args[0]
     if new.op in ("mul", "div"):
         old, factor = new.args[::-1] if new.op == "mul" and new.args[0].op == "const" else new.args
-        if _is_read_of(place, old) and factor.op == "const" and factor.attr > 1:
-            return Counter(start, factor=factor.attr if new.op == "mul" else 1 / factor.attr)
+        if _is_read_of(place, old) and factor.op == "const" and factor.number > 1:
+            return Counter(start, factor=factor.number if new.op == "mul" else 1 / factor.number)
     return None
 
 

@@ -19,7 +19,7 @@ from xdsl.ir import SSAValue
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import ShapeOp, constant_of, returned
 from onnx_strata.dialects.dtypes import BOOL, DType
-from onnx_strata.dialects.expr import Expr, walk
+from onnx_strata.dialects.expr import Expr, Op, walk
 from onnx_strata.dialects.primitives import MATH
 from onnx_strata.dialects.tensor import ComputeOp, IfOp
 
@@ -103,7 +103,7 @@ class _Intervals:
         with np.errstate(all="ignore"):
             for expr in walk([root], lambda expr: expr not in self._found):
                 if expr.op == "load":
-                    stored = self._of_tensor(expr.attr, depth)
+                    stored = self._of_tensor(expr.tensor, depth)
                     found = stored if expr.args[-1] is index.TRUE else hull([stored, Interval(0.0, 0.0)])
                 else:
                     found = _apply(expr, [self._found[arg] for arg in expr.args])
@@ -125,7 +125,7 @@ class _Intervals:
             return [self.of(item, depth) for item in op.expressions()]
         if isinstance(op, ComputeOp):
             write = op.writes[op.results.index(value)]
-            start = [] if write.attr is None else [self._of_tensor(write.attr, depth)]
+            start = [] if write.destination is None else [self._of_tensor(write.destination, depth)]
             return [self.of(write.args[0], depth), *start]
         if isinstance(op, IfOp):
             return [self._of_tensor(returned(each.block)[op.results.index(value)], depth) for each in op.regions]
@@ -173,11 +173,13 @@ def _apply(expr: Expr, operands: Sequence[Interval]) -> Interval:
     if any(each.dtype.kind in ("string", "complex") for each in (expr, *expr.args)):
         return _ANY
     if op == "const":
-        return Interval(value := float(expr.attr), value)
+        return Interval(value := float(expr.number), value)
     if op == "cast":
         return a
     if op == "poly":
-        terms = [[Interval(factor, factor), *(operands[place] for place in places)] for factor, places in expr.attr]
+        terms = [
+            [Interval(factor, factor), *(operands[place] for place in places)] for factor, places in expr.monomials
+        ]
         return _folded("add", [_folded("mul", term) for term in terms])
     if op == "reduce":
         return _reduced(expr, a)
@@ -205,7 +207,7 @@ def _apply(expr: Expr, operands: Sequence[Interval]) -> Interval:
     return _where(a.lo >= 0, found) if op == "pow" else found
 
 
-def _folded(op: str, operands: Sequence[Interval]) -> Interval:
+def _folded(op: Op, operands: Sequence[Interval]) -> Interval:
     return reduce(lambda a, b: _corners(_MONOTONE[op], a, b), operands)
 
 
@@ -219,9 +221,9 @@ def _quotient(expr: Expr, a: Interval, b: Interval) -> Interval:
 
 def _reduced(total: Expr, term: Interval) -> Interval:
     count = index.lift(index.points(total.args[1:]))
-    if total.attr == "add":
+    if total.reducer == "add":
         return _corners(_MONOTONE["mul"], term, Interval(float(count.lo), float(count.hi)))
-    if total.attr not in ("min", "max"):
+    if total.reducer not in ("min", "max"):
         return _ANY
-    empty = math.inf if total.attr == "min" else -math.inf
+    empty = math.inf if total.reducer == "min" else -math.inf
     return term if count.lo > 0 else hull([term, Interval(empty, empty)])

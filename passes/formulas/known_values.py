@@ -88,8 +88,8 @@ class KnownValues:
     def resolved(self, expr: Expr) -> Expr:
         """`expr` with what is known of the small tensors that it reads."""
         for load in find([expr], "load"):
-            if _is_small(load.attr):
-                self.elements(load.attr)
+            if _is_small(load.tensor):
+                self.elements(load.tensor)
         return rewrite([expr], self._resolve)[0]
 
     def _is_followed(self, value: SSAValue) -> bool:
@@ -110,27 +110,27 @@ class KnownValues:
             return _loads(value)
         assert isinstance(op, tensor.ComputeOp)
         write = op.writes[op.results.index(value)]
-        found = _loads(value) if write.attr is None else list(self._elements[write.attr])
+        found = _loads(value) if write.destination is None else list(self._elements[write.destination])
         for point in _points(op.axes):
             element, *place = substitute(write.args, point)
             position = index.flatten(place, own.shape)
             if position.op != "const":
                 return _loads(value)
-            found[position.attr] = rewrite([element], self._resolve)[0]
+            found[position.integer] = rewrite([element], self._resolve)[0]
         return found
 
     def _resolve(self, expr: Expr) -> Expr | None:
         if expr.op == "reduce":
-            total = scalar.identity(expr.attr, expr.dtype)
+            total = scalar.identity(expr.reducer, expr.dtype)
             for point in _points(expr.args[1:]):
-                total = scalar.apply(expr.attr, total, rewrite(substitute(expr.args[:1], point), self._resolve)[0])
+                total = scalar.apply(expr.reducer, total, rewrite(substitute(expr.args[:1], point), self._resolve)[0])
             return total
         if expr.op != "load" or not all(i.op == "const" for i in expr.args):
             return None
-        place = tuple(i.attr for i in scalar.subscripts(expr))
-        if expr.attr in self._elements:
-            return self._elements[expr.attr][index.flatten(place, tensor_type(expr.attr).shape).attr]
-        return None if (array := constant_of(expr.attr)) is None else scalar.const(array[place], expr.dtype)
+        place = tuple(i.integer for i in scalar.subscripts(expr))
+        if expr.tensor in self._elements:
+            return self._elements[expr.tensor][index.flatten(place, tensor_type(expr.tensor).shape).integer]
+        return None if (array := constant_of(expr.tensor)) is None else scalar.const(array[place], expr.dtype)
 
 
 def _is_small(value: SSAValue) -> bool:

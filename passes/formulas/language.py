@@ -15,7 +15,7 @@ from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.core import ConstantOp, ShapeOp
 from onnx_strata.dialects.diagnostics import CompileError, InvalidShapeError, Status
 from onnx_strata.dialects.dtypes import I64, INDEX, DType
-from onnx_strata.dialects.expr import Dim, Expr, Operand, to_dim
+from onnx_strata.dialects.expr import Dim, Expr, Op, Operand, to_dim
 from onnx_strata.dialects.index import FALSE
 from onnx_strata.dialects.limits import require_rank
 from onnx_strata.dialects.tensor import ComputeOp
@@ -37,7 +37,7 @@ Formula: TypeAlias = Callable[..., Any]
 """Takes one index per dimension, and gives the element there."""
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Tensor | Operand], Tensor]:
+def _operator(op: Op, reflected: bool = False) -> Callable[[Tensor, Tensor | Operand], Tensor]:
     def method(self: Tensor, other: Tensor | Operand) -> Tensor:
         return elementwise(partial(scalar.apply, op), *((other, self) if reflected else (self, other)))
 
@@ -114,7 +114,7 @@ class Tensor:
         if current().known.is_fixed(self.value):
             return current().known.array(self.value)
         if self.type.is_static and self.type.capacity <= SMALL and all(e.op == "const" for e in self.elements()):
-            return np.array([e.attr for e in self.elements()], self.dtype.numpy).reshape([*map(int, self.shape)])
+            return np.array([e.value for e in self.elements()], self.dtype.numpy).reshape([*map(int, self.shape)])
         return None
 
     def array(self) -> Any:
@@ -242,7 +242,7 @@ def shape_tensor(dims: Sequence[Dim], shape: Sequence[int] | None = None) -> Ten
     return Tensor(current().emit(ShapeOp(dims, own)).result)
 
 
-def reduce_over(op: str, extents: Dim | Iterable[Dim], formula: Formula) -> Expr:
+def reduce_over(op: Op, extents: Dim | Iterable[Dim], formula: Formula) -> Expr:
     """`formula(k, ...)` combined with the primitive `op` over all k. Reductions do not nest: use two tensors."""
     axes = current().variables(extents if isinstance(extents, Iterable) else [extents])
     stepping = [axis for axis in axes if index.extent(axis) != 1]
@@ -254,7 +254,7 @@ max_over = partial(reduce_over, "max")
 min_over = partial(reduce_over, "min")
 
 
-def reduce_axes(op: str, x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
+def reduce_axes(op: Op, x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
     """`x` combined with `op` along axes that count from the front."""
     kept, gone = [d for d in range(x.rank) if d not in axes], sorted(axes)
 
@@ -310,14 +310,15 @@ def clamp(x: Operand, lowest: Operand, highest: Operand) -> Expr:
     return minimum(maximum(x, lowest), highest)
 
 
-def primitive(op: str) -> Callable[..., Expr]:
+def primitive(op: Op) -> Callable[..., Expr]:
     """One of `dialects.primitives.PRIMITIVES`, as a function."""
     return partial(scalar.apply, op)
 
 
-exp, expm1, log, log1p, sqrt, power = map(primitive, ("exp", "expm1", "log", "log1p", "sqrt", "pow"))
-sin, cos, tanh, erf = map(primitive, ("sin", "cos", "tanh", "erf"))
-floor, ceil, round_even = map(primitive, ("floor", "ceil", "round"))
+exp, expm1, log = primitive("exp"), primitive("expm1"), primitive("log")
+log1p, sqrt, power = primitive("log1p"), primitive("sqrt"), primitive("pow")
+sin, cos, tanh, erf = primitive("sin"), primitive("cos"), primitive("tanh"), primitive("erf")
+floor, ceil, round_even = primitive("floor"), primitive("ceil"), primitive("round")
 
 
 def is_nan(x: Expr) -> Expr:

@@ -103,8 +103,8 @@ class Routine:
         if find([expr], "reduce"):
             raise TypeError("a routine cannot hold a reduction; write a loop")
         for load in find(expr.args if expr.op == "write" else [expr], "load"):
-            if isinstance(load.attr, SSAValue):
-                self._operands.setdefault(load.attr, f"x{len(self._operands)}")
+            if isinstance(load.memory, SSAValue):
+                self._operands.setdefault(load.memory, f"x{len(self._operands)}")
         return flattened([expr], self._operands)[0]
 
     @contextmanager

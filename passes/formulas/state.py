@@ -42,7 +42,7 @@ class States:
     def read(self) -> dict[str, Tensor]:
         """Each state at its current shape. After a reset that is the smallest one."""
         for symbol in self.symbols:
-            extent, name = cast(self.held[_port(symbol)].at(), INDEX), symbol.attr[0]
+            extent, name = cast(self.held[_port(symbol)].at(), INDEX), symbol.name
             if symbol in self.given:
                 agrees = equal(self.held[STARTED].at(), 0) | equal(extent, symbol)
                 self.builder.check(agrees, Status.INPUT_SHAPE, f"dimension '{name}' differs from the state's")
@@ -72,7 +72,7 @@ class States:
             if isinstance(dim, Expr) and extents.setdefault(dim, actual) is actual:
                 checks = [
                     (actual <= int(dim.hi), Status.BOUND, _past_bound(dim)),
-                    (actual >= int(dim.lo), Status.BOUND, f"the state's dimension '{dim.attr[0]}' is below {dim.lo}"),
+                    (actual >= int(dim.lo), Status.BOUND, f"the state's dimension '{dim.name}' is below {dim.lo}"),
                 ]
             else:
                 wanted = extents[dim] if isinstance(dim, Expr) else dim
@@ -91,11 +91,11 @@ class States:
 
 
 def _port(symbol: Expr) -> str:
-    return EXTENT + symbol.attr[0]
+    return EXTENT + symbol.name
 
 
 def _past_bound(symbol: Expr) -> str:
-    return f"the state's dimension '{symbol.attr[0]}' would pass its bound of {symbol.hi}"
+    return f"the state's dimension '{symbol.name}' would pass its bound of {symbol.hi}"
 
 
 def _at_capacity(name: str, own: Any) -> TensorType:

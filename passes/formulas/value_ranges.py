@@ -15,7 +15,7 @@ def ranged(expr: Expr, depth: int = _DEEPEST) -> Expr:
     """An expression whose `lo` and `hi` hold for `expr`, and take in how the tensors that it reads were computed."""
     stand_ins = {}
     for n, load in enumerate(find([expr], "load") if depth else ()):
-        if load.dtype.is_integer and (element := _element(load.attr)) is not None:
+        if load.dtype.is_integer and (element := _element(load.tensor)) is not None:
             own = ranged(element, depth - 1)
             if own.lo > -scalar.INDEX_LIMIT and own.hi < scalar.INDEX_LIMIT:
                 # A masked load gives zero.
@@ -29,4 +29,4 @@ def _element(value: SSAValue) -> Expr | None:
     if not isinstance(op := value.owner, ComputeOp):
         return None
     write = op.writes[op.results.index(value)]
-    return write.args[0] if write.attr is None else None
+    return write.args[0] if write.destination is None else None

@@ -36,7 +36,7 @@ class InlineMath(Pass):
         inlined = {name for kernel in filter(_is_tiled, kernels) for name in calls[kernel]}
 
         def plain(expr: Expr) -> Expr | None:
-            return scalar.apply(f"plain_{expr.op}", *expr.args) if expr.op in inlined and expr.dtype is F32 else None
+            return scalar.apply(PLAIN_MATH[expr.op], *expr.args) if expr.op in inlined and expr.dtype is F32 else None
 
         for kernel in kernels:
             if calls[kernel] & inlined:

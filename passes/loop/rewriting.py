@@ -75,7 +75,7 @@ def lowest(value: Expr, counters: set[Expr]) -> Expr | None:
         stride = index.stride(value, counter)
         if not isinstance(stride, int):
             return None
-        ends[counter] = index.lift(0 if stride > 0 else counter.hi)
+        ends[counter] = index.lift(0 if stride > 0 else int(counter.hi))
     return substitute([value], ends)[0]
 
 

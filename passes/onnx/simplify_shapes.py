@@ -62,7 +62,7 @@ def _elements(op: OnnxOp, settings: Settings, opsets: Mapping[str, int]) -> Sequ
 def _holding(elements: Sequence[Expr], own: TensorType, given: set[Expr]) -> StrataOp | None:
     """A constant, or a `strata.shape` if the elements are plain arithmetic on the `given` symbols."""
     if all(element.op == "const" for element in elements):
-        array = np.array([element.attr for element in elements], own.dtype.numpy)
+        array = np.array([element.value for element in elements], own.dtype.numpy)
         return ConstantOp(array.reshape([int(dim) for dim in own.shape]))
     if not own.dtype.is_integer:
         return None

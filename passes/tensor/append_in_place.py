@@ -56,7 +56,7 @@ def _corner(op: ComputeOp | None) -> _Corner | None:
     copies = load.op == "load" and load.args == (*indices, index.TRUE)
     if not copies or not all(i is index.ZERO or i in op.axes for i in indices):
         return None
-    return _Corner(load.attr, tuple(1 if i is index.ZERO else index.extent(i) for i in indices))
+    return _Corner(load.tensor, tuple(1 if i is index.ZERO else index.extent(i) for i in indices))
 
 
 def _appends(state: SSAValue, present: SSAValue) -> list[ComputeOp]:

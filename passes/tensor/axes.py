@@ -15,7 +15,7 @@ from onnx_strata.dialects.types import tensor_type
 def position_of(load: Expr) -> Expr:
     """The row-major position of the element that a load reads."""
     if "position" not in load.memo:
-        load.memo["position"] = index.flatten(scalar.subscripts(load), tensor_type(load.attr).shape)
+        load.memo["position"] = index.flatten(scalar.subscripts(load), tensor_type(load.tensor).shape)
     return load.memo["position"]
 
 
@@ -50,7 +50,7 @@ class Nest:
 
     def reuse(self, load: Expr) -> float:
         """How often a hot load reads each element that it reads."""
-        elements = min(index.most_points(self.axes_of(load)), tensor_type(load.attr).capacity)
+        elements = min(index.most_points(self.axes_of(load)), tensor_type(load.tensor).capacity)
         return self.steps / max(elements, 1)
 
     def axes_of(self, load: Expr) -> list[Expr]:
@@ -60,7 +60,7 @@ class Nest:
     def can_pack(self, load: Expr) -> bool:
         """Whether it reads a constant that can be stored in the order of the axes, at about the same size."""
         indices = scalar.subscripts(load)
-        if (array := constant_of(load.attr)) is None or index.symbols(indices) or any(i.reads for i in indices):
+        if (array := constant_of(load.tensor)) is None or index.symbols(indices) or any(i.reads for i in indices):
             return False
         return index.most_points(self.axes_of(load)) <= 2 * array.size
 
@@ -72,12 +72,12 @@ class Nest:
             self.axes = [part for each in self.axes for part in ((outer, inner) if each is axis else (each,))]
 
     def _divided_axis(self) -> tuple[Expr, Expr, Expr] | None:
-        addresses = [position_of(load) for load in self.hot_loads() if constant_of(load.attr) is None]
+        addresses = [position_of(load) for load in self.hot_loads() if constant_of(load.tensor) is None]
         for expr in walk(addresses):
             if expr.op in ("floordiv", "mod") and (axis := expr.args[0]).op == "var":
                 count = index.divide_exactly(index.extent(axis), expr.args[1])
                 if count is not None and count != 1 and expr.args[1].lo > 0 and not expr.args[1].reads:
-                    return axis, index.var(f"{axis.attr}a", count), index.var(f"{axis.attr}b", expr.args[1])
+                    return axis, index.var(f"{axis.name}a", count), index.var(f"{axis.name}b", expr.args[1])
         return None
 
     def order_reductions(self, last: Expr | None) -> None:
@@ -86,7 +86,7 @@ class Nest:
         def reorder(total: Expr) -> Expr | None:
             if total.op != "reduce":
                 return None
-            loads = sorted(find(total.args[:1], "load"), key=lambda load: constant_of(load.attr) is not None)
+            loads = sorted(find(total.args[:1], "load"), key=lambda load: constant_of(load.tensor) is not None)
 
             def distance(axis: Expr) -> float:
                 stride = index.stride(position_of(loads[0]), axis) if loads else 0
@@ -94,6 +94,6 @@ class Nest:
                     return -1
                 return 1 if stride is None else abs(index.largest(stride)) or math.inf
 
-            return scalar.reduction(total.attr, sorted(total.args[1:], key=distance, reverse=True), total.args[0])
+            return scalar.reduction(total.reducer, sorted(total.args[1:], key=distance, reverse=True), total.args[0])
 
         self.writes = rewrite(self.writes, reorder)

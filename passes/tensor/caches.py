@@ -22,5 +22,5 @@ def views_cache(value: SSAValue) -> bool:
     while (write := formula_of(value)) is not None:
         if write.args[0].op != "load":
             return False
-        value = write.args[0].attr
+        value = write.args[0].tensor
     return is_cache(value)

@@ -26,13 +26,13 @@ class Body(NamedTuple):
 
 def _accumulate(total: Expr, name: str) -> tuple[list[loop.Statement], Expr]:
     """A reduction's loops. Each part of its guard stands just inside the last loop that it depends on."""
-    start, result = loop.variable(name, scalar.identity(total.attr, total.dtype))
+    start, result = loop.variable(name, scalar.identity(total.reducer, total.dtype))
     guard, term = scalar.guarded_term(total)
     if guard.reads:
         guard, term = index.TRUE, total.args[0]
     waiting = scalar.conjuncts(guard)
     (term,) = rewrite([term], given=dict.fromkeys(waiting, index.TRUE))
-    body = [loop.store(name, (), scalar.apply(total.attr, result, term))]
+    body = [loop.store(name, (), scalar.apply(total.reducer, result, term))]
     for axis in (*reversed(total.args[1:]), None):
         if due := [condition for condition in waiting if axis is None or axis in condition.vars]:
             body = [loop.IfOp.of(scalar.all_of(due), body)]
@@ -44,7 +44,7 @@ def _accumulate(total: Expr, name: str) -> tuple[list[loop.Statement], Expr]:
 def compute_body(op: ComputeOp) -> Body:
     """Parallel loops around `_one_point`. The operands are called x or, if they are constants, w, and the results y."""
     writes = op.writes
-    read = list(dict.fromkeys(load.attr for load in find([arg for write in writes for arg in write.args], "load")))
+    read = list(dict.fromkeys(load.tensor for load in find([arg for write in writes for arg in write.args], "load")))
     names = {value: f"{'x' if constant_of(value) is None else 'w'}{n}" for n, value in enumerate(read)}
     shapes = [tensor_type(result).shape for result in op.results]
     values = flattened([write.args[0] for write in writes], names)
@@ -54,7 +54,7 @@ def compute_body(op: ComputeOp) -> Body:
     loads = find([*values, *places], "load")
     for n, (result, place) in enumerate(zip(map(tensor_type, op.results), places)):
         whole = op.destination(n) is None and index.points(op.axes) == result.size
-        read_elsewhere = {load.attr for load in loads if scalar.address(load) is not place}
+        read_elsewhere = {load.tensor for load in loads if scalar.address(load) is not place}
         reuses = [x for x, own in variables.items() if whole and own.dtype is result.dtype and x not in read_elsewhere]
         parameters.append(loop.Parameter(f"y{n}", result, written=True, reuses=tuple(reuses)))
     nest = [] if 0 in index.extents(op.axes) else loop.nest(op.axes, _one_point(places, values), "parallel")

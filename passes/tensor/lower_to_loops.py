@@ -59,8 +59,8 @@ def _refuse_unbounded(graph: GraphOp) -> None:
         for symbol in index.symbols(tensor_type(value).shape):
             if math.isinf(symbol.hi):
                 raise CompileError(
-                    f"dimension '{symbol.attr[0]}' of input '{name}', {value.type}, has no upper bound",
-                    help=f"fix it with --dim {symbol.attr[0]}=N, or bound it with --dim {symbol.attr[0]}=1..N",
+                    f"dimension '{symbol.name}' of input '{name}', {value.type}, has no upper bound",
+                    help=f"fix it with --dim {symbol.name}=N, or bound it with --dim {symbol.name}=1..N",
                 )
     if error := too_large(graph):
         raise error
@@ -129,12 +129,12 @@ class _BlockLowering:
     @staticmethod
     def _is_over_before(argument: SSAValue, op: Operation | Block, order: Mapping[Operation, int]) -> bool:
         """Whether `op` may write the argument's buffer: only ops before it read that, and none took it over."""
-        if not isinstance(op, tensor.ComputeOp) or op not in order or any(w.attr is not None for w in op.writes):
+        if not isinstance(op, tensor.ComputeOp) or op not in order or any(w.destination is not None for w in op.writes):
             return False
         return all(
             isinstance(user := use.operation, tensor.ComputeOp)
             and order.get(user, math.inf) < order[op]
-            and all(write.attr is not argument for write in user.writes)
+            and all(write.destination is not argument for write in user.writes)
             for use in argument.uses
         )
 
@@ -153,7 +153,7 @@ class _BlockLowering:
         made_here = isinstance(owner, Operation) and owner.parent is self.block and not isinstance(owner, ConstantOp)
         if isinstance(op, tensor.ComputeOp):  # it has one operand for all its accesses to a tensor
             writes = op.writes
-            uses = sum(access.attr is value for access in [*writes, *find(writes, "load")])
+            uses = sum(access.memory is value for access in [*writes, *find(writes, "load")])
         else:
             uses = sum(operand is value for operand in operands_within(op))
         return (made_here or value in self.carried) and uses == 1 and self.last_user[value] is op

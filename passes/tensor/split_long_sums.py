@@ -39,7 +39,7 @@ class SplitLongSums(Pass):
 
 
 def _is_long(total: Expr) -> bool:
-    if total.attr != "add" or total.dtype is not F32 or (terms := index.most_points(total.args[1:])) == math.inf:
+    if total.reducer != "add" or total.dtype is not F32 or (terms := index.most_points(total.args[1:])) == math.inf:
         return False
     return terms > _MOST_TERMS or any(axis.hi >= _LONGEST_AXIS for axis in total.args[1:])
 

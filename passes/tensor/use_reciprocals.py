@@ -54,8 +54,8 @@ def _products(op: ComputeOp, exact: set[Expr]) -> dict[Expr, Expr]:
             continue
         if divisor.op == "const":
             inexact = flattened or (x.op == "reduce" and x.args[0].op == "mul")
-            if inexact and _LEAST_NORMAL <= abs(divisor.attr) <= 1 / _LEAST_NORMAL:
-                products[quotient] = x * (1 / divisor.attr)
+            if inexact and _LEAST_NORMAL <= abs(divisor.number) <= 1 / _LEAST_NORMAL:
+                products[quotient] = x * (1 / divisor.number)
         elif op.axes[-1] in x.vars - divisor.vars and not op.reductions and (formula := _from_sum(divisor)) is not None:
             # The reciprocal of a subnormal number may overflow. No square root is one.
             lift = 1.0 if formula.op == "sqrt" else scalar.select(abs(divisor) < _LEAST_NORMAL, _LIFT, 1.0)
@@ -65,7 +65,7 @@ def _products(op: ComputeOp, exact: set[Expr]) -> dict[Expr, Expr]:
 
 def _from_sum(divisor: Expr) -> Expr | None:
     """The formula of the divisor, if it is read from a tensor whose elements are computed from sums."""
-    write = formula_of(divisor.attr) if divisor.op == "load" else None
-    if write is None or not any(total.attr == "add" for total in find([write], "reduce")):
+    write = formula_of(divisor.tensor) if divisor.op == "load" else None
+    if write is None or not any(total.reducer == "add" for total in find([write], "reduce")):
         return None
     return write.args[0]

@@ -58,20 +58,22 @@ def _rebuild(op: ComputeOp, rounded: set[SSAValue], wide: dict[SSAValue, SSAValu
     skipped: set[Expr] = set()
 
     def from_wide(expr: Expr) -> Expr | None:
-        if expr.op == "load" and expr.attr in wide:
-            narrowed = scalar.cast(scalar.load(wide[expr.attr], scalar.subscripts(expr), F32, expr.args[-1]), F16)
+        if expr.op == "load" and expr.tensor in wide:
+            narrowed = scalar.cast(scalar.load(wide[expr.tensor], scalar.subscripts(expr), F32, expr.args[-1]), F16)
             skipped.add(narrowed)
             return narrowed
         is_widening = expr.op == "cast" and expr.dtype is F32 and expr.args[0].dtype is F16
         return _widened(expr.args[0], skipped) if is_widening else None
 
     writes, result = rewrite(op.writes, from_wide), op.results[0]
-    value, start = writes[0].args[0], writes[0].attr
+    value, start = writes[0].args[0], writes[0].destination
     if value.op == "cast" and value.args[0].dtype is F32:
         skipped.add(value)
     gains = start in wide if start is not None else bool(skipped)
     if value.dtype is F16 and result not in rounded and gains:
-        write = scalar.write(wide.get(start), scalar.subscripts(writes[0]), _widened(value, skipped))
+        write = scalar.write(
+            None if start is None else wide[start], scalar.subscripts(writes[0]), _widened(value, skipped)
+        )
         insert_for(op, new := ComputeOp.of(op.axes, [write], [TensorType.of(F32, tensor_type(result).shape)]), op.nodes)
         wide[result] = new.results[0]
     elif not wide.keys().isdisjoint(op.operands):

@@ -90,7 +90,7 @@ class _Axis:
 
     def nearest(self, rounding: str | None) -> Callable[[Expr], Expr]:
         """The element that each position takes. Without a rounding, it is down when growing and up when shrinking."""
-        factor = int(self.scale.attr) if self.scale.op == "const" else 0
+        factor = int(self.scale.number) if self.scale.op == "const" else 0
         if factor and self.scale == factor and self.transform in (*_CENTRED, "asymmetric"):
             # A whole factor needs no table: the coordinate is the fraction (2 * o + shift) / (2 * factor).
             shift, exact = (1 - factor) * (self.transform in _CENTRED), _ROUNDINGS[rounding or "floor"].of_fraction
@@ -167,8 +167,8 @@ def _interpolated(
 def _by_scales(extents: Sequence[Dim], scales: Tensor) -> list[tuple[Dim, Expr]]:
     def scaled(extent: Dim, scale: Expr) -> Dim:
         require((scale > 0) & (scale < scalar.INDEX_LIMIT), "the scales must be positive and finite", Status.VALUE)
-        if scale.op == "const" and (64 * scale.attr).is_integer():  # exact, and so open to the index algebra
-            return to_dim(extent * int(64 * scale.attr) // 64)
+        if scale.op == "const" and (64 * scale.number).is_integer():  # exact, and so open to the index algebra
+            return to_dim(extent * int(64 * scale.number) // 64)
         return cast(cast(extent, F32) * scale, INDEX)
 
     return [(scaled(n, scale), scale) for n, scale in zip(extents, scales.elements())]

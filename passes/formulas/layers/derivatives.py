@@ -92,17 +92,17 @@ class _Term:
         if y.op == "div" and args[0].op == "const" and (decay := _logistic_decay(args[1])) is not None:
             # A sigmoid. The general rule gives 0 * inf where exp overflows.
             return [term(decay, self.seed * y * (1 / args[1] - 1))]
-        if y.op == "reduce" and y.attr in ("add", "min", "max"):
+        if y.op == "reduce" and y.reducer in ("add", "min", "max"):
             return [self._inside_reduction()]
         if y.op not in _PARTIALS:
-            raise CompileError(f"'{y.attr if y.op == 'reduce' else y.op}' has no derivative here")
+            raise CompileError(f"'{y.reducer if y.op == 'reduce' else y.op}' has no derivative here")
         return [term(x, self.seed * partial) for x, partial in zip(args, _PARTIALS[y.op](y, *args))]
 
     def _inside_reduction(self) -> _Term:
         """Every term of a sum takes the whole gradient. The elements that equal an extreme share it."""
         body, *reduced = self.expr.args
         seed, guard = self.stored(self.seed), self.stored(self.guard)
-        if self.expr.attr != "add":
+        if self.expr.reducer != "add":
             is_extreme = equal(body, self.stored(self.expr))
             seed = seed / self.stored(scalar.reduction("add", reduced, cast(is_extreme, seed.dtype)))
             guard &= is_extreme
@@ -110,7 +110,7 @@ class _Term:
 
     def gradient(self) -> Tensor:
         """For a load, what it adds to the gradient of the tensor that it reads."""
-        x, place = Tensor(self.expr.attr), scalar.subscripts(self.expr)
+        x, place = Tensor(self.expr.tensor), scalar.subscripts(self.expr)
         value = where(self.stored(self.guard) & self.expr.args[-1], self.stored(self.seed), 0)
         direct = [i for i, n in zip(place, x.shape) if i.op == "var" and index.extent(i) == n]
         if len(set(direct)) == sum(n != 1 for n in x.shape) == len(direct):  # each axis of x has a counter of its own
@@ -150,16 +150,16 @@ def _backward(op: Operation, seed: Tensor, varying: set[SSAValue]) -> Iterator[t
         raise CompileError("it is a sequential algorithm or control flow")
     (write,) = op.writes
     place = scalar.subscripts(write)
-    if write.attr in varying:
+    if write.destination in varying:
         zero = scalar.zero(seed.dtype)
-        yield write.attr, update(seed, _extents(op.axes), lambda *i: ([_moved(j, op.axes, i) for j in place], zero))
+        yield write.tensor, update(seed, _extents(op.axes), lambda *i: ([_moved(j, op.axes, i) for j in place], zero))
     terms = [_Term(op.axes, write.args[0], seed.at(*place))]
     for term in terms:
         if term.expr.dtype.kind not in ("float", "complex"):
             continue
-        if term.expr.op == "load" and term.expr.attr in varying:
-            yield term.expr.attr, term.gradient()
-        elif term.expr.op != "load" and any(load.attr in varying for load in find([term.expr], "load")):
+        if term.expr.op == "load" and term.expr.tensor in varying:
+            yield term.expr.tensor, term.gradient()
+        elif term.expr.op != "load" and any(load.tensor in varying for load in find([term.expr], "load")):
             terms += term.operands()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.dtypes import I64, INDEX
-from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.dialects.expr import Dim, Expr, Op
 from onnx_strata.dialects.scalar import all_of
 from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.images.interpolation import by_parts
@@ -41,7 +41,7 @@ from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.structure.indexing import scatter
 
 
-def pool(op: str, x: Tensor, window: Window, finish: Callable[[Expr, Sequence[Expr]], Expr] | None = None) -> Tensor:
+def pool(op: Op, x: Tensor, window: Window, finish: Callable[[Expr, Sequence[Expr]], Expr] | None = None) -> Tensor:
     """Combines with `op` the part of each window that lies in the input; `finish(total, position)` follows."""
 
     def element(n: Expr, c: Expr, *position: Expr) -> Expr:
@@ -121,7 +121,7 @@ def max_unpool(x: Tensor, indices: Tensor, output_shape: Tensor | None, **geomet
     return scatter(zeros.reshape(zeros.size), x, lambda *i: [indices.at(*i)]).reshape(*zeros.shape)
 
 
-def _overlap_add(shape: Sequence[Dim], window: Window, steps: Sequence[Dim], value: Formula, op: str = "add") -> Tensor:
+def _overlap_add(shape: Sequence[Dim], window: Window, steps: Sequence[Dim], value: Formula, op: Op = "add") -> Tensor:
     """A pool's transpose: each element combines `value(n, c, tap, step)` of all the taps that lie on it."""
     axes = window.phases
 
@@ -153,7 +153,8 @@ def col2im(x: Tensor, image_shape: Tensor, block_shape: Tensor, **geometry: Any)
         def value(n: Expr, c: Expr, tap: Sequence[Expr], step: Sequence[Expr]) -> Expr:
             return columns.at(n, c * taps + flatten(tap, block), flatten(step, window.output))
 
-        op = {"bool": "or", "string": "concat"}.get(x.dtype.kind, "add")
+        by_kind: dict[str, Op] = {"bool": "or", "string": "concat"}
+        op = by_kind.get(x.dtype.kind, "add")
         return _overlap_add((batch, rows // taps, *extents), window, window.output, value, op)
 
     return by_parts(fold, x)

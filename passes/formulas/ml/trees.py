@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from onnx_strata.dialects.dtypes import F32, F64, DType
+from onnx_strata.dialects.expr import Op
 from onnx_strata.passes.formulas.language import Tensor, compute, constant, elementwise, require, where
 from onnx_strata.passes.formulas.ml.forest import Forest, read_by_ids, read_by_positions, values_of
 from onnx_strata.passes.formulas.ml.scores import (
@@ -28,7 +29,7 @@ from onnx_strata.passes.formulas.ml.walk import is_unscored, walk
 from onnx_strata.passes.formulas.operands import chosen
 from onnx_strata.passes.formulas.registry import lowers_ml
 
-_AGGREGATES = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}
+_AGGREGATES: dict[str, Op] = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}
 """In the order that TreeEnsemble numbers them."""
 
 
@@ -37,7 +38,7 @@ def _precision(x: Tensor, tables: Mapping[str, Any]) -> DType:
     return F64 if doubles or x.dtype is F64 else F32
 
 
-def _filled(scores: Tensor, op: str, unscored: float) -> Tensor:
+def _filled(scores: Tensor, op: Op, unscored: float) -> Tensor:
     return elementwise(lambda score: where(is_unscored(score, op), unscored, score), scores)
 
 

@@ -21,7 +21,7 @@ import numpy as np
 
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import F32, I32, I64, INDEX, DType
-from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.expr import Expr, Op
 from onnx_strata.dialects.scalar import bitcast
 from onnx_strata.passes.formulas.language import Tensor, cast, compute, constant, equal, full, is_nan, require, where
 from onnx_strata.passes.formulas.ml.forest import EQ, GT, LEQ, LT, NEQ, Forest
@@ -121,7 +121,7 @@ def _descend(r: Routine, tables: _Tables, keys: Tensor, n: Expr, group: Expr) ->
     return [r.let(nodes.index_at(node.get, 1)) for node in lanes]
 
 
-def walk(forest: Forest, x: Tensor, targets: int, op: str, dtype: DType) -> Tensor:
+def walk(forest: Forest, x: Tensor, targets: int, op: Op, dtype: DType) -> Tensor:
     """For each row and target, the weights combined by `op`. Where there are none, `is_unscored` holds."""
     if ((forest.votes.target < 0) | (forest.votes.target >= targets)).any():
         raise CompileError(f"a leaf's target or class is outside [0, {targets})")
@@ -141,6 +141,6 @@ def walk(forest: Forest, x: Tensor, targets: int, op: str, dtype: DType) -> Tens
     return r.finish(scores)[0]
 
 
-def is_unscored(score: Expr, op: str) -> Expr:
+def is_unscored(score: Expr, op: Op) -> Expr:
     own = _key_type(score.dtype)
     return equal(bitcast(score, own), own.limits[0]) if op == "add" else is_nan(score)

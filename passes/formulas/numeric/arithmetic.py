@@ -113,8 +113,8 @@ def mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
 
 def raised(x: Expr, n: Expr) -> Expr:
     """x to the power n, in the type of x. Powers of integers are exact, and wrap."""
-    if n.op == "const" and n.attr in (1, 2, 3):
-        return reduce(primitive("mul"), [x] * int(n.attr))
+    if n.op == "const" and n.number in (1, 2, 3):
+        return reduce(primitive("mul"), [x] * int(n.number))
     if x.dtype.is_float and n.dtype.is_float and x.dtype.bits >= n.dtype.bits:
         wide = x.dtype
     else:

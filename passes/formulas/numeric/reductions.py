@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from onnx_strata.dialects.dtypes import BOOL, F64, I64, U64
-from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.expr import Expr, Op
 from onnx_strata.dialects.scalar import const
 from onnx_strata.passes.formulas.language import (
     Tensor,
@@ -49,8 +49,9 @@ def total(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
     return reduce_axes("add", x, axes, keepdims)
 
 
-def extreme(op: str, x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
-    return reduce_axes({"min": "and", "max": "or"}[op] if x.dtype is BOOL else op, x, axes, keepdims)
+def extreme(op: Op, x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
+    on_bools: Op = "and" if op == "min" else "or"
+    return reduce_axes(on_bools if x.dtype is BOOL else op, x, axes, keepdims)
 
 
 def average(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
@@ -99,7 +100,7 @@ reduction("ReduceLogSumExp", in_floats(log_sum_exp))
 
 
 def position_of(
-    op: str, x: Tensor, axis: int, keepdims: bool = True, last: bool = False, checked: bool = True
+    op: Op, x: Tensor, axis: int, keepdims: bool = True, last: bool = False, checked: bool = True
 ) -> Tensor:
     """Where the "min" or the "max" along an axis is, the first or the last time. NaN wins, as in NumPy."""
     best, extent = extreme(op, x, [axis], keepdims), x.shape[axis]
@@ -116,7 +117,7 @@ def position_of(
     return compute(best.shape, element)
 
 
-def search(op_type: str, op: str) -> None:
+def search(op_type: str, op: Op) -> None:
     @lowers(op_type)
     def apply(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
         return position_of(op, x, axis_of(axis, x.rank), bool(keepdims), bool(select_last_index))

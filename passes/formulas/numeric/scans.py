@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from onnx_strata.dialects import scalar
+from onnx_strata.dialects.expr import Op
 from onnx_strata.passes.formulas.language import Tensor, equal, exp, inserted, log, maximum, primitive, replaced, where
 from onnx_strata.passes.formulas.operands import axis_of, one_axis
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine
 
 
-def _cumulative(op: str, x: Tensor, d: int, exclusive: int, reverse: int) -> Tensor:
+def _cumulative(op: Op, x: Tensor, d: int, exclusive: int, reverse: int) -> Tensor:
     """Each element combined by the primitive `op` with those before it. Memory is walked in order on any axis."""
     n = x.shape[d]
     r = Routine()

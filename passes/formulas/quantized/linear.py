@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from onnx_strata.dialects import dtypes, index
 from onnx_strata.dialects.dtypes import F32, F64, I32, U8, DType
-from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.expr import Expr, Op
 from onnx_strata.passes.formulas.language import (
     Tensor,
     cast,
@@ -105,7 +105,7 @@ def quantize(
     return _with_parameters(element, x, scale, zero_point, axis, block_size)
 
 
-def _extreme(op: str, x: Tensor) -> Tensor:
+def _extreme(op: Op, x: Tensor) -> Tensor:
     """Of all elements. Long rows go first, since they do not wait for each other."""
     if x.rank > 1 and index.largest(x.shape[-1]) >= _LONG_ROW:
         x = reduce_axes(op, x, [x.rank - 1], keepdims=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnx_strata.dialects.dtypes import BOOL, F64, I64, INDEX, U64
-from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.dialects.expr import Dim, Expr, Op
 from onnx_strata.dialects.scalar import all_of
 from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.language import (
@@ -78,9 +78,12 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return compute([*indices.shape[:-1], *x.shape[b + depth :]], element)
 
 
-def _combined(op: str, old: Expr, new: Expr) -> Expr:
+_REDUCTIONS: dict[str, Op] = {"add": "add", "mul": "mul", "max": "max", "min": "min"}
+
+
+def _combined(op: Op, old: Expr, new: Expr) -> Expr:
     if old.dtype.kind == "complex" and op in ("add", "mul"):
-        a, b, c, d = (primitive(part)(z) for z in (old, new) for part in ("real", "imag"))
+        a, b, c, d = (part(z) for z in (old, new) for part in (primitive("real"), primitive("imag")))
         return primitive("complex")(*((a + c, b + d) if op == "add" else (a * c - b * d, a * d + b * c)))
     if old.dtype is BOOL and op in ("add", "mul"):
         return old | new if op == "add" else old & new
@@ -89,14 +92,15 @@ def _combined(op: str, old: Expr, new: Expr) -> Expr:
 
 def scatter(x: Tensor, updates: Tensor, place: Formula, reduction: str = "none") -> Tensor:
     """x with updates[i] combined into x[place(i)]. They apply in row-major order, so of several the last stays."""
-    require_choice("reduction", reduction, ("none", "add", "mul", "max", "min", "mean"))
+    require_choice("reduction", reduction, ("none", *_REDUCTIONS, "mean"))
     if reduction == "mean":
         return _scatter_mean(x, updates, place)
     r = Routine()
     y = r.copy(x)
     for i in r.ranges(updates.shape):
         target = place(*i)
-        y[target] = updates.at(*i) if reduction == "none" else _combined(reduction, y[target], updates.at(*i))
+        update = updates.at(*i)
+        y[target] = update if reduction == "none" else _combined(_REDUCTIONS[reduction], y[target], update)
     return r.finish(y)[0]
 
 

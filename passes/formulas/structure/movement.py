@@ -136,8 +136,8 @@ def _window(first: Dim, last: Dim) -> int:
     if start.op == end.op == "cast" and start.args[0].dtype.is_integer and end.args[0].op == "add":
         for base, added in (end.args[0].args, end.args[0].args[::-1]):
             if base is start.args[0] and added.op == "const":
-                return min(int(added.attr), scalar.INDEX_LIMIT)
-    return int((end - start).attr) if start.op != "const" and (end - start).op == "const" else 0
+                return min(int(added.integer), scalar.INDEX_LIMIT)
+    return int((end - start).integer) if start.op != "const" and (end - start).op == "const" else 0
 
 
 def _repeated(position: Expr, extent: Dim, mode: str) -> Expr:

@@ -57,9 +57,9 @@ def range_operator(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: i
     first, last, step = (x.astype(wide).item() for x in (start, limit, delta))
     require(~equal(step, 0), "delta is zero", Status.VALUE)
     if step.op == "const" and step.dtype.is_integer:
-        low, high = (cast(end, I64) for end in ((first, last) if step.attr > 0 else (last, first)))
+        low, high = (cast(end, I64) for end in ((first, last) if step.integer > 0 else (last, first)))
         # Divided in 64 bits, since the span may be far past what an index holds.
-        count = cast((maximum(high - low, 0) + (abs(step.attr) - 1)) / abs(step.attr), INDEX)
+        count = cast((maximum(high - low, 0) + (abs(step.integer) - 1)) / abs(step.integer), INDEX)
     else:
         count = cast(ceil((cast(last, F64) - cast(first, F64)) / cast(step, F64)), INDEX)
     return compute([maximum(count, 0)], lambda i: cast(first + cast(i, wide) * step, start.dtype))

@@ -10,7 +10,8 @@ from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.language import Tensor, cast, elementwise, primitive, where
 from onnx_strata.passes.formulas.operands import require_all
 
-length, byte, char, concat, substring = map(primitive, ("length", "byte", "char", "concat", "substring"))
+length, byte, char = primitive("length"), primitive("byte"), primitive("char")
+concat, substring = primitive("concat"), primitive("substring")
 
 
 def require_fits(lengths: Tensor) -> None:

@@ -31,7 +31,7 @@ class _Dimension:
     first: int = 0
 
     def __post_init__(self) -> None:
-        self.end = self.extent = 1 + sum(axis.hi * factor for axis, factor in self.axes.items())
+        self.end = self.extent = 1 + sum(int(axis.hi) * factor for axis, factor in self.axes.items())
 
     def step_of(self, value: Expr) -> int | None:
         """How much an index expression rises with this dimension, if it sees the axes only through their sum."""

@@ -209,7 +209,7 @@ class Nest:
         """Bounds of a constant expression and of 0. It is evaluated only where nothing cheaper tells."""
         source = integer.args[0] if integer.op == "cast" and integer.args[0].dtype.bits < 32 else integer
         if source.op != "load" and integer.hi - integer.lo < 16:
-            return min(integer.lo, 0), max(integer.hi, 0)
+            return min(int(integer.lo), 0), max(int(integer.hi), 0)
         source = source if source.dtype.is_integer else integer
         values = self.values_in(source).astype(source.dtype.widened.numpy, copy=False)
         return int(values.min(initial=0)), int(values.max(initial=0))

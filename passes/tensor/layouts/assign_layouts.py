@@ -78,7 +78,7 @@ class _Assignment:
         writes, types, layouts = [], [], []
         for n, (write, result) in enumerate(zip(nest.writes, op.results)):
             layouts.append(layout := self._layout(nest, write, result, op.destination(n)))
-            if layout and write.attr is None:  # a write into another tensor has been relocated with that
+            if layout and write.destination is None:  # a write into another tensor has been relocated with that
                 write = scalar.moved(write, None, layout.place(scalar.subscripts(write)))
             writes.append(write)
             types.append(TensorType.of(write.dtype, layout.shape) if layout else result.type)
@@ -90,9 +90,9 @@ class _Assignment:
                 old_result.replace_all_uses_with(result)
 
     def _relocated(self, expr: Expr) -> Expr | None:
-        if expr.op not in ("load", "write") or expr.attr not in self.moved:
+        if expr.op not in ("load", "write") or expr.memory not in self.moved:
             return None
-        value, layout = self.moved[expr.attr]
+        value, layout = self.moved[expr.tensor]
         return scalar.moved(expr, value, layout.place(scalar.subscripts(expr)))
 
     def _choose_vector_axis(self, op: ComputeOp, nest: Nest) -> None:
@@ -101,7 +101,7 @@ class _Assignment:
         fixed = [
             index.flatten(scalar.subscripts(write), tensor_type(result).shape)
             for write, result in zip(nest.writes, op.results)
-            if result not in self.free or write.attr is not None
+            if result not in self.free or write.destination is not None
         ]
         best = max(reversed(candidates), key=lambda axis: self._fitness(nest, axis, fixed), default=None)
         nest.order_reductions(best)
@@ -130,7 +130,7 @@ class _Assignment:
         if not self.target.caches or not isinstance(reader, ComputeOp) or not reader.reductions:
             return nest.axes
         theirs = Nest.of(reader)
-        loads = [scalar.subscripts(load) for load in theirs.hot_loads() if load.attr is result]
+        loads = [scalar.subscripts(load) for load in theirs.hot_loads() if load.tensor is result]
         unsummed = [own for load in loads for own, i in zip(indices, load) if not i.vars.isdisjoint(theirs.axes)]
         kept = {axis for own in unsummed for axis in own.vars}
         return nest.axes if nest.axes[-1] in kept else sorted(nest.axes, key=lambda axis: axis not in kept)
@@ -142,7 +142,7 @@ class _Assignment:
         writes at the `fixed` positions or loads that are not contiguous. Weights that can be packed raise it.
         """
         count, depth = min(index.most_points([axis]), 1 << 20), min(index.most_points(nest.reduced), 1 << 20)
-        if any(is_cache(load.attr) and axis not in load.vars for load in nest.hot_loads()):
+        if any(is_cache(load.tensor) and axis not in load.vars for load in nest.hot_loads()):
             count = max(index.lift(index.extent(axis)).lo, 1)  # most calls add a single position
         score = count / (math.ceil(max(count, 1) / self.lanes) * self.lanes) * (0.5 if axis in nest.guarded() else 1)
         if axis in nest.reduced:

@@ -26,7 +26,7 @@ def in_axis_order(axes: Sequence[Expr], indices: Sequence[Expr], shape: Sequence
     """One dimension per axis, if each index counts through its whole dimension with the axes as its digits."""
     digits: list[list[Expr]] = []
     for position, dim in zip(indices, shape):
-        own = sorted(index.atoms(position), key=lambda atom: atom.attr if atom.op == "var" else "")
+        own = sorted(index.atoms(position), key=lambda atom: atom.name if atom.op == "var" else "")
         if any(atom not in axes or any(atom in each for each in digits) for atom in own):
             return None
         if index.step_number(own) is not position or index.points(own) != dim:

@@ -33,16 +33,16 @@ def prepare_operands(op: ComputeOp, nest: Nest, axis: Expr) -> None:
 def can_transpose(nest: Nest, load: Expr, axis: Expr) -> bool:
     """Whether a copy would make the load contiguous along the axis, and is read often enough to pay."""
     contiguous = contiguous_dimension(scalar.subscripts(load), axis) is not None
-    reads = nest.steps / max(tensor_type(load.attr).capacity, 1)
-    return contiguous and bool(nest.reduced) and reads >= _WORTH_A_COPY and not is_cache(load.attr)
+    reads = nest.steps / max(tensor_type(load.tensor).capacity, 1)
+    return contiguous and bool(nest.reduced) and reads >= _WORTH_A_COPY and not is_cache(load.tensor)
 
 
 def _transposed(op: ComputeOp, load: Expr, axis: Expr) -> Expr:
     """The load from a copy in which the axis's dimension is the last."""
-    own, indices = tensor_type(load.attr), scalar.subscripts(load)
+    own, indices = tensor_type(load.tensor), scalar.subscripts(load)
     layout = with_last(own.shape, contiguous_dimension(indices, axis) or 0)
     axes = [index.var(f"i{d}", dim) for d, dim in enumerate(own.shape)]
-    write = scalar.write(None, layout.place(axes), scalar.load(load.attr, axes, own.dtype))
+    write = scalar.write(None, layout.place(axes), scalar.load(load.tensor, axes, own.dtype))
     copy = ComputeOp.of(layout.place(axes), [write], [TensorType.of(own.dtype, layout.shape)])
     insert_for(op, copy, op.nodes[:1])
     return scalar.moved(load, copy.results[0], layout.place(indices))
@@ -51,10 +51,10 @@ def _transposed(op: ComputeOp, load: Expr, axis: Expr) -> Expr:
 def _packed(op: ComputeOp, nest: Nest, load: Expr, axis: Expr) -> Expr:
     """The load from a new constant in the order of the axes, with `axis` last."""
     order, indices = [*(each for each in nest.axes_of(load) if each is not axis), axis], scalar.subscripts(load)
-    source = scalar.load(load.attr, indices, load.dtype, scalar.within(indices, tensor_type(load.attr).shape))
+    source = scalar.load(load.tensor, indices, load.dtype, scalar.within(indices, tensor_type(load.tensor).shape))
     packed_type = TensorType.of(load.dtype, index.extents(order))
     packing, interpreter = ComputeOp.of(order, [scalar.write(None, order, source)], [packed_type]), Interpreter()
-    interpreter.arrays[load.attr] = constant_of(load.attr)
+    interpreter.arrays[load.tensor] = constant_of(load.tensor)
     insert_before(op, packed := ConstantOp(interpreter.run(packing)[0]))
     packing.drop_all_references()
     return scalar.moved(load, packed.result, order)

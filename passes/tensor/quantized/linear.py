@@ -19,7 +19,7 @@ def is_narrow(dtype: DType) -> bool:
 
 def is_constant(expr: Expr) -> bool:
     """Whether a table over its axes can be worked out at compile time."""
-    return not index.symbols([expr]) and all(constant_of(load.attr) is not None for load in find([expr], "load"))
+    return not index.symbols([expr]) and all(constant_of(load.tensor) is not None for load in find([expr], "load"))
 
 
 def is_factor(expr: Expr) -> bool:

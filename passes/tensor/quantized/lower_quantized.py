@@ -97,7 +97,7 @@ class _Lowering:
                 return
             (value,) = rewrite([value], given=found)
             # The float op stays as it is written, where `integer_softmax` looks for it, if it is only a maximum.
-            if any(total.attr == "add" for total in totals):
+            if any(total.reducer == "add" for total in totals):
                 op = self._replace(op, write, value, op.nodes)
         if op.is_plain() and not must_divide and self._is_worth_noting(value):
             own = scalar.write(None, scalar.subscripts(write), value)
@@ -109,10 +109,10 @@ class _Lowering:
         def rule(load: Expr) -> Expr | None:
             if load.op != "load":
                 return None
-            if load.attr in self.formulas:
-                value = element_at(self.formulas[load.attr].write, scalar.subscripts(load))
-            elif self._is_uniform(load.attr):
-                value = scalar.const(constant_of(load.attr).flat[0], load.dtype)
+            if load.tensor in self.formulas:
+                value = element_at(self.formulas[load.tensor].write, scalar.subscripts(load))
+            elif self._is_uniform(load.tensor):
+                value = scalar.const(constant_of(load.tensor).flat[0], load.dtype)
             else:
                 return None
             return scalar.masked(value, load.args[-1], scalar.zero(load.dtype))
@@ -130,12 +130,12 @@ class _Lowering:
     def _is_worth_noting(self, value: Expr) -> bool:
         if sum(1 for _ in walk([value])) > _LARGEST_FORMULA:
             return False
-        data = [load for load in find([value], "load") if constant_of(load.attr) is None]
+        data = [load for load in find([value], "load") if constant_of(load.tensor) is None]
         return not data or (value.dtype in (F32, I32, I64) and all(self._is_quantized(load, value) for load in data))
 
     def _is_quantized(self, load: Expr, value: Expr) -> bool:
         """Other arithmetic in 64 bits is left alone."""
-        small = is_narrow(load.dtype) or load.attr in self.magnitudes
+        small = is_narrow(load.dtype) or load.tensor in self.magnitudes
         return load.dtype.is_integer and (small or value.dtype is not I64)
 
     def _quantize(self, op: ComputeOp, write: Expr, value: Expr, space: Workspace) -> None:
@@ -161,7 +161,7 @@ class _Lowering:
         replace_results(op, [result])
 
     def _replace(self, op: ComputeOp, write: Expr, value: Expr, nodes: Sequence[Node]) -> ComputeOp:
-        new = ComputeOp.of(op.axes, [scalar.write(write.attr, scalar.subscripts(write), value)], op.result_types)
+        new = ComputeOp.of(op.axes, [scalar.write(write.destination, scalar.subscripts(write), value)], op.result_types)
         insert_for(op, new, nodes, op.names)
         replace_results(op, new.results)
         return new
@@ -181,7 +181,7 @@ def _pieces(value: Expr, indices: Sequence[Expr], op: ComputeOp) -> list[Compute
     if len(loads) != 1 or loads[0].args != (*indices, index.TRUE):
         return []
     (bare,) = rewrite([value], given={loads[0]: scalar.load("element", (), loads[0].dtype)})
-    if bare.vars or tensor_type(loads[0].attr) != TensorType.of(F32, tensor_type(op.results[0]).shape):
+    if bare.vars or tensor_type(loads[0].tensor) != TensorType.of(F32, tensor_type(op.results[0]).shape):
         return []
-    chain = writers_of(loads[0].attr)
+    chain = writers_of(loads[0].tensor)
     return chain if len(chain) > 1 and not any(piece.reductions for piece in chain) else []

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx_strata.dialects import scalar
 from onnx_strata.dialects.dtypes import BOOL, F32, F64, I32, I64, INDEX
-from onnx_strata.dialects.expr import Expr, find, walk
+from onnx_strata.dialects.expr import Expr, Op, find, walk
 from onnx_strata.passes.tensor.quantized.fixed_point import SATURATED, Rounding, quotient
 from onnx_strata.passes.tensor.quantized.linear import ONE, is_factor, linear
 from onnx_strata.passes.tensor.quantized.tables import as_table
@@ -39,17 +39,18 @@ class Quantizer:
     def _whole(self, expr: Expr, zero: int) -> Expr | None:
         """expr + zero as an int32, for a rounded float with whole numbers added to it and whole limits around it."""
         if expr.op == "const":
-            return scalar.const(expr.attr + zero, I32) if expr.attr % 1 == 0 and abs(expr.attr) < SATURATED else None
+            is_whole = expr.number % 1 == 0 and abs(expr.number) < SATURATED
+            return scalar.const(expr.number + zero, I32) if is_whole else None
         if expr.op == "add" and expr.args[1].op == "const" and (more := self._whole(expr.args[1], zero)) is not None:
-            return self._whole(expr.args[0], more.attr)
+            return self._whole(expr.args[0], more.integer)
         if expr.op in ("min", "max"):
             return _both(expr.op, *(self._whole(arg, zero) for arg in expr.args))
         return self._rounded(expr.args[0], ONE, zero) if expr.op == "round" else None
 
     def _rounded(self, expr: Expr, factor: Expr, zero: int) -> Expr | None:
         """round(expr * factor) + zero. The factor is positive, so rounding commutes with choosing."""
-        if expr.op == "const" and np.isinf(expr.attr):
-            return scalar.const(np.sign(expr.attr) * SATURATED, I32)
+        if expr.op == "const" and np.isinf(expr.number):
+            return scalar.const(np.sign(expr.number) * SATURATED, I32)
         if expr.op in ("min", "max"):
             return _both(expr.op, *(self._rounded(arg, factor, zero) for arg in expr.args))
         if expr.op in ("mul", "div") and is_factor(by := expr.args[1]) and (evaluate([by])[1][0] > 0).all():
@@ -99,7 +100,7 @@ def _choices(value: Expr) -> int:
     return counts.get(value, 0)
 
 
-def _both(op: str, a: Expr | None, b: Expr | None) -> Expr | None:
+def _both(op: Op, a: Expr | None, b: Expr | None) -> Expr | None:
     return None if a is None or b is None else scalar.apply(op, a, b)
 
 
@@ -110,6 +111,6 @@ def _as_clamp(value: Expr) -> Expr:
         inner = inner.args[1]
     if inner.op == "sub" and inner.args[0].op == "clamp" and inner.args[1].op == "const":
         clamp, less = inner.args
-        return scalar.apply("clamp", clamp.args[0], value.lo + less.attr, value.hi + less.attr) - less
+        return scalar.apply("clamp", clamp.args[0], value.lo + less.integer, value.hi + less.integer) - less
     both = inner.lo < value.lo and value.hi < inner.hi
     return scalar.apply("clamp", inner, value.lo, value.hi) if both else value

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx_strata.dialects import scalar
 from onnx_strata.dialects.dtypes import F32, I32, I64
-from onnx_strata.dialects.expr import Expr, substitute
+from onnx_strata.dialects.expr import Expr, Op, substitute
 from onnx_strata.dialects.tensor import element_at, formula_of
 from onnx_strata.passes.tensor.quantized.linear import linear
 from onnx_strata.passes.tensor.quantized.tables import look_up
@@ -19,9 +19,9 @@ _UNIT = 1 << 30
 _RELATIVE_ERROR = 2.0**-18
 
 
-def _behind(load: Expr, op: str) -> Expr | None:
+def _behind(load: Expr, op: Op) -> Expr | None:
     """The formula of the loaded element, if its outermost operation is `op`."""
-    write = formula_of(load.attr) if load.op == "load" else None
+    write = formula_of(load.tensor) if load.op == "load" else None
     formula = None if write is None else element_at(write, scalar.subscripts(load))
     return formula if formula is not None and formula.op == op else None
 
@@ -31,10 +31,10 @@ def _operand_and_sum(ratio: Expr) -> tuple[Expr, Expr] | None:
     if ratio.op != "div" or (power := _behind(ratio.args[0], "exp")) is None:
         return None
     shifted, total = _behind(power.args[0], "sub"), _behind(ratio.args[1], "reduce")
-    if shifted is None or total is None or total.attr != "add" or total.args[0].attr is not ratio.args[0].attr:
+    if shifted is None or total is None or total.reducer != "add" or total.args[0].memory is not ratio.args[0].memory:
         return None
     x, peak = shifted.args[0], _behind(shifted.args[1], "reduce")
-    if peak is None or peak.attr != "max" or peak.args[1:] != total.args[1:] or peak.args[0].attr is not x.attr:
+    if peak is None or peak.reducer != "max" or peak.args[1:] != total.args[1:] or peak.args[0].memory is not x.memory:
         return None
     same_places = peak.args[0].args == total.args[0].args and x.args == ratio.args[0].args
     return (x, total) if same_places else None
@@ -57,7 +57,7 @@ def integer_softmax(ratio: Expr, inlined: Callable[[Expr], Expr], space: Workspa
     along_row = {i: k for i, k in zip(scalar.subscripts(ratio.args[0]), scalar.subscripts(total.args[0])) if i is not k}
     (each,) = substitute([x], along_row)
     greatest = space.stored(scalar.reduction("max", total.args[1:], each))
-    values = np.rint(np.exp(-scale.attr * np.arange(x.hi - x.lo + 1)) * _UNIT).astype(np.int64)
+    values = np.rint(np.exp(-scale.number * np.arange(x.hi - x.lo + 1)) * _UNIT).astype(np.int64)
     looked_up = scalar.cast(look_up(values, greatest - x, values * _RELATIVE_ERROR + 1, I32, space), I64)
     added = space.stored(scalar.reduction("add", total.args[1:], substitute([looked_up], along_row)[0]))
     share = scalar.clipped(looked_up, 0, _UNIT)

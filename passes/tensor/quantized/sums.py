@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.dtypes import F32, I8, I16, I32, I64, U8, DType
-from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.expr import Expr, Op
 from onnx_strata.passes.tensor.quantized.linear import is_constant, is_narrow, linear
 from onnx_strata.passes.tensor.quantized.workspace import Workspace, evaluate
 
@@ -25,7 +25,7 @@ def integer_reduction(total: Expr, space: Workspace) -> Expr | None:
     axes = total.args[1:]
     if total.dtype in (I32, I64):
         small = (_narrowed(a).dtype is I32 and max(-a.lo, a.hi) <= _WIDEST_FACTOR for a in term.args)
-        found = _sum(axes, guard, term, space) if term.op == "mul" and all(small) and total.attr == "add" else None
+        found = _sum(axes, guard, term, space) if term.op == "mul" and all(small) and total.reducer == "add" else None
         return None if found is None else scalar.cast(found, total.dtype)
     form = linear(term)
     if form is None or form.single is None or not form.single[1].vars.isdisjoint(axes) or is_constant(term):
@@ -34,16 +34,16 @@ def integer_reduction(total: Expr, space: Workspace) -> Expr | None:
     _, (scales,) = evaluate([scale])
     if not ((scales == 0) | ((abs(scales) >= _FLOATS.smallest_normal) & (abs(scales) <= _FLOATS.max))).all():
         return None
-    if total.attr == "add":
+    if total.reducer == "add":
         found = _sum(axes, guard, integer, space)
-    elif total.attr in ("min", "max") and (scales > 0).all():
-        found = _extreme(total.attr, axes, guard, integer, space)
+    elif total.reducer in ("min", "max") and (scales > 0).all():
+        found = _extreme(total.reducer, axes, guard, integer, space)
     else:
         return None
     return None if found is None else scalar.cast(found, F32) * space.tabulated(scale, F32)
 
 
-def _extreme(op: str, axes: Sequence[Expr], guard: Expr, integer: Expr, space: Workspace) -> Expr | None:
+def _extreme(op: Op, axes: Sequence[Expr], guard: Expr, integer: Expr, space: Workspace) -> Expr | None:
     """The result keeps its operand's narrow type. Where there is nothing to compare, it is that type's limit."""
     if integer.op == "select" and integer.args[0] is guard:  # the mask of its load
         integer = integer.args[1]

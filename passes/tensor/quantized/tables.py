@@ -25,7 +25,7 @@ def as_table(expr: Expr, space: Workspace, exact: bool) -> Expr | None:
     sources = [source for source in dict.fromkeys(sources) if source.dtype.is_integer and not is_constant(source)]
     if len(sources) != 1 or not 0 < (source := sources[0]).hi - source.lo < (_WHOLE if exact else _LONGEST):
         return None
-    position = index.var("position", source.hi - source.lo + 1)
+    position = index.var("position", int(source.hi - source.lo) + 1)
     (function,) = rewrite([expr], given={source: scalar.cast(position + source.lo, source.dtype)})
     if not is_constant(function) or function.vars != {position}:
         return None
@@ -51,7 +51,7 @@ def look_up(values: Any, position: Expr, tolerance: Any, dtype: DType, space: Wo
         if (np.abs(estimates - values) <= tolerance).all():
             wide, knot = I32 if dtype.bits <= 16 else I64, scalar.cast(position >> bits, INDEX)
             left = space.table(knots, [knot], dtype)
-            right = scalar.load(left.attr, [knot + 1], dtype) if left.op == "load" else left
+            right = scalar.load(left.tensor, [knot + 1], dtype) if left.op == "load" else left
             return _between(scalar.cast(left, wide), scalar.cast(right, wide), scalar.cast(position, wide), bits)
     return space.table(values, [scalar.cast(position, INDEX)], dtype)
 

@@ -20,7 +20,7 @@ from onnx_strata.passes.base import insert_before, insert_for
 
 def evaluate(exprs: Sequence[Expr]) -> tuple[list[Expr], list[Any]]:
     """The axes that constant expressions vary by, and each one's array over all of those."""
-    axes = sorted({v for expr in exprs for v in expr.vars}, key=lambda v: v.attr)
+    axes = sorted({v for expr in exprs for v in expr.vars}, key=lambda v: v.name)
     evaluator, shape = Evaluator({}, constant_of).over(axes)
     return axes, [np.broadcast_to(array, shape) for array in evaluator(exprs)]
 
@@ -61,9 +61,9 @@ class Workspace:
         """An expression with the integer's range, as far as that is known."""
 
         def rule(expr: Expr) -> Expr | None:
-            if expr.op != "load" or expr.attr not in self.magnitudes:
+            if expr.op != "load" or expr.tensor not in self.magnitudes:
                 return None
-            most = self.magnitudes[expr.attr]
+            most = self.magnitudes[expr.tensor]
             return scalar.clipped(expr, -most, most)
 
         return rewrite([integer], rule)[0]
@@ -71,4 +71,4 @@ class Workspace:
     def magnitude(self, integer: Expr) -> int:
         """The most that its absolute value can be."""
         bounded = self.bounded(integer)
-        return max(-bounded.lo, bounded.hi)
+        return int(max(-bounded.lo, bounded.hi))

@@ -43,7 +43,7 @@ class Stage:
 
     @property
     def rows(self) -> int:
-        return self.axis.hi + 1
+        return index.largest(self.axis) + 1
 
     def follows(self, value: SSAValue, dim: int) -> bool:
         """Whether its rows move along this dimension of an operand."""
@@ -89,9 +89,9 @@ def stages_of(op: Operation, reassociates: bool) -> list[Stage]:
     nest, shape = Nest.of(op), tensor_type(op.results[0]).shape
     loads: dict[SSAValue, list[Expr]] = {}
     for load in find(nest.writes, "load"):
-        loads.setdefault(load.attr, []).append(load)
+        loads.setdefault(load.tensor, []).append(load)
     # Strips along such an axis would read different weights in each step, which then could not be packed.
-    packed = {v for load in nest.hot_loads() if constant_of(load.attr) is not None for v in load.vars if nest.reduced}
+    packed = {v for load in nest.hot_loads() if constant_of(load.tensor) is not None for v in load.vars if nest.reduced}
     indices = scalar.subscripts(nest.writes[0])
     stages = []
     for axis in nest.axes:
@@ -100,9 +100,9 @@ def stages_of(op: Operation, reassociates: bool) -> list[Stage]:
             stages.append(Stage(op, axis, dims[0], loads))
     if len(totals := find(nest.writes, "reduce")) == 1 and op.destination(0) is None:
         (total,) = totals
-        rounds = total.dtype.is_float and total.attr in ("add", "mul")
+        rounds = total.dtype.is_float and total.reducer in ("add", "mul")
         if reassociates or not rounds:
-            outside = {e.attr for e in walk(nest.writes, lambda e: e is not total) if e.op == "load"}
+            outside = {e.tensor for e in walk(nest.writes, lambda e: e is not total) if e.op == "load"}
             inside = {value: each for value, each in loads.items() if value not in outside}
             stages += [Stage(op, axis, None, inside) for axis in total.args[1:]]
     return [stage for stage in stages if stage.rows > 1]

@@ -33,7 +33,7 @@ def apply_plan(graph: GraphOp, plan: Plan) -> None:
 
 
 def _unused_prefixes(graph: GraphOp) -> Iterator[str]:
-    taken = {symbol.attr[0].partition("_")[0] for symbol in symbols_within(graph)}
+    taken = {symbol.name.partition("_")[0] for symbol in symbols_within(graph)}
     return (f"run{n}" for n in count() if f"run{n}" not in taken)
 
 
@@ -157,9 +157,9 @@ class _Loop:
         return self.strips[key]
 
     def _relocated(self, expr: Expr) -> Expr | None:
-        if expr.op != "load" or expr.attr not in self.moved:
+        if expr.op != "load" or expr.tensor not in self.moved:
             return None
-        value, place = self.moved[expr.attr]
+        value, place = self.moved[expr.tensor]
         return scalar.moved(expr, value, place(scalar.subscripts(expr)))
 
     def _compute(self, track: Track, op: ComputeOp) -> None:
@@ -210,12 +210,12 @@ class _Loop:
         """Combines this step's rows with a running total. What follows the reduction is left for `_ending`."""
         strip, (total,) = self._strip(track), find(op.writes, "reduce")
         own = TensorType.of(total.dtype, index.extents(op.axes))
-        start = _filled(own, own.shape, lambda _: scalar.identity(total.attr, total.dtype))
+        start = _filled(own, own.shape, lambda _: scalar.identity(total.reducer, total.dtype))
         running = self._carry(track, self._outside(start.tag(op.nodes)))
         row = index.var("row", strip.height)
         (term,) = rewrite(substitute(total.args[:1], {track.stage.axis: strip.first + row}), self._relocated)
-        part = scalar.reduction(total.attr, [row if a is track.stage.axis else a for a in total.args[1:]], term)
-        write = scalar.write(None, op.axes, scalar.apply(total.attr, _load(running, op.axes), part))
+        part = scalar.reduction(total.reducer, [row if a is track.stage.axis else a for a in total.args[1:]], term)
+        write = scalar.write(None, op.axes, scalar.apply(total.reducer, _load(running, op.axes), part))
         self.final[self.slots[track]] = self._inside(ComputeOp.of(op.axes, [write], [own]).counting(op.macs), op)
 
     def _share_memory(self, operand: SSAValue, track: Track, op: ComputeOp) -> None:

@@ -65,7 +65,7 @@ def _state_notes(module: ModuleOp) -> list[str]:
     pairs = state_pairs(Settings.of(module).state, graph.input_names)
     given = dims_of(own for name, own in graph.inputs if name not in pairs)
     return [
-        f"the state's dimension '{symbol.attr[0]}' starts at {symbol.lo}, filled with zeros; "
+        f"the state's dimension '{symbol.name}' starts at {symbol.lo}, filled with zeros; "
         "bound it from 0 to start empty"
         for symbol in index.symbols(dims_of(own for name, own in graph.inputs if name in pairs))
         if symbol.lo and symbol not in given

@@ -55,7 +55,7 @@ class ShapeNodes:
 
     def _compute(self, expr: Expr) -> str:
         if expr.op == "const":
-            return self._constant(np.array([expr.attr], np.int64))
+            return self._constant(np.array([expr.integer], np.int64))
         if expr.op == "symbol":
             return self._extent(expr)
         if expr.op == "poly":

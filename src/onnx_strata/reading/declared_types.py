@@ -70,7 +70,7 @@ def describe_inferred(own: Attribute, named: Container[Expr]) -> Any:
     def extent(dim: Dim) -> int | str:
         if isinstance(dim, int):
             return dim
-        return dim.attr[0] if dim in named and not dim.attr[0].startswith(UNNAMED) else ""
+        return dim.name if dim in named and not dim.name.startswith(UNNAMED) else ""
 
     if isinstance(own, TensorType):
         return {own.dtype.name: [extent(dim) for dim in own.shape]}

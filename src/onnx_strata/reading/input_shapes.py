@@ -63,7 +63,7 @@ def set_input_shapes(
     _substitute(module, chosen)
     for name, own in shaped.items():
         inputs[name]._type = own
-    known_dims = {symbol.attr[0]: dim for symbol, dim in chosen.items()} | given_dims
+    known_dims = {symbol.name: dim for symbol, dim in chosen.items()} | given_dims
     if ranges := {name: [index.lift(n).lo, index.lift(n).hi] for name, n in known_dims.items() if name in parts}:
         set_module_entry(module, _PARTS, {**module_entry(module, _PARTS), **ranges})
 
@@ -85,7 +85,7 @@ def _given_shape(name: str, own: TensorType, extents: Sequence[Extent], chosen: 
             dim = index.symbol(f"{UNNAMED}{name}.{axis}")
         if isinstance(dim, int) and alone != dim:
             raise CompileError(f"input '{name}' is {own}, so its dimension {axis} cannot be {extent}")
-        shared = _as_dim(dim.attr[0], extent) if isinstance(dim, Expr) else dim
+        shared = _as_dim(dim.name, extent) if isinstance(dim, Expr) else dim
         shape.append(shared if isinstance(dim, int) or chosen.setdefault(dim, shared) == shared else alone)
     return shape
 
@@ -153,7 +153,7 @@ def _default_to_one(module: ModuleOp, ranges: dict[str, Range]) -> list[str]:
             notes.setdefault(
                 dim, f"{_describe(dim, name, own)} is taken as 1; set it with {_flag(dim, name, own, 'N')}"
             )
-            ranges[dim.attr[0]] = (1, 1)
+            ranges[dim.name] = (1, 1)
     _substitute(module, dict.fromkeys(notes, 1))
     return list(notes.values())
 
@@ -181,7 +181,7 @@ def _with_traced_length(expression: str, extent: Range, length: Expr, ranges: Ma
     base = range_of(without_addend(expression), ranges)
     if base is None or math.isinf(length.hi) or _name(length) in names_in(expression):
         return extent
-    return min(extent[0], base[0] + length.lo), max(extent[1], base[1] + length.hi)
+    return min(extent[0], base[0] + int(length.lo)), max(extent[1], base[1] + int(length.hi))
 
 
 def _types(module: ModuleOp) -> Sequence[Attribute]:
@@ -217,7 +217,7 @@ def refuse_open_inputs(graph: GraphOp) -> None:
 
 
 def _name(dim: Dim) -> str:
-    return dim.attr[0] if isinstance(dim, Expr) and not dim.attr[0].startswith(UNNAMED) else ""
+    return dim.name if isinstance(dim, Expr) and not dim.name.startswith(UNNAMED) else ""
 
 
 def _describe(dim: Dim, name: str, own: TensorType) -> str:

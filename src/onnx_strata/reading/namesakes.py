@@ -59,7 +59,7 @@ def separate_namesakes(module: ModuleOp) -> list[str]:
         if others:
             axes = ", ".join(f"axis {axis} of '{graph.input_names[n]}'" for n, axis in others[:3])
             more = f" and {len(others) - 3} more" * (len(others) > 3)
-            notes.append(f"the model does not relate all axes named '{symbol.attr[0]}', so {axes}{more} may differ")
+            notes.append(f"the model does not relate all axes named '{symbol.name}', so {axes}{more} may differ")
     for value, own in zip(graph.block.args, _retyped(module, apart)):
         value._type = own
     return notes
@@ -71,7 +71,7 @@ def _is_folded(graph: Operation, symbol: Expr) -> bool:
 
 
 def _numbered(symbol: Expr, number: object) -> Expr:
-    return index.symbol(f"{symbol.attr[0]}{APART}{number}", symbol.lo, symbol.hi)
+    return index.symbol(f"{symbol.name}{APART}{number}", symbol.lo, symbol.hi)
 
 
 def _retyped(module: ModuleOp, symbols: Mapping[tuple[int, int], Expr]) -> list[Value]:

@@ -40,7 +40,7 @@ class ModelMetadata:
 
 def describe_port(argument: Argument) -> PortInfo:
     name, own = argument.port
-    shape = [dim if isinstance(dim, int) else dim.attr[0] if dim.op == "symbol" else str(dim) for dim in own.dims]
+    shape = [dim if isinstance(dim, int) else dim.name if dim.op == "symbol" else str(dim) for dim in own.dims]
     return PortInfo(name, shape, argument.data.dtype.numpy, _spell_type(own))
 
 

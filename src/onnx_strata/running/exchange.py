@@ -144,7 +144,7 @@ def _mismatch(dims: Sequence[Dim], shape: Sequence[int], seen: dict[Expr, int]) 
             if actual != dim:
                 return f"dimension {axis} must be {dim}"
         elif not dim.lo <= actual <= dim.hi:
-            return f"dimension '{dim.attr[0]}' must be from {dim.lo} to {dim.hi}"
+            return f"dimension '{dim.name}' must be from {dim.lo} to {dim.hi}"
         elif seen.setdefault(dim, actual) != actual:
-            return f"dimension '{dim.attr[0]}' is {seen[dim]} elsewhere"
+            return f"dimension '{dim.name}' is {seen[dim]} elsewhere"
     return ""

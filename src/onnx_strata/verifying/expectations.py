@@ -108,7 +108,7 @@ def _random_samples(inputs: Sequence[Port], reference: Reference, words: Sequenc
         except InputsRefusedError as error:
             refusal = error.note
         else:
-            samples.append(Sample(", ".join(f"{s.attr[0]}={n}" for s, n in sizes.items()), feeds, expected))
+            samples.append(Sample(", ".join(f"{s.name}={n}" for s, n in sizes.items()), feeds, expected))
     if not samples:
         raise UnavailableError(refusal)
     for label, feeds in variations(inputs, samples[0].feeds).items():

@@ -44,7 +44,8 @@ RANGES = [Ranges(integers, tame) for tame in (False, True) for integers in ((1, 
 def sizes_to_try(inputs: Sequence[Port]) -> list[dict[Expr, int]]:
     """The highest extents, the lowest, and odd ones in between."""
     symbols = index.symbols(dims_of(port.type for port in inputs))
-    picks = [[s.hi for s in symbols], [s.lo for s in symbols], [min((s.lo + s.hi) // 2 | 1, s.hi) for s in symbols]]
+    lowest, highest = [int(s.lo) for s in symbols], [int(s.hi) for s in symbols]
+    picks = [highest, lowest, [min((lo + hi) // 2 | 1, hi) for lo, hi in zip(lowest, highest)]]
     return [dict(zip(symbols, pick)) for pick in dict.fromkeys(map(tuple, picks))]
 
 

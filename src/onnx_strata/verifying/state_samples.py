@@ -51,7 +51,7 @@ class Stream:
                         break
                 else:
                     break
-                label = [f"call {step + 1}", *(f"{symbol.attr[0]}={n}" for symbol, n in guess.items())]
+                label = [f"call {step + 1}", *(f"{symbol.name}={n}" for symbol, n in guess.items())]
                 samples.append(Sample(", ".join(label), feeds | state, expected, continues=step > 0))
                 state, held = self._next(expected), following
         if not samples:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
 from xdsl.ir import SSAValue
@@ -98,9 +98,7 @@ class Expr:
         return self is other or (isinstance(other, int) and self.op == "const" and self.value == other)
 
     def __repr__(self) -> str:
-        from onnx_strata.dialects.expr_printer import spell
-
-        return spell(self)
+        return Algebra.spell(self)
 
     def __bool__(self) -> bool:
         return bool(self.constant())
@@ -186,13 +184,13 @@ class Expr:
         return _binary("le", other, self)
 
     def __neg__(self) -> Expr:
-        return _scalar().apply("neg", self)
+        return Algebra.apply("neg", self)
 
     def __abs__(self) -> Expr:
-        return _scalar().apply("abs", self)
+        return Algebra.apply("abs", self)
 
     def __invert__(self) -> Expr:
-        return _scalar().apply("not", self)
+        return Algebra.apply("not", self)
 
 
 # These are further names for the slot of `attr`. A property would cost a call at each use.
@@ -216,18 +214,21 @@ Operand: TypeAlias = Expr | int | float | bool | str
 """A Python number takes the type of the expression beside it."""
 
 
-@lru_cache(maxsize=1)
-def _scalar() -> Any:
-    """The constructors, which import this module."""
-    from onnx_strata.dialects import scalar
+class Algebra:
+    """What `Expr` needs of the modules that are built on it. `scalar` and `expr_printer` supply it as they load.
 
-    return scalar
+    Importing any op or type loads both.
+    """
+
+    apply: ClassVar[Callable[..., Expr]]
+    rebuild: ClassVar[Callable[[Expr, tuple[Expr, ...]], Expr]]
+    spell: ClassVar[Callable[[Expr], str]]
 
 
 def _binary(op: Op, left: Operand, right: Operand) -> Expr:
     if hasattr(right, "broadcast_at"):  # a formula's tensor, whose reflected operator broadcasts
         return NotImplemented
-    return _scalar().apply(op, left, right)
+    return Algebra.apply(op, left, right)
 
 
 _INTERNED: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
@@ -301,7 +302,7 @@ def rewrite(
     """
     fixed = given or {}
     done: dict[Expr, Expr] = {}
-    rebuild = _scalar().rebuild
+    rebuild = Algebra.rebuild
     for expr in walk(roots, lambda e: e not in fixed and (enter is None or enter(e))):
         args = tuple([fixed[arg] if arg in fixed else done.get(arg, arg) for arg in expr.args])
         same = all(new is old for new, old in zip(args, expr.args))
@@ -324,7 +325,7 @@ def substitute(roots: Sequence[Expr], values: Mapping[Expr, Expr]) -> list[Expr]
 def rename_buffers(roots: Sequence[Expr], rename: Callable[[Any], Any]) -> list[Expr]:
     """Points every load and write at `rename(buffer)`, in the order that `walk` meets them."""
     done: dict[Expr, Expr] = {}
-    rebuild = _scalar().rebuild
+    rebuild = Algebra.rebuild
     for expr in walk(roots, lambda e: e.reads or e.op in WRITES):
         args = tuple([done.get(arg, arg) for arg in expr.args])
         if expr.op in ACCESSES and expr.memory is not None:

@@ -13,7 +13,7 @@ from xdsl.printer import Printer
 
 from onnx_strata.dialects import index
 from onnx_strata.dialects.dtypes import BOOL, F32, F64, INDEX, DType
-from onnx_strata.dialects.expr import Dim, Expr, Op, walk
+from onnx_strata.dialects.expr import Algebra, Dim, Expr, Op, walk
 
 INFIX: dict[Op, tuple[str, int]] = {
     "or": ("or", 1),
@@ -179,3 +179,6 @@ def spell(value: Dim) -> str:
     if not isinstance(value, Expr):
         return str(value)
     return Speller([value], lambda buffer: str(getattr(buffer, "name_hint", buffer) or "data"), False)(value)
+
+
+Algebra.spell = spell

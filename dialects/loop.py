@@ -32,7 +32,7 @@ from onnx_strata.dialects.core import Port, PyAttr, StrataOp, print_body, print_
 from onnx_strata.dialects.diagnostics import CompileError, Status
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.expr_parser import ExprParser
-from onnx_strata.dialects.expr_printer import Speller, quote, symbol_name
+from onnx_strata.dialects.expr_printer import Speller, quote, spell, symbol_name
 from onnx_strata.dialects.extern import ExternOp as ExternOp
 from onnx_strata.dialects.extern import prototypes_in
 from onnx_strata.dialects.prototypes import Prototype as Prototype
@@ -106,19 +106,26 @@ class BufferOp(Statement):
 
 @irdl_op_definition
 class WeightOp(Statement):
-    """Declares a constant buffer."""
+    """Declares a constant buffer. `place-weights` gives it its offset in bytes, if the weights are in a binary file."""
 
     name = "loop.weight"
 
     @classmethod
-    def of(cls, name: str, constant: Constant) -> Self:
-        op = cls.assemble((), name)
+    def of(cls, name: str, constant: Constant, offset: int | None = None) -> Self:
+        op = cls.assemble((), (name, offset))
         op.attributes["value"] = TensorAttr(constant)
         return op
 
     @property
     def buffer(self) -> str:
-        return self.fields.data
+        return self.fields.data[0]
+
+    @property
+    def offset(self) -> int | None:
+        return self.fields.data[1]
+
+    def set_offset(self, offset: int | None) -> None:
+        self._set_fields(self.buffer, offset)
 
     @property
     def constant(self) -> Constant:
@@ -132,6 +139,7 @@ class WeightOp(Statement):
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {self.buffer} : {spell_constant(self.constant)}")
+        printer.print_string("" if self.offset is None else f" at {self.offset}")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -140,7 +148,49 @@ class WeightOp(Statement):
         exprs.expect(":")
         constant = parse_constant(exprs)
         exprs.buffers[name] = constant.dtype, 1
-        return cls.of(name, constant)
+        return cls.of(name, constant, parser.parse_integer() if exprs.accept("at") else None)
+
+
+Declaration = BufferOp | WeightOp | LocalOp
+
+
+@irdl_op_definition
+class InputDimOp(Statement):
+    """Ends the program with INPUT_SHAPE unless the caller's extent for an axis of an input is as it says.
+
+    `input_0[1] is 3` wants that extent. `input_0[0] sets @n` wants one within the symbol's bounds, and binds it.
+    """
+
+    name = "loop.input_dim"
+
+    @classmethod
+    def of(cls, buffer: str, axis: int, extent: Expr, sets: bool) -> Self:
+        return cls.assemble([extent], (buffer, axis, sets))
+
+    @property
+    def place(self) -> str:
+        """The input and the axis, as in `input_0[1]`."""
+        return f"{self.fields.data[0]}[{self.fields.data[1]}]"
+
+    @property
+    def extent(self) -> Expr:
+        return self.expressions()[0]
+
+    @property
+    def sets(self) -> bool:
+        return self.fields.data[2]
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.place} {'sets' if self.sets else 'is'} {spell(self.extent)}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        exprs = ExprParser.of(parser)
+        buffer = exprs.buffer()[0]
+        with parser.in_square_brackets():
+            axis = parser.parse_integer()
+        sets = parser.parse_keyword_in(("sets", "is")) == "sets"
+        return cls.of(buffer, axis, exprs.symbol() if sets else index.lift(exprs.dim()), sets)
 
 
 @irdl_op_definition
@@ -331,6 +381,12 @@ class KernelOp(StrataOp):
     def set_schedules(self, schedules: Sequence[Mapping[str, Any]]) -> None:
         self.attributes["schedules"] = to_attribute(list(schedules))
 
+    @property
+    def threads(self) -> int:
+        """How many threads it has work for, or 0 if it has no `threads` loop."""
+        loops = [op for op in ops_in(self.statements(), ForOp) if op.kind == "threads"]
+        return max((index.largest(op.extent) for op in loops), default=0)
+
     def arguments(self, call: CallOp) -> list[tuple[Parameter, str]]:
         """Each parameter, with the buffer that a call passes for it."""
         return list(zip(self.parameters, call.buffers))
@@ -343,11 +399,6 @@ class KernelOp(StrataOp):
 
     def expressions(self) -> Sequence[Dim]:
         return dims_of(parameter.type for parameter in self.parameters)
-
-    def verify_(self) -> None:
-        from onnx_strata.dialects.loop_verifier import verify_kernel
-
-        verify_kernel(self.parameters, self.statements())
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" @{self.symbol}")
@@ -402,6 +453,12 @@ class ProgramOp(StrataOp):
     def states(self) -> tuple[Port, ...]:
         return self.ports.data[2]
 
+    @property
+    def has_dims(self) -> bool:
+        """Whether the caller passes shapes: some input or output is a sequence, or has a size that is not fixed."""
+        parts = [port.type.parts() for port in self.inputs + self.outputs]
+        return not all(len(each) == 1 and each[""].is_static for each in parts)
+
     def set_ports(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         self.properties["ports"] = PyAttr((tuple(inputs), tuple(outputs), self.states))
 
@@ -410,11 +467,6 @@ class ProgramOp(StrataOp):
 
     def expressions(self) -> Sequence[Dim]:
         return dims_of(port.type for port in self.inputs + self.outputs)
-
-    def verify_(self) -> None:
-        from onnx_strata.dialects.loop_verifier import verify_program
-
-        verify_program(self)
 
     def print(self, printer: Printer) -> None:
         print_symbols(printer, self)
@@ -469,6 +521,10 @@ def prototypes_of(module: ModuleOp) -> list[Prototype]:
     return prototypes_in(op for kernel in kernels_of(module) for op in kernel.statements())
 
 
+def weights_of(module: ModuleOp) -> list[WeightOp]:
+    return ops_in(program_of(module).statements(), WeightOp)
+
+
 def has_threads(module: ModuleOp) -> bool:
     """Whether a team of threads runs the program, which `use-threads` decides."""
     return any(isinstance(op, ForOp) and op.kind == "threads" for k in kernels_of(module) for op in k.statements())
@@ -498,6 +554,7 @@ LOOP = Dialect(
         CallOp,
         BarrierOp,
         BindOp,
+        InputDimOp,
         CheckOp,
     ],
 )

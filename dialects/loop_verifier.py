@@ -16,7 +16,7 @@ from onnx_strata.dialects.expr import ACCESSES, WRITES, Expr, walk
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.types import TensorType, dims_of
 
-_PROGRAM_ONLY = (loop.BufferOp, loop.WeightOp, loop.CallOp, loop.BarrierOp, loop.BindOp, loop.CheckOp)
+_PROGRAM_ONLY = (loop.BufferOp, loop.WeightOp, loop.CallOp, loop.BarrierOp, loop.BindOp, loop.CheckOp, loop.InputDimOp)
 
 
 class _Buffer(NamedTuple):
@@ -85,7 +85,7 @@ def _verify_block(
             if op.var.op != "var" or any(op.var.attr == outer.attr for outer in variables):
                 raise VerifyException(f"loop counter '{op.var}' is no variable, or hides another")
             inner = variables | {op.var}
-        elif isinstance(op, loop.LocalOp | loop.BufferOp | loop.WeightOp):
+        elif isinstance(op, loop.Declaration):
             if isinstance(op, loop.LocalOp) and not op.type.is_static:
                 raise VerifyException(f"local '{op.buffer}' must have a fixed size")
             _declare(

@@ -14,7 +14,7 @@ import numpy as np
 from onnx_strata.dialects import index
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import BOOL, C64, C128, F32, F64, I32, I64, INDEX, STRING, DType
-from onnx_strata.dialects.expr import WRITES, Dim, Expr, Op, Operand, find, node, rewrite
+from onnx_strata.dialects.expr import WRITES, Algebra, Dim, Expr, Op, Operand, find, node, rewrite
 from onnx_strata.dialects.index import FALSE, TRUE, ZERO
 from onnx_strata.dialects.primitives import INDEX_LIMIT, PRIMITIVES, convert, mul_high
 
@@ -448,3 +448,6 @@ def rebuild(old: Expr, args: tuple[Expr, ...]) -> Expr:
     """`old` on other operands, simplified again."""
     builder = _REBUILDERS.get(old.op)
     return builder(old, args) if builder else apply(old.op, *args)
+
+
+Algebra.apply, Algebra.rebuild = apply, rebuild

@@ -239,7 +239,7 @@ class WhileOp(Conditional):
 
 @irdl_op_definition
 class StoreOp(Statement):
-    """Writes one element or one vector."""
+    """Writes one element or one vector. A `move` copies bytes from memory to memory, and holds no vector."""
 
     name = "loop.store"
 
@@ -251,12 +251,35 @@ class StoreOp(Statement):
     def write(self) -> Expr:
         return self.expressions()[0]
 
+    @property
+    def is_copy(self) -> bool:
+        """Whether it stores a vector just as it was loaded."""
+        value, count = self.write.args[0], self.write.args[-1]
+        return self.write.op == "vwrite" and value.op == "vload" and value.args[1:] == (count, index.TRUE)
+
+    @property
+    def is_move(self) -> bool:
+        """The mark lapses if a later pass changes what is stored."""
+        return self.fields.data is not None and self.is_copy
+
+    def mark_as_move(self) -> None:
+        self._set_fields("move")
+
+    def print(self, printer: Printer) -> None:
+        super().print(printer)
+        printer.print_string(" move" if self.is_move else "")
+
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         exprs = ExprParser.of(parser)
         with exprs.statement():
             name, _, rank = exprs.buffer()
-            return cls.of(exprs.write(name, rank))
+            op = cls.of(exprs.write(name, rank))
+        if exprs.accept("move"):
+            if not op.is_copy:
+                parser.raise_error("only a store of a vector just as it is loaded can be a move")
+            op.mark_as_move()
+        return op
 
 
 def store(buffer: str, indices: Sequence[Dim], value: Expr) -> Statement:

@@ -22,6 +22,7 @@ from onnx_strata.dialects.core import STRATA, GraphOp, ReturnOp, label_of
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr_parser import ExprParser
 from onnx_strata.dialects.loop import LOOP, KernelOp, ProgramOp, Statement
+from onnx_strata.dialects.loop_verifier import verify_kernel, verify_program
 from onnx_strata.dialects.module_entries import verify_entries
 from onnx_strata.dialects.onnx import OnnxOp, op_named
 from onnx_strata.dialects.tensor import TENSOR, ControlOp, TensorOp
@@ -157,6 +158,10 @@ def verify(module: ModuleOp) -> None:
     for op in module.walk(region_first=True):
         try:
             op.verify_()
+            if isinstance(op, KernelOp):
+                verify_kernel(op.parameters, op.statements())
+            elif isinstance(op, ProgramOp):
+                verify_program(op)
             _verify_place(op)
         except (VerifyException, *_MISFITS) as cause:
             error = _located(f"{op.name}: {cause}", line_of(op))

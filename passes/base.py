@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,10 +15,18 @@ from xdsl.traits import Pure
 
 from onnx_strata.dialects.core import Node, StrataOp, name_of, nodes_of
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.text import Level, levels_of
+from onnx_strata.dialects.text import Level, StrataContext, levels_of
 
 _WAY_DOWN = {"tensor": "lower-to-tensor", "loop": "lower-to-loops"}
 _ORDER = ("onnx", "tensor", "loop")
+
+
+class PipelineContext(StrataContext):
+    """What a pass in a pipeline is given. `run_rest` takes a module through the passes after it, down to a plan."""
+
+    def __init__(self, run_rest: Callable[[ModuleOp], None]) -> None:
+        super().__init__()
+        self.run_rest = run_rest
 
 
 @dataclass(frozen=True)
@@ -31,14 +39,17 @@ class Pass(ModulePass):
     def run(self, module: ModuleOp) -> None: ...
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if not (found := levels_of(op)).intersection(self.levels):
+        self.require_level(op)
+        self.run(op)
+
+    def require_level(self, module: ModuleOp) -> None:
+        if not (found := levels_of(module)).intersection(self.levels):
             level = max(found, key=_ORDER.index)
             steps = [_WAY_DOWN[each] for each in _ORDER[_ORDER.index(level) + 1 : _ORDER.index(self.levels[0]) + 1]]
             raise CompileError(
                 f"pass '{self.name}' needs the {' or '.join(self.levels)} level, and the IR is at the {level} level",
                 help=f"run {','.join(steps)} first" if steps else "run it earlier in the pipeline",
             )
-        self.run(op)
 
 
 def blocks_of(root: Operation) -> Iterator[Block]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
@@ -10,14 +12,17 @@ from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 from onnx_strata.dialects.core import module_entry
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.storage import arena_size
 from onnx_strata.dialects.targets import Target
 from onnx_strata.dialects.text import levels_of
+from onnx_strata.passes.finishing.check_input_shapes import CheckInputShapes
+from onnx_strata.passes.finishing.mark_moves import MarkMoves
+from onnx_strata.passes.finishing.place_weights import PlaceWeights
 from onnx_strata.passes.fold_constants import FoldConstants
 from onnx_strata.passes.loop.dots.store_unsigned import StoreUnsigned
 from onnx_strata.passes.loop.fuse_multiply_adds import FuseMultiplyAdds
 from onnx_strata.passes.loop.hoist_scalars import HoistScalars
 from onnx_strata.passes.loop.inline_math import InlineMath
-from onnx_strata.passes.loop.memory.liveness import arena_size
 from onnx_strata.passes.loop.merge_loops import MergeLoops
 from onnx_strata.passes.loop.order_kernels import OrderKernels
 from onnx_strata.passes.loop.peel_borders import PeelBorders
@@ -56,6 +61,7 @@ from onnx_strata.passes.tensor.streaming.fit_cache import FitCache
 from onnx_strata.passes.tensor.streaming.fit_ram_limit import FitRamLimit
 from onnx_strata.passes.tensor.use_reciprocals import UseReciprocals
 from onnx_strata.passes.tensor.widen_halves import WidenHalves
+from onnx_strata.passes.verifier.verify_memory import VerifyMemory
 
 PASSES: dict[str, type[ModulePass]] = {
     each.name: each
@@ -100,6 +106,10 @@ PASSES: dict[str, type[ModulePass]] = {
         UseThreads,
         PrefetchWeights,
         PlanBuffers,
+        MarkMoves,
+        CheckInputShapes,
+        PlaceWeights,
+        VerifyMemory,
     )
 }
 
@@ -107,6 +117,20 @@ XDSL_PASSES: dict[str, type[ModulePass]] = {"cse": CommonSubexpressionEliminatio
 
 LOWERINGS = (LowerToTensor.name, LowerToLoops.name, PlanBuffers.name)
 """The passes that every model needs on its way to C. The others only improve it."""
+
+FINISHING = (MarkMoves(), CheckInputShapes(), PlaceWeights())
+"""What they decide follows from the rest of the IR, so they may run any number of times."""
+
+
+def finish(module: ModuleOp) -> None:
+    """Makes a planned module ready for the printer, whichever passes have run on it."""
+    for each in FINISHING:
+        each.run(module)
+
+
+def finish_and_verify(module: ModuleOp) -> None:
+    finish(module)
+    VerifyMemory().run(module)
 
 
 def missing_lowerings(module: ModuleOp) -> tuple[str, ...]:
@@ -126,7 +150,7 @@ def require_lowered(module: ModuleOp) -> None:
     if (limit := Settings.of(module).ram_limit) is not None and (size := arena_size(module)) > limit:
         raise CompileError(
             f"the pipeline leaves an arena of {size} bytes, which is over the limit of {limit}",
-            help=f"run {FitRamLimit.name} before {LowerToLoops.name}, and after it the passes of the default pipeline",
+            help=f"run {FitRamLimit.name} before {LowerToLoops.name}, in the same pipeline as the passes after it",
         )
 
 
@@ -174,4 +198,11 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         *([UseThreads()] if target.threads else []),
         *([PrefetchWeights()] if target.caches else []),
         PlanBuffers(overlap=not spends_memory),
+        *FINISHING,
     ]
+
+
+def default_passes_after(passes: Sequence[ModulePass], target: Target) -> list[ModulePass]:
+    """The part of the default pipeline that comes after the furthest of these."""
+    names, default = {each.name for each in passes}, default_pipeline(target)
+    return default[max((n + 1 for n, each in enumerate(default) if each.name in names), default=0) :]

@@ -22,7 +22,7 @@ from onnx_strata.dialects.text import print_module
 from onnx_strata.driver.pass_manager import PassError
 from onnx_strata.driver.preparation import prepare, reported_in
 from onnx_strata.opt.sources import open_source
-from onnx_strata.passes.pipeline import missing_lowerings
+from onnx_strata.passes.pipeline import finish_and_verify, missing_lowerings
 from onnx_strata.reading.model_file import read_model
 
 NUMBERS = [0, 1, -1, 2, 3, 5, 7, 8, 9, 16, -2, 64, 1000, 10**6, 2**30, 2**31 - 1, -(2**31), 2**40, 2**63 - 1, -(2**63)]
@@ -146,6 +146,7 @@ def is_accepted(kind, data, folder, fully=True):
             if kind == "ir":
                 print_module(module := open_source(str(path)).read({}, []))
                 if not missing_lowerings(module):
+                    finish_and_verify(module)
                     print_c(module)
             elif fully:
                 compile(path).write(folder / "net.c")

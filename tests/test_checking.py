@@ -59,7 +59,7 @@ def test_the_default_pipeline_passes_and_is_not_disturbed():
     for each in PIPELINE:
         each.run(module)
         checker.after(each.name, module)
-    assert print_module(module) == print_module(lowered_until("plan-buffers"))
+    assert print_module(module) == print_module(lowered_until("place-weights"))
 
 
 @pytest.mark.parametrize("step", ["fold-scales", "lower-to-tensor", "assign-layouts", "tile", "plan-buffers"])

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import onnx_strata
-from onnx_strata.c import weights
 from onnx_strata.dialects.targets import TARGETS
+from onnx_strata.passes.finishing import place_weights
 from onnx_strata.running.qemu import build_image, run_image
 from support import ISO_C99, not_installed, parse, require, require_board, run_onnx_runtime, run_program
 
@@ -166,7 +166,7 @@ def test_another_models_copy_is_refused(folder):
 
 
 def test_larger_weights_have_no_copy_and_the_note_gives_the_macro(tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "TEXT_COPY_LIMIT", weights.INLINE_LIMIT + 1)
+    monkeypatch.setattr(place_weights, "TEXT_COPY_LIMIT", place_weights.INLINE_LIMIT + 1)
     program = onnx_strata.compile(MODEL)
     assert [file.name for file in program.write(tmp_path / "net.c")] == ["net.c", "net.h", "net_weights.bin"]
     assert "STRATA_WEIGHTS_FOLDER" in program.notes[0]

@@ -288,3 +288,26 @@ def test_one_pass_per_file_gives_the_same_c(tmp_path):
     assert "loop.while" in file.read_text()
     for name in ("net.c", "net.h"):
         assert (tmp_path / "steps" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+PADDING = """
+from onnx_strata import plugin
+from onnx_strata.plugin import loop
+
+class Pad(plugin.Pass):
+    name = "pad"
+    levels = ("loop",)
+
+    def run(self, module):
+        for op in loop.descend(loop.program_of(module).statements()):
+            if isinstance(op, loop.BufferOp):
+                op.set_offset(op.offset + 4096)
+"""
+
+
+def test_the_users_own_pipeline_is_measured(tmp_path):
+    model = parse("(float[1,3,60,8] x) => (float y) { a = Conv(x, w) y = GlobalAveragePool(a) }", w=(8, 3, 1, 1))
+    (plugin := tmp_path / "pad.py").write_text(PADDING)
+    whole = onnx_strata.compile(model).summary.arena_bytes
+    padded = onnx_strata.compile(model, ram_limit=whole, plugins=plugin, insert_pass_after={"plan-buffers": "pad"})
+    assert 4096 < padded.summary.arena_bytes <= whole

@@ -14,7 +14,7 @@ import pytest
 
 import onnx_strata
 from commands import opt
-from onnx_strata.driver.program import Program
+from onnx_strata.compiling.program import Program
 from onnx_strata.opt.sources import open_source
 from public_api import BOUNDS, promises, python_names
 from support import HOST_TARGETS, assert_same, random_inputs, require_board, run_onnx_runtime

@@ -113,7 +113,7 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _compile(args: argparse.Namespace) -> int:
-    from onnx_strata.driver.program import compile, require_c_suffix
+    from onnx_strata.compiling.program import compile, require_c_suffix
     from onnx_strata.reading.model_file import read_model
     from onnx_strata.reports.report import report_file, require_report_suffix
     from onnx_strata.writing.depfile import make_rule

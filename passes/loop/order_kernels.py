@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
-from onnx_strata.dialects import index, loop
+from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.expr import WRITES, accesses
+from onnx_strata.dialects.effects import Effects
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.storage import arena_alignment, byte_size
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import Pass
-from onnx_strata.passes.loop.memory.liveness import arena_alignment, byte_size
 from onnx_strata.passes.loop.memory.overlaps import Overlaps, find_overlaps
 from onnx_strata.passes.loop.memory.placement import place, span
 from onnx_strata.passes.loop.memory.scheduling import Task, Value, schedule
 from onnx_strata.passes.loop.memory.slots import MOST_OVERLAPPED, Slots, replaceable
 from onnx_strata.passes.loop.rewriting import require_unplanned
-
-_Declaration = loop.BufferOp | loop.WeightOp | loop.LocalOp
 
 
 @dataclass(frozen=True)
@@ -64,63 +62,34 @@ def _reorder(orders: Mapping[Block, list[loop.Statement]]) -> None:
         loop.replace_body(block, statements)
 
 
-@dataclass
-class _Effects:
-    """The buffers and symbols that a statement uses, with those in it."""
-
-    used: dict[Hashable, None] = field(default_factory=dict)
-    changed: set[Hashable] = field(default_factory=set)
-    checks: bool = False
-    peak: int = 0
-    """Of the buffers that are declared in it."""
-
-    def add(self, used: Iterable[Hashable], changed: Iterable[Hashable] = ()) -> None:
-        self.used.update(dict.fromkeys(used))
-        self.changed.update(changed)
-
-
 class _Ordering:
     """Finds the blocks that have a `better` order than their own."""
 
     def __init__(self, module: ModuleOp, overlaps: Overlaps | None) -> None:
         self.settings, self.overlaps = Settings.of(module), overlaps
         self.kernels = loop.kernels_by_name(module)
-        self.symbols = {name: index.symbols(loop.expressions_in(k.statements())) for name, k in self.kernels.items()}
         self.better: dict[Block, list[loop.Statement]] = {}
         self._statements: dict[Task, loop.Statement] = {}
         self._savings: dict[tuple[Task, tuple[Value, ...]], int] = {}
 
-    def visit(self, block: Block, inputs: dict[str, TensorType], outputs: dict[str, TensorType]) -> _Effects:
-        """Notes a better order for the block and those in it. `inputs` and `outputs` count as its own buffers."""
+    def visit(self, block: Block, inputs: dict[str, TensorType], outputs: dict[str, TensorType]) -> int:
+        """Notes a better order for the block and those in it, and gives the peak of the buffers that they declare.
+
+        `inputs` and `outputs` count as its own buffers.
+        """
         statements = loop.statements_of(block)
-        declared = {op.buffer: op for op in statements if isinstance(op, _Declaration)}
+        declared = {op.buffer: op for op in statements if isinstance(op, loop.Declaration)}
         types = {name: op.type for name, op in declared.items() if isinstance(op, loop.BufferOp)} | inputs | outputs
-        values = {name: Value(name, byte_size(own, self.settings), name in outputs) for name, own in types.items()}
-        work = [(op, self._effects(op)) for op in statements if not isinstance(op, _Declaration)]
-        tasks = _tasks([effects for _, effects in work], values, inputs)
-        self._statements.update(zip(tasks, (op for op, _ in work)))
+        values = {name: Value(name, byte_size(each, self.settings), name in outputs) for name, each in types.items()}
+        work = {op: Effects.of([op], self.kernels) for op in statements if not isinstance(op, loop.Declaration)}
+        tasks = _tasks(work.values(), values, inputs)
+        for task, op in zip(tasks, work):
+            self._statements[task] = op
+            task.extra = max((self.visit(region.block, {}, {}) for region in op.regions), default=0)
         order, peak = schedule(tasks, self._saving)
         if order != tasks:
-            by_task = dict(zip(tasks, work))
-            self.better[block] = _with_declarations([by_task[task] for task in order], declared)
-        total = _Effects(checks=any(effects.checks for _, effects in work), peak=peak)
-        for _, effects in work:
-            total.add(effects.used, effects.changed)
-        return total
-
-    def _effects(self, op: loop.Statement) -> _Effects:
-        effects = _Effects(checks=isinstance(op, loop.CheckOp))
-        own = accesses(op.expressions())
-        effects.add((access.attr for access in own), (access.attr for access in own if access.op in WRITES))
-        effects.add(index.symbols(op.expressions()), op.values if isinstance(op, loop.BindOp) else ())
-        if isinstance(op, loop.CallOp):
-            pairs = self.kernels[op.callee].arguments(op)
-            effects.add([*op.buffers, *self.symbols[op.callee]], (name for each, name in pairs if each.written))
-        for region in op.regions:
-            inner = self.visit(region.block, {}, {})
-            effects.add(inner.used, inner.changed)
-            effects.checks, effects.peak = effects.checks or inner.checks, max(effects.peak, inner.peak)
-        return effects
+            self.better[block] = _with_declarations([self._statements[task] for task in order], work, declared)
+        return peak
 
     def _saving(self, task: Task, ending: Sequence[Value]) -> int:
         """The bytes that a call's new buffers can share with those that end there."""
@@ -143,33 +112,34 @@ class _Ordering:
 
 
 def _with_declarations(
-    work: Sequence[tuple[loop.Statement, _Effects]], declared: Mapping[str, loop.Statement]
+    order: Sequence[loop.Statement], effects: Mapping[loop.Statement, Effects], declared: Mapping[str, loop.Statement]
 ) -> list[loop.Statement]:
     """Puts each declaration just before its first use, and those that have none at the start."""
     waiting, statements = dict(declared), list[loop.Statement]()
-    for op, effects in work:
-        statements += [*(waiting.pop(str(name)) for name in effects.used if name in waiting), op]
+    for op in order:
+        statements += [*(waiting.pop(name) for name in effects[op].buffers if name in waiting), op]
     return [*waiting.values(), *statements]
 
 
-def _tasks(statements: Sequence[_Effects], values: dict[str, Value], inputs: Collection[str]) -> list[Task]:
+def _tasks(statements: Iterable[Effects], values: dict[str, Value], inputs: Collection[str]) -> list[Task]:
     """A task comes after the last writer of all that it uses, the readers of what it changes, and the last check."""
     tasks: list[Task] = []
     writer: dict[Hashable, Task] = {}
     readers: dict[Hashable, list[Task]] = {}
     last_check: list[Task] = []
     for effects in statements:
-        after = [writer[each] for each in effects.used if each in writer] + last_check
-        after += [reader for each in effects.used if each in effects.changed for reader in readers.pop(each, ())]
-        own = [values[name] for name in effects.used if isinstance(name, str) and name in values]
-        starts = [value for value in own if not value.users and value.name not in inputs]
-        tasks.append(task := Task(list(dict.fromkeys(after)), own, starts, effects.peak))
-        for value in own:
+        used, changed = [*effects.buffers, *effects.symbols], effects.writes | effects.binds
+        after = [writer[each] for each in used if each in writer] + last_check
+        after += [reader for each in used if each in changed for reader in readers.pop(each, ())]
+        needed = [values[name] for name in effects.buffers if name in values]
+        starts = [value for value in needed if not value.users and value.name not in inputs]
+        tasks.append(task := Task(list(dict.fromkeys(after)), needed, starts))
+        for value in needed:
             value.users.append(task)
-        for each in effects.used:
-            if each in effects.changed:
+        for each in used:
+            if each in changed:
                 writer[each] = task
             else:
                 readers.setdefault(each, []).append(task)
-        last_check = [task] if effects.checks else last_check
+        last_check = [task] if effects.may_fail else last_check
     return tasks

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,8 +10,10 @@ from xdsl.dialects.builtin import ModuleOp
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import Node
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.storage import arena_alignment, arena_size
 from onnx_strata.passes.base import Pass, erase
-from onnx_strata.passes.loop.memory.liveness import Liveness, arena_alignment, arena_size
+from onnx_strata.passes.loop.memory.aliases import aliases_in
+from onnx_strata.passes.loop.memory.liveness import Liveness
 from onnx_strata.passes.loop.memory.overlaps import Overlaps, find_overlaps
 from onnx_strata.passes.loop.memory.placement import place, span
 from onnx_strata.passes.loop.memory.slots import Slots
@@ -51,9 +52,13 @@ class PlanBuffers(Pass):
                 op.set_offset(plan[slots.of_buffer[op.buffer]])
             else:
                 erase(op)
-        _mark_restrict(module, slots.liveness)
-        for kernel in _overlapping(module, slots):
-            _make_serial(kernel)
+        aliased = {(alias.call.callee, each.name) for alias in aliases_in(module) for each in alias.parameters}
+        overlapping = _overlapping(module, slots)
+        for name, kernel in loop.kernels_by_name(module).items():
+            kernel.set_parameters(replace(p, restrict=(name, p.name) not in aliased) for p in kernel.parameters)
+            if name in overlapping:
+                for each in loops_of(kernel.statements(), "parallel", "jam", "vector", "threads"):
+                    each.set_kind("serial")
 
 
 def is_planned(module: ModuleOp) -> bool:
@@ -87,47 +92,7 @@ def peak_of(module: ModuleOp) -> Peak:
     return Peak(arena_size(module), most, tuple(dict.fromkeys(nodes)))
 
 
-class _Argument(NamedTuple):
-    parameter: loop.Parameter
-    buffer: str
-    place: range
-    """Its bytes in the arena, if it is there."""
-
-    def meets(self, other: _Argument) -> bool:
-        start, stop = max(self.place.start, other.place.start), min(self.place.stop, other.place.stop)
-        return start < stop or self.buffer == other.buffer
-
-
-def _aliases(module: ModuleOp, liveness: Liveness) -> Iterator[tuple[loop.KernelOp, _Argument, _Argument]]:
-    """Each argument of a call that is written, with each other one that has some of the same memory."""
-    kernels = loop.kernels_by_name(module)
-
-    def bytes_of(buffer: str) -> range:
-        life = liveness.lifetimes.get(buffer)
-        return range(life.op.offset or 0, (life.op.offset or 0) + life.size) if life else range(0)
-
-    for call in (step for step in liveness.steps if isinstance(step, loop.CallOp)):
-        kernel = kernels[call.callee]
-        arguments = [_Argument(p, buffer, bytes_of(buffer)) for p, buffer in kernel.arguments(call)]
-        for written in (each for each in arguments if each.parameter.written):
-            yield from (
-                (kernel, written, other) for other in arguments if other is not written and written.meets(other)
-            )
-
-
-def _overlapping(module: ModuleOp, slots: Slots) -> set[loop.KernelOp]:
+def _overlapping(module: ModuleOp, slots: Slots) -> set[str]:
     """The kernels that some call gives buffers which share memory, other than by one replacing the other."""
     slot = slots.of_buffer.get
-    return {kernel for kernel, a, b in _aliases(module, slots.liveness) if slot(a.buffer) is not slot(b.buffer)}
-
-
-def _mark_restrict(module: ModuleOp, liveness: Liveness) -> None:
-    aliased = {(kernel, each.parameter.name) for kernel, *pair in _aliases(module, liveness) for each in pair}
-    for kernel in loop.kernels_of(module):
-        kernel.set_parameters(replace(p, restrict=(kernel, p.name) not in aliased) for p in kernel.parameters)
-
-
-def _make_serial(kernel: loop.KernelOp) -> None:
-    for op in loops_of(kernel.statements()):
-        if op.kind != "reduce":
-            op.set_kind("serial")
+    return {call.callee for call, _, (a, b) in aliases_in(module) if slot(a) is not slot(b)}

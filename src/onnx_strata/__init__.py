@@ -9,9 +9,9 @@ import importlib
 import typing
 
 if typing.TYPE_CHECKING:
+    from onnx_strata.compiling.program import Program, Summary, compile
     from onnx_strata.dialects.diagnostics import CompileError, MismatchError, RunError, Status
     from onnx_strata.dialects.limits import use_limits
-    from onnx_strata.driver.program import Program, Summary, compile
     from onnx_strata.export.graph_builder import GraphBuilder
     from onnx_strata.running.child_program import Measurement
     from onnx_strata.running.descriptions import ModelMetadata, PortInfo
@@ -41,7 +41,7 @@ _MODULES = ("backend", "plugin")
 _HOMES = {
     "dialects.diagnostics": ("CompileError", "MismatchError", "RunError", "Status"),
     "dialects.limits": ("use_limits",),
-    "driver.program": ("Program", "Summary", "compile"),
+    "compiling.program": ("Program", "Summary", "compile"),
     "export.graph_builder": ("GraphBuilder",),
     "running.child_program": ("Measurement",),
     "running.descriptions": ("ModelMetadata", "PortInfo"),

@@ -15,12 +15,12 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend import base
 
+from onnx_strata.compiling.program import compile
 from onnx_strata.dialects.diagnostics import NeedsValueError, require_known
 from onnx_strata.dialects.onnx import newest_opset
 from onnx_strata.dialects.onnx_protos import graph_inputs
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.strings import encoded
-from onnx_strata.driver.program import compile
 from onnx_strata.reading.input_shapes import Extent
 from onnx_strata.running.session import Session
 

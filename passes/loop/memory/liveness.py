@@ -1,36 +1,35 @@
-"""When each buffer of the program is in use, and how many bytes it takes."""
+"""When each buffer of the program is in use."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+import heapq
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.expr import accesses
+from onnx_strata.dialects.effects import Effects
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.types import TensorType
+from onnx_strata.dialects.storage import byte_size
 
 
-def byte_size(own: TensorType, settings: Settings) -> int:
-    """The most bytes that a tensor of this type takes in C."""
-    return math.ceil(own.capacity * (own.dtype.bits or 8 * (settings.max_string + 1)) / 8)
+@dataclass(eq=False)
+class Span:
+    """`size` bytes that are in use from step `first` to step `last` of the program, both included."""
 
-
-def arena_alignment(settings: Settings) -> int:
-    return max(4 * settings.machine.lanes, 16)
-
-
-@dataclass
-class Lifetime:
-    """A buffer is in use from step `first` to step `last` of the program, both included."""
-
-    op: loop.BufferOp
     size: int
     first: int
     last: int
+
+
+@dataclass(eq=False)
+class Lifetime(Span):
+    op: loop.BufferOp
+
+
+S = TypeVar("S", bound=Span)
 
 
 class Liveness:
@@ -43,7 +42,7 @@ class Liveness:
     def __init__(self, module: ModuleOp) -> None:
         self.lifetimes: dict[str, Lifetime] = {}
         self.steps: list[loop.Statement | loop.ProgramOp] = []
-        self._settings = Settings.of(module)
+        self._settings, self._kernels = Settings.of(module), loop.kernels_by_name(module)
         self._declared: dict[str, loop.BufferOp] = {}
         program = loop.program_of(module)
         if not self._settings.io_in_arena:
@@ -68,11 +67,10 @@ class Liveness:
             if isinstance(op, loop.BufferOp):
                 self._declared[op.buffer] = op
                 own.add(op.buffer)
-            elif not isinstance(op, loop.WeightOp):
+            elif not isinstance(op, loop.WeightOp | loop.InputDimOp):
                 start = len(self.steps)
                 self.steps.append(op)
-                names = [access.attr for access in accesses(op.expressions())]
-                names += op.buffers if isinstance(op, loop.CallOp) else ()
+                names = Effects([op], self._kernels).buffers
                 self._use(names, start)
                 inner = set(names).union(*map(self._visit, op.branches()))
                 if isinstance(op, loop.WhileOp | loop.ForOp):  # what it uses from outside lasts through all its runs
@@ -85,11 +83,15 @@ class Liveness:
     def _use(self, names: Iterable[str], step: int) -> None:
         for name in names:
             if (op := self._declared.get(name)) is not None:
-                life = self.lifetimes.setdefault(name, Lifetime(op, byte_size(op.type, self._settings), step, step))
+                life = self.lifetimes.setdefault(name, Lifetime(byte_size(op.type, self._settings), step, step, op))
                 life.first, life.last = min(life.first, step), max(life.last, step)
 
 
-def arena_size(module: ModuleOp) -> int:
-    """The bytes that the planned buffers span."""
-    lifetimes = Liveness(module).lifetimes.values()
-    return max(((life.op.offset or 0) + life.size for life in lifetimes), default=0)
+def live_together(spans: Iterable[S]) -> Iterator[tuple[S, S]]:
+    """Each two that are in use at some step, with the one that starts first in front."""
+    alive: list[tuple[int, int, S]] = []
+    for number, later in enumerate(sorted(spans, key=lambda span: span.first)):
+        while alive and alive[0][0] < later.first:
+            heapq.heappop(alive)
+        yield from ((earlier, later) for *_, earlier in alive)
+        heapq.heappush(alive, (later.last, number, later))

@@ -17,6 +17,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.dtypes import DType
+from onnx_strata.dialects.effects import Footprint
 from onnx_strata.dialects.expr import Expr, accesses
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.passes.loop.memory.ranges import Range, Ranges
@@ -192,8 +193,8 @@ class _Tracer:
     def _access(self, access: Expr, ranges: Ranges) -> _Trace:
         """What lies outside the buffer is masked, and so is left out."""
         side, width = self.old if access.attr in self.old.parameters else self.new, access.dtype.element.bits // 8
-        count = ranges(access.args[1 + (access.op == "vwrite")]).hi if access.op in ("vload", "vwrite") else 1
-        lo, hi = ranges(scalar.address(access))
+        footprint = Footprint.of(access)
+        (lo, hi), count = ranges(footprint.first), ranges(footprint.count).hi
         start, end = np.maximum(lo * width, 0), np.minimum((hi + count) * width, side.size)
         start, end = np.where(start < end, start, math.inf), np.where(start < end, end, -math.inf)
         return _Trace(old_start=start, old_end=end) if side is self.old else _Trace(new_start=start, new_end=end)

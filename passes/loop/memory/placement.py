@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from onnx_strata.passes.loop.memory.liveness import live_together
 from onnx_strata.passes.loop.memory.slots import Slot, Slots
 
 Plan = dict[Slot, int]
@@ -47,14 +47,9 @@ class _Placer:
         self.looks_left = _LOOKS + _LOOKS_PER_SLOT * len(slots.all)
         self.neighbours: dict[Slot, list[Slot]] = {slot: [] for slot in slots.all}
         """The slots that are in use at the same time."""
-        alive: list[tuple[int, int, Slot]] = []
-        for number, slot in enumerate(sorted(slots.all, key=lambda slot: slot.first)):
-            while alive and alive[0][0] < slot.first:
-                heapq.heappop(alive)
-            for *_, other in alive:
-                self.neighbours[slot].append(other)
-                self.neighbours[other].append(slot)
-            heapq.heappush(alive, (slot.last, number, slot))
+        for earlier, later in live_together(slots.all):
+            self.neighbours[later].append(earlier)
+            self.neighbours[earlier].append(later)
         count = len(slots.all)
         crowding = max(sum(map(len, self.neighbours.values())) // max(count, 1), _FEW_NEIGHBOURS)
         self.most_steps = min(20 * count, 2 * count + _DETOURS * _FEW_NEIGHBOURS // crowding)

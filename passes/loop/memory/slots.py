@@ -10,7 +10,7 @@ from itertools import accumulate
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import loop
-from onnx_strata.passes.loop.memory.liveness import Liveness
+from onnx_strata.passes.loop.memory.liveness import Liveness, Span
 from onnx_strata.passes.loop.memory.overlaps import Clash, Overlaps
 
 MOST_OVERLAPPED = 4
@@ -18,12 +18,9 @@ MOST_OVERLAPPED = 4
 
 
 @dataclass(eq=False)
-class Slot:
+class Slot(Span):
     """Memory for one buffer, or for several that each replace the one before."""
 
-    size: int
-    first: int
-    last: int
     buffers: set[str] = field(default_factory=set)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnx_strata.dialects import index, loop, scalar
+from onnx_strata.dialects.effects import Effects, Kernels
 from onnx_strata.dialects.expr import Dim, Expr, find, rename_buffers, to_dim
 from onnx_strata.dialects.loop import CallOp, ForOp, KernelOp, Statement
 from onnx_strata.passes.loop.rewriting import perfect_nest
@@ -22,6 +23,7 @@ class Link:
 
     call: CallOp
     kernel: KernelOp
+    effects: Effects
     axes: list[Expr]
     body: list[Statement]
     buffers: dict[str, str]
@@ -49,11 +51,7 @@ class Link:
         for access in loop.accesses_in(body):
             if access.attr in buffers:
                 accesses[buffers[access.attr]].append(access)
-        return Link(call, kernel, axes, body, buffers, accesses, hot)
-
-    @property
-    def written(self) -> set[str]:
-        return {self.buffers[p.name] for p in self.kernel.parameters if p.written}
+        return Link(call, kernel, Effects([call], {call.callee: kernel}), axes, body, buffers, accesses, hot)
 
     def extents(self, depth: int) -> list[Dim]:
         return index.extents(self.axes[:depth])
@@ -107,7 +105,7 @@ class Chain:
 
     @property
     def written(self) -> set[str]:
-        return {buffer for link in self.links for buffer in link.written}
+        return {buffer for link in self.links for buffer in link.effects.writes}
 
     def users(self, buffer: str) -> list[Link]:
         return [link for link in self.links if buffer in link.accesses]
@@ -118,7 +116,7 @@ class Chain:
             return None
         if link.extents(self.depth) != self.extents or len({*self.buffers, *link.accesses}) > _MOST_BUFFERS:
             return None
-        widths, written = dict(self.widths), self.written | link.written
+        widths, written = dict(self.widths), self.written | link.effects.writes
         for buffer in link.accesses:
             if buffer in written and (users := self.users(buffer)):
                 width = link.width(buffer, self.depth)
@@ -127,24 +125,14 @@ class Chain:
                 widths[buffer] = width
         return Chain([*self.links, link], self.depth, widths)
 
-    def can_follow(self, op: Statement, kernels: Mapping[str, KernelOp]) -> bool:
-        """Whether the chain may run after a statement that stands after it."""
-        if isinstance(op, CallOp):
-            written = {buffer for p, buffer in kernels[op.callee].arguments(op) if p.written}
-            return self.written.isdisjoint(op.buffers) and written.isdisjoint(self.buffers)
-        if isinstance(op, loop.BindOp):
-            used = index.symbols(loop.expressions_in(s for link in self.links for s in link.kernel.statements()))
-            if not set(op.values).isdisjoint(used):
-                return False
-        elif not isinstance(op, loop.BufferOp | loop.WeightOp | loop.CheckOp):
-            return False
-        return self.written.isdisjoint(loop.buffers_in([op]))
+    def can_follow(self, op: Statement, effects: Effects) -> bool:
+        """Whether the chain may run after a statement that stands after it, and that has these effects."""
+        return not op.regions and not any(link.effects.conflicts(effects) for link in self.links)
 
 
-def chains_in(
-    statements: Sequence[Statement], links: Mapping[Statement, Link], kernels: Mapping[str, KernelOp]
-) -> Iterator[Chain]:
+def chains_in(statements: Sequence[Statement], links: Mapping[Statement, Link], kernels: Kernels) -> Iterator[Chain]:
     """Every chain of two calls or more. All its calls can move to the place of its last."""
+    effects = {op: Effects([op], kernels) for op in statements}
     for start, first in enumerate(map(links.get, statements)):
         if first is None:
             continue
@@ -153,5 +141,5 @@ def chains_in(
             for op in statements[start + 1 : start + _FARTHEST]:
                 if op in links and len(chain.links) < _MOST_CALLS and (longer := chain.extended(links[op])):
                     yield (chain := longer)
-                elif not chain.can_follow(op, kernels):
+                elif not chain.can_follow(op, effects[op]):
                     break

@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.core import nodes_of
+from onnx_strata.dialects.effects import Effects
 from onnx_strata.dialects.expr import ACCESSES, Dim, Expr, to_dim
 from onnx_strata.dialects.loop import BufferOp, CallOp, KernelOp, Parameter, Statement
 from onnx_strata.dialects.settings import Settings
@@ -41,11 +42,10 @@ class FuseRows(Pass):
             return
         require_unplanned(program, self.name)
         kernels = loop.kernels_by_name(module)
-        weights = {op.buffer for op in loop.ops_in(program.statements(), loop.WeightOp)}
+        weights = {op.buffer for op in loop.weights_of(module)}
         calls = loop.ops_in(program.statements(), CallOp)
         callers = Counter(call.callee for call in calls)
-        uses = Counter(buffer for call in calls for buffer in set(call.buffers))
-        uses.update(loop.buffers_in(program.statements()))
+        uses = Counter(buffer for op in loop.descend(program.statements()) for buffer in Effects([op], kernels).buffers)
         links: dict[Statement, Link] = {
             call: link
             for call in calls

@@ -7,6 +7,7 @@ from enum import Flag, auto
 
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.effects import Effects
 from onnx_strata.dialects.loop import Statement
 from onnx_strata.passes.base import insert_before
 
@@ -36,11 +37,11 @@ class Barriers:
 
     def _own(self, op: Statement) -> _Use:
         """What the op does itself, apart from the statements in it."""
-        if isinstance(op, loop.StoreOp):
-            raise CompileError("use-threads needs every loop.store to be in a kernel")
         if isinstance(op, loop.CallOp):
             return _Use.SHARED if op.callee in self.shared else _Use.FIRST
-        return _Use.READ if any(expr.reads for expr in op.expressions()) else _Use.NOTHING
+        if (effects := Effects([op])).writes:
+            raise CompileError("use-threads needs every loop.store to be in a kernel")
+        return _Use.READ if effects.reads else _Use.NOTHING
 
     def place(self, statements: Sequence[Statement], pending: _Use = _Use.NOTHING) -> _Use:
         """`pending` is what has been done since the last barrier, and the result is that after the statements."""

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.dtypes import INDEX
-from onnx_strata.dialects.expr import WRITES, Expr, walk
+from onnx_strata.dialects.effects import Effects
+from onnx_strata.dialects.expr import Expr, walk
 from onnx_strata.dialects.loop import ForOp, IfOp, KernelOp, Statement
 from onnx_strata.passes.extents import USUAL_SHARE, at_share
 from onnx_strata.passes.loop.rewriting import loops_of
@@ -43,38 +44,35 @@ class Splitter:
     def __init__(self, kernel: KernelOp, thread: Expr) -> None:
         self.thread, self.count = thread, int(index.extent(thread))
         self.results = {p.name for p in kernel.parameters if p.written and not p.scratch}
-        self.rereads = any(e.attr in self.results and e.op not in WRITES for e in loop.accesses_in(kernel.statements()))
+        self.rereads = not self.results.isdisjoint(Effects.of(kernel.statements()).reads)
         self.scratch = {p.name for p in kernel.parameters if p.scratch}
         self.reuses = {p.name: p.reuses for p in kernel.parameters}
         self._turn = 0
         self.axes = {each.get("threads", "auto") for each in kernel.schedules} - {"auto"}
         """The counters of the loops that its schedules want shared."""
 
-    def _writes_results(self, op: Statement) -> bool:
-        return any(access.op in WRITES and access.attr in self.results for access in loop.accesses_in([op]))
-
-    def _are_entangled(self, statements: Sequence[Statement], writing: Sequence[bool]) -> bool:
+    def _are_entangled(self, statements: Sequence[Effects]) -> bool:
         """Whether a shared statement fills scratch for a later one, or may write over what another reads.
 
         An operand that a result reuses is safe only in the statements that write that result, element for element.
         """
-        touched = [loop.accesses_in([op]) for op in statements] if len(statements) > 1 else []
-        stored = [{access.attr for access in accesses if access.op in WRITES} for accesses in touched]
+        results = {name for effects in statements for name in effects.writes & self.results}
         partial: set[str] = set()
-        for accesses, own, shared in zip(touched, stored, writing):
-            first = {access.attr: access for access in reversed(accesses)}
-            needed = {name for name, access in first.items() if access.op not in WRITES}
-            written_by_others = self.results.intersection(set().union(*stored) - own if shared else self.results)
-            if needed & partial or any(needed & {name, *self.reuses[name]} for name in written_by_others):
+        for effects in statements:
+            is_shared = bool(effects.writes & self.results)
+            written_by_others = results - effects.writes if is_shared else self.results
+            overwritten = {each for name in written_by_others for each in (name, *self.reuses[name])}
+            if effects.live_in & (partial | overwritten):
                 return True
-            if shared:
-                partial |= self.scratch & own
+            if is_shared:
+                partial |= self.scratch & effects.writes
         return False
 
     def block(self, statements: Sequence[Statement]) -> Split | None:
         """None if some write is in no parallel loop, or if a statement may read what another wrote."""
-        writing = [self._writes_results(op) for op in statements]
-        if (self.rereads and sum(writing) > 1) or self._are_entangled(statements, writing):
+        effects = [Effects.of([op]) for op in statements]
+        writing = [bool(each.writes & self.results) for each in effects]
+        if (self.rereads and sum(writing) > 1) or (len(statements) > 1 and self._are_entangled(effects)):
             return None
         parts = [self._one(op) if w else Split(loop.copied([op]), cycles([op])) for op, w in zip(statements, writing)]
         found = [part for part in parts if part is not None]
@@ -104,8 +102,8 @@ class Splitter:
         if inside is not None and (is_wanted_inside or 1.05 * steps * inside.cycles < longest):
             return Split([ForOp.of(op.var, inside.statements, op.kind)], steps * inside.cycles)
         # Loops of a few steps take turns at which thread gets the odd one.
-        self._turn += uneven
-        share = (self.thread + self._turn * (steps < self.count)) % self.count
+        self._turn += 1 if uneven else 0
+        share = (self.thread + self._turn) % self.count if steps < self.count else self.thread
         first, end = (index.lift(op.extent) * n // self.count for n in (share, share + 1))
         counter = index.var(op.var.attr, end - first)
         return Split([ForOp.of(counter, loop.copied(body, {op.var: first + counter}), op.kind)], longest)

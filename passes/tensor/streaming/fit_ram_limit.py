@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects.core import Node, graph_of
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.text import StrataContext
-from onnx_strata.passes.base import Pass
-from onnx_strata.passes.loop.memory.liveness import Liveness, arena_size
-from onnx_strata.passes.loop.plan_buffers import peak_of
+from onnx_strata.dialects.storage import arena_size
+from onnx_strata.passes.base import Pass, PipelineContext
+from onnx_strata.passes.loop.memory.liveness import Liveness
+from onnx_strata.passes.loop.plan_buffers import PlanBuffers, peak_of
 from onnx_strata.passes.loop.scheduling.files import SCHEDULE
+from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
 from onnx_strata.passes.tensor.streaming.plans import Plan, Planner
 from onnx_strata.passes.tensor.streaming.runs import Layers
 from onnx_strata.passes.tensor.streaming.strips import apply_plan
@@ -32,18 +34,29 @@ class FitRamLimit(Pass):
     """Computes runs of ops a strip of rows at a time, until the arena is within `--ram-limit`.
 
     A run becomes a loop. Between its steps it keeps the rows that windows still need, so nothing is computed twice.
-    Plans are chosen by an estimate, and measured by running the rest of the default pipeline on a copy.
+    Plans are chosen by an estimate, and measured by running the rest of the pipeline on a copy.
     """
 
     name = "fit-ram-limit"
     levels = ("tensor",)
 
-    def run(self, module: ModuleOp) -> None:
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        self.require_level(op)
+        self.run(op, ctx.run_rest if isinstance(ctx, PipelineContext) else None)
+
+    def run(self, module: ModuleOp, run_rest: Callable[[ModuleOp], None] | None = None) -> None:
+        def lowered(plan: Plan) -> ModuleOp:
+            copy = module.clone()
+            copy.attributes.pop(SCHEDULE, None)  # it is for the kernels of one plan
+            apply_plan(graph_of(copy), plan)
+            (run_rest or _lower_plainly)(copy)
+            return copy
+
         settings = Settings.of(module)
-        if (limit := settings.ram_limit) is None or arena_size(whole := _lowered(module, ())) <= limit:
+        if (limit := settings.ram_limit) is None or arena_size(whole := lowered(())) <= limit:
             return
         candidates = _candidates(Layers(graph_of(module), settings, _scratch(whole)))
-        trial = cache(lambda plan: peak_of(_lowered(module, plan)))
+        trial = cache(lambda plan: peak_of(lowered(plan)))
         for plan in sorted(candidates, key=lambda plan: sum(run.cost for run in plan)):
             if candidates[plan] <= limit and trial(plan).arena_bytes <= limit:
                 apply_plan(graph_of(module), plan)
@@ -70,15 +83,9 @@ def _candidates(layers: Layers) -> dict[Plan, int]:
     return candidates
 
 
-def _lowered(module: ModuleOp, plan: Plan) -> ModuleOp:
-    from onnx_strata.passes.pipeline import default_pipeline  # which lists this pass
-
-    copy, passes = module.clone(), default_pipeline(Settings.of(module).machine)
-    copy.attributes.pop(SCHEDULE, None)  # it is for the kernels of one plan
-    apply_plan(graph_of(copy), plan)
-    for each in passes[passes.index(FitRamLimit()) + 1 :]:
-        each.apply(StrataContext(), copy)
-    return copy
+def _lower_plainly(module: ModuleOp) -> None:
+    LowerToLoops().run(module)
+    PlanBuffers().run(module)
 
 
 def _scratch(lowered: ModuleOp) -> dict[tuple[Node, ...], int]:
@@ -91,10 +98,14 @@ def _scratch(lowered: ModuleOp) -> dict[tuple[Node, ...], int]:
 
 def _refusal(limit: int, least: int, nodes: Sequence[Node], settings: Settings) -> CompileError:
     lines = [f"at the peak: {node.label()}" for node in nodes[:_MOST_NODES_NAMED]]
-    lines += [f"and {len(nodes) - len(lines)} more nodes"] * (len(nodes) > len(lines))
+    if len(nodes) > len(lines):
+        lines.append(f"and {len(nodes) - len(lines)} more nodes")
+    advice = f"pass --ram-limit={least} or more"
+    if settings.io_in_arena:
+        lines = lines or ["the inputs and the outputs make the peak"]
+        advice += ", or leave out --io-in-arena, with which the inputs and outputs count too"
     return CompileError(
         f"the arena cannot be brought within {limit} bytes; the smallest that can be reached is {least} bytes",
-        note="\n".join(lines) or "the inputs and the outputs make the peak" * settings.io_in_arena,
-        help=f"pass --ram-limit={least} or more"
-        + ", or leave out --io-in-arena, with which the inputs and outputs count too" * settings.io_in_arena,
+        note="\n".join(lines),
+        help=advice,
     )

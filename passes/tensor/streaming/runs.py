@@ -13,9 +13,9 @@ from xdsl.ir import Operation, SSAValue
 from onnx_strata.dialects import index
 from onnx_strata.dialects.core import ConstantOp, GraphOp, Node, constant_of, nodes_of, operands_within, returned
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.storage import byte_size
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import TensorType, tensor_type
-from onnx_strata.passes.loop.memory.liveness import byte_size
 from onnx_strata.passes.tensor.axes import Nest
 from onnx_strata.passes.tensor.streaming.rows import Stage, stages_of
 from onnx_strata.passes.tensor.streaming.tracks import MOST_STEPS, Track, earlier_track, last_track, released

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from onnx_strata.c import profile
 from onnx_strata.c.header import status_macro
@@ -13,12 +13,12 @@ from onnx_strata.c.weights import Weights
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.core import RANDOM
 from onnx_strata.dialects.diagnostics import CompileError, Status
-from onnx_strata.dialects.expr import Expr, find
+from onnx_strata.dialects.expr import Expr
 from onnx_strata.dialects.expr_printer import ATOM
 
 
 class EntryWriter(StatementWriter):
-    """`passed` gives the symbols that each kernel takes."""
+    """`passed` gives the symbols that each kernel takes, and `used` the buffers that the program mentions."""
 
     def __init__(
         self,
@@ -27,6 +27,7 @@ class EntryWriter(StatementWriter):
         symbols: Mapping[Expr, str],
         weights: Weights,
         passed: Mapping[str, Sequence[Expr]],
+        used: Collection[str],
     ) -> None:
         operands = {name: text if text.isidentifier() else f"({text})" for name, text in weights.names.items()}
         super().__init__(symbols, operands)
@@ -35,12 +36,14 @@ class EntryWriter(StatementWriter):
         self.buffers |= {a.name: pointer_to(f"state->{a.name}", a.data.dtype, True) for a in interface.states}
         for name, own in (each for argument in interface.arguments for each in argument.described.items()):
             self.buffers[name] = f"((int64_t *)dims->{name})" if own.shape else f"(&dims->{name})"
+        self.used = set(used)
         self._timed: dict[loop.CallOp, int] = {}
         self.rules |= {
             loop.WeightOp: lambda _: [],
             loop.BufferOp: self._buffer,
             loop.CallOp: self._call,
             loop.BarrierOp: lambda _: ["STRATA_BARRIER"],
+            loop.InputDimOp: self._input_dim,
             loop.BindOp: self._bind,
             loop.CheckOp: self._check,
         }
@@ -65,18 +68,18 @@ class EntryWriter(StatementWriter):
         if self.interface.settings.profile:
             self._timed = {call: entry for entry, call in enumerate(profile.timed_calls(program))}
             body.append("uint32_t start;" if self._timed else "(void)profile;")
-        body += self._read_shapes()
-        body += self.block([op for op in program.statements() if not self._is_port(op)])
+        shapes = [op for op in program.statements() if isinstance(op, loop.InputDimOp)]
+        body += self.block(shapes) + self._declare_symbols({op.extent for op in shapes if op.sets})
+        spelt = {*ports, *shapes}
+        body += self.block([op for op in program.statements() if op not in spelt])
         ending = self._write_shapes()
         body += ["if (STRATA_THREAD == 0) {", *indented(ending), "}"] if team and ending else ending
         return [*body, f"return {status_macro(self.prefix, Status.OK)};"]
 
     def _unused(self, program: loop.ProgramOp) -> list[str]:
         """The arguments that the program never mentions, which a C compiler would warn of."""
-        everything, states = list(loop.descend(program.statements())), self.interface.states
-        used = {name for op in everything if isinstance(op, loop.CallOp) for name in op.buffers}
-        used |= {load.attr for load in find(loop.expressions_in(program.statements()), "load")}
-        used |= {"arena" for op in everything if isinstance(op, loop.BufferOp)}
+        has_buffers, states = bool(loop.ops_in(program.statements(), loop.BufferOp)), self.interface.states
+        used = self.used | {"arena"} if has_buffers else self.used
         unused = [name for name in ("arena", *(a.name for a in self.interface.arguments)) if name not in used]
         return [*unused, "state"] if states and used.isdisjoint(state.name for state in states) else unused
 
@@ -108,20 +111,18 @@ class EntryWriter(StatementWriter):
         """Those with a shape in the dims struct."""
         return [argument for argument in arguments if self.interface.has_dims and not argument.is_sequence]
 
-    def _read_shapes(self) -> list[str]:
-        if not self.interface.has_dims and not self.symbols:
-            return []
-        lines: list[str] = []
-        bound: set[Expr] = set()
-        for argument in self._shaped([a for a in self.interface.inputs if a.port.name not in self.interface.unread]):
-            for axis, dim in enumerate(map(index.lift, argument.data.shape)):
-                given, first = f"dims->{argument.name}[{axis}]", dim.op == "symbol" and dim not in bound
-                wrong = f"{given} < {dim.lo} || {given} > {dim.hi}" if first else f"{given} != {self.spell([dim])(dim)}"
-                lines.append(f"if ({wrong}) return {status_macro(self.prefix, Status.INPUT_SHAPE)};")
-                if first:
-                    lines.append(f"const ptrdiff_t {self.symbols[dim]} = (ptrdiff_t){given};")
-                    bound.add(dim)
-        lines += [f"ptrdiff_t {name} = 0;" for symbol, name in self.symbols.items() if symbol not in bound]
+    def _input_dim(self, op: loop.InputDimOp) -> list[str]:
+        given, extent = f"dims->{op.place}", op.extent
+        refusal = f"return {status_macro(self.prefix, Status.INPUT_SHAPE)};"
+        if not op.sets:
+            return [f"if ({given} != {self.spell([extent])(extent)}) {refusal}"]
+        return [
+            f"if ({given} < {extent.lo} || {given} > {extent.hi}) {refusal}",
+            f"const ptrdiff_t {self.symbols[extent]} = (ptrdiff_t){given};",
+        ]
+
+    def _declare_symbols(self, declared: Collection[Expr]) -> list[str]:
+        lines = [f"ptrdiff_t {name} = 0;" for symbol, name in self.symbols.items() if symbol not in declared]
         return lines + [f"(void){name};" for name in self.symbols.values()]
 
     def _write_shapes(self) -> list[str]:

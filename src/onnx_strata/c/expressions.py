@@ -53,12 +53,6 @@ def _suffix(dtype: DType) -> str:
     return f"{dtype.element}v" if dtype.lanes > 1 else dtype.name
 
 
-def _is_move(write: Expr) -> bool:
-    """Whether it stores narrow elements just as they were loaded, of which there may be any number."""
-    value = write.args[0]
-    return write.dtype.bits < 32 and value.op == "vload" and value.args[1:] == (write.args[2], index.TRUE)
-
-
 def _carrier(dtype: DType) -> DType:
     """The integer type whose helper functions serve this one."""
     return dtype if dtype in (I64, U64, INDEX) or dtype.is_float else U64 if dtype is U32 else I32
@@ -117,6 +111,11 @@ class ExprWriter:
     def __call__(self, expr: Expr, tightness: int = 0) -> str:
         return bound(self._get(expr), tightness)
 
+    def move(self, write: Expr) -> str:
+        """The store of a loaded vector, as a copy of its bytes."""
+        size = f"{self(write.args[2], 5)} * sizeof *{self._name(write)}", 5
+        return _call("strata_move", [self._address(write), self._address(write.args[0]), size])[0]
+
     def _get(self, expr: Expr) -> Spelling:
         return (self._name(expr), ATOM) if expr.op == "var" else self._spelt[expr]
 
@@ -167,10 +166,7 @@ class ExprWriter:
     def _access(self, expr: Expr, args: Sequence[Spelling]) -> Spelling:
         buffer, vector = self._name(expr), expr.op.startswith("v")
         if vector:
-            address, value = self._address(expr), expr.args[0]
-            if expr.op == "vwrite" and _is_move(expr):
-                size = f"{self(expr.args[2], 5)} * sizeof *{buffer}", 5
-                return _call("strata_move", [address, self._address(value), size])
+            address = self._address(expr)
             if expr.op == "vwrite":
                 return _call(f"strata_store_{_suffix(expr.dtype)}", [address, args[0], args[2]])
             place = _call(f"strata_load_{_suffix(expr.dtype)}", [address, args[1]])[0]

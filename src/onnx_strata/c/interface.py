@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,8 +13,8 @@ from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import MODEL, Port, module_entry
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.storage import arena_alignment, arena_size, byte_size, element_alignment
 from onnx_strata.dialects.types import TensorType
-from onnx_strata.passes.loop.memory.liveness import arena_alignment, arena_size, byte_size
 
 
 class Argument(NamedTuple):
@@ -32,7 +31,7 @@ class Argument(NamedTuple):
     @property
     def width(self) -> int:
         """The bytes of what it points to."""
-        return max(self.data.dtype.bits // (16 if self.data.dtype.kind == "complex" else 8), 1)
+        return element_alignment(self.data.dtype)
 
     def fields(self) -> dict[str, tuple[int, ...]]:
         """Its members of the dims struct, which are all int64_t, with their array sizes."""
@@ -76,6 +75,7 @@ class Interface:
     """Where in the arena the inputs and outputs lie, by their arguments' names. Empty without `io_in_arena`."""
     unread: list[str]
     """The inputs that `--output` or `--input-value` left without a use, by their ONNX names."""
+    has_dims: bool
 
     @staticmethod
     def of(module: ModuleOp) -> Interface:
@@ -89,6 +89,7 @@ class Interface:
             arena_alignment(Settings.of(module)),
             _offsets(program) if Settings.of(module).io_in_arena else {},
             module_entry(module, MODEL).get("unread_inputs", []),
+            program.has_dims,
         )
 
     @property
@@ -99,10 +100,6 @@ class Interface:
     def pointers(self) -> list[Argument]:
         """The arguments that the caller passes."""
         return [argument for argument in self.arguments if argument.name not in self.offsets]
-
-    @cached_property
-    def has_dims(self) -> bool:
-        return not all(argument.data.is_static and not argument.is_sequence for argument in self.arguments)
 
     @property
     def has_weights(self) -> bool:

@@ -1,4 +1,4 @@
-"""Spells a fully lowered module as its C files."""
+"""Spells a finished module as its C files."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from onnx_strata.c.interface import Interface
 from onnx_strata.c.runtime import rounding_rules, support_for
 from onnx_strata.c.statements import StatementWriter, indented
 from onnx_strata.c.text import c_type, comment, identifier, spell_nodes, wrapped_call
-from onnx_strata.c.weights import constant_bytes, placement, spell_weights, weights_mode
+from onnx_strata.c.weights import constant_bytes, placement, spell_weights
 from onnx_strata.dialects import index, loop
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import STRING
+from onnx_strata.dialects.effects import Effects
 from onnx_strata.dialects.expr import Expr, walk
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.storage import WeightStorage
 
 _WIDE_ENOUGH = """\
 #if PTRDIFF_MAX < INT32_MAX
@@ -41,16 +43,14 @@ def print_c(module: ModuleOp, stem: str = "net", text_copy: bool = False) -> dic
         if isinstance(op, loop.CallOp):
             calls.setdefault(op.callee, []).append(op)
     kernels = [kernel for kernel in loop.kernels_of(module) if kernel.symbol in calls]
-    passed = {kernel.symbol: index.symbols(loop.expressions_in(kernel.statements())) for kernel in kernels}
-    own = [e for op in statements if not isinstance(op, loop.BufferOp) for e in op.expressions()]
-    symbols = _symbol_names(
-        index.symbols([*program.expressions(), *own, *(s for each in passed.values() for s in each)])
-    )
+    passed = {kernel.symbol: Effects.of(kernel.statements()).symbols for kernel in kernels}
+    effects = Effects(statements, loop.kernels_by_name(module))
+    symbols = _symbol_names(index.symbols([*program.expressions(), *effects.symbols]))
 
-    constants = used_weights(program)
-    weights = spell_weights(constants, prefix, stem, settings)
+    weights, mode = spell_weights(module, prefix, stem), WeightStorage.of(module).mode
     code = [line for k in kernels for line in (*_kernel(k, prefix, calls[k.symbol], passed[k.symbol], symbols), "")]
-    code += EntryWriter(prefix, interface, symbols, weights, passed).function(program, loop.has_threads(module))
+    entry = EntryWriter(prefix, interface, symbols, weights, passed, effects.buffers)
+    code += entry.function(program, loop.has_threads(module))
     support = support_for("\n".join(code), settings.machine)
     _refuse_long_literals([*statements, *(op for kernel in kernels for op in kernel.statements())], settings)
     includes = [f"#include <{name}.h>" for name in ("math", "stddef", "stdint", "string")]
@@ -67,20 +67,13 @@ def print_c(module: ModuleOp, stem: str = "net", text_copy: bool = False) -> dic
         weights.declarations,
         code,
     ]
-    header = spell_header(module, interface, prefix, f"{stem}.h", weights_mode(constants, settings), weights.macros)
+    header = spell_header(module, interface, prefix, f"{stem}.h", mode, weights.macros)
     files = {f"{stem}.c": file_text(sections), f"{stem}.h": file_text([header])}
-    if settings.weights == "source":
+    if mode == "source":
         files[f"{stem}_weights.c"] = file_text(
             [comment([banner(module, f"{stem}_weights.c")]), includes, weights.definitions]
         )
     return {**files, **weights.files(stem, text_copy)}
-
-
-def used_weights(program: loop.ProgramOp) -> list[loop.WeightOp]:
-    statements = list(loop.descend(program.statements()))
-    used = {name for op in statements if isinstance(op, loop.CallOp) for name in op.buffers}
-    used |= loop.buffers_in(program.statements())
-    return [op for op in statements if isinstance(op, loop.WeightOp) and op.buffer in used]
 
 
 def _refuse_long_literals(statements: Sequence[loop.Statement], settings: Settings) -> None:

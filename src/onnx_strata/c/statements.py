@@ -87,7 +87,7 @@ class StatementWriter:
 
     def _store(self, op: loop.StoreOp, lane: Expr | None = None) -> list[str]:
         spelt = ExprWriter([op.write], self._name, self.fresh, lane)
-        return [*spelt.lines, spelt(op.write) + ";"]
+        return [*spelt.lines, (spelt.move(op.write) if op.is_move else spelt(op.write)) + ";"]
 
     def _prefetch(self, op: loop.PrefetchOp) -> list[str]:
         (load,) = op.expressions()

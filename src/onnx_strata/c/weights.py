@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from xdsl.dialects.builtin import ModuleOp
+
 from onnx_strata.c import incbin, weights_file
 from onnx_strata.c.storage import to_memory
 from onnx_strata.c.text import WIDTH, c_type, literal, pointer_to, quoted, stored_type
@@ -13,39 +15,7 @@ from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import C64, C128, F32, F64, STRING, U8, U16, DType
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.passes.loop.memory.liveness import arena_alignment, byte_size
-
-INLINE_LIMIT = 2_000_000
-"""Bytes. Literals cost a C compiler about a second and 100 MB for each megabyte."""
-TEXT_COPY_LIMIT = 32_000_000
-"""Bytes. A string literal costs a C compiler about a second and 120 MB for each ten megabytes."""
-
-
-def weight_bytes(weights: Sequence[loop.WeightOp], settings: Settings) -> int:
-    return sum(byte_size(weight.type, settings) for weight in weights)
-
-
-def weights_mode(weights: Sequence[loop.WeightOp], settings: Settings) -> str:
-    if settings.weights != "auto":
-        return settings.weights
-    return "inline" if weight_bytes(weights, settings) <= INLINE_LIMIT else "incbin"
-
-
-def _has_text_copy(weights: Sequence[loop.WeightOp], settings: Settings) -> bool:
-    return settings.weights == "auto" and INLINE_LIMIT < weight_bytes(weights, settings) <= TEXT_COPY_LIMIT
-
-
-def weights_notes(weights: Sequence[loop.WeightOp], settings: Settings) -> list[str]:
-    """What a user who left the choice to `auto` needs to know to build."""
-    if settings.weights != "auto" or weights_mode(weights, settings) == "inline":
-        return []
-    chosen = f"the weights are over {INLINE_LIMIT // 10**6} MB, so they go through incbin"
-    if _has_text_copy(weights, settings):
-        return [f"{chosen}, or from its copy as text: keep the .bin and .inc files beside the C"]
-    return [
-        f"{chosen}: keep the .bin file beside the C, and build there or pass its folder with -I; "
-        "under -flto, link there or define STRATA_WEIGHTS_FOLDER as its absolute path"
-    ]
+from onnx_strata.dialects.storage import WEIGHTS_HEAD_SIZE, WeightStorage, arena_alignment
 
 
 @dataclass
@@ -79,10 +49,11 @@ def placement(kind: str, prefix: str) -> list[str]:
     return [f"#ifdef {section}", chosen, "#else", f"#define {macro}", "#endif"]
 
 
-def spell_weights(weights: Sequence[loop.WeightOp], prefix: str, stem: str, settings: Settings) -> Weights:
-    mode, spelt = weights_mode(weights, settings), Weights()
+def spell_weights(module: ModuleOp, prefix: str, stem: str) -> Weights:
+    weights, settings, spelt = loop.weights_of(module), Settings.of(module), Weights()
+    mode, text_copy = WeightStorage.of(module)
     if mode == "incbin":
-        return _included(weights, prefix, stem, settings)
+        return _included(weights, prefix, stem, settings, text_copy)
     if mode == "external":
         return _external(weights, prefix, f"{stem}_weights.bin", settings)
     if weights:
@@ -129,23 +100,24 @@ def rows(items: Sequence[str]) -> Iterator[str]:
 
 def _in_a_file(weights: Sequence[loop.WeightOp], base: str, prefix: str, settings: Settings) -> Weights:
     """The weights as a binary file, whose bytes the C finds at `base`."""
-    binary, names = bytearray(weights_file.HEAD_SIZE), {}
+    binary, names = bytearray(WEIGHTS_HEAD_SIZE), {}
     for weight in weights:
-        binary += bytes(-len(binary) % arena_alignment(settings))
-        names[weight.buffer] = f"(const {c_type(weight.type.dtype)} *)(const void *)({base} + {len(binary)})"
+        assert weight.offset is not None
+        binary += bytes(weight.offset - len(binary))
+        names[weight.buffer] = f"(const {c_type(weight.type.dtype)} *)(const void *)({base} + {weight.offset})"
         binary += constant_bytes(weight.constant.array, weight.type.dtype, settings).data
     weights_file.seal(binary)
     test = weights_file.spell_test(binary, f"{prefix}_has_weights", arena_alignment(settings))
     return Weights(names, declarations=test, binary=binary, test=f"{prefix}_has_weights({base})")
 
 
-def _included(weights: Sequence[loop.WeightOp], prefix: str, stem: str, settings: Settings) -> Weights:
+def _included(weights: Sequence[loop.WeightOp], prefix: str, stem: str, settings: Settings, text_copy: bool) -> Weights:
     """The assembler takes the first file of that name that it finds, so this one is tested like an external one."""
     symbol, section = f"{prefix}_weights", f"{prefix.upper()}_WEIGHTS_SECTION"
     spelt = _in_a_file(weights, symbol, prefix, settings)
     assert spelt.binary
     lines = incbin.spell_assembled(symbol, f"{stem}_weights.bin", len(spelt.binary), section)
-    if _has_text_copy(weights, settings):
+    if text_copy:
         lines = [*placement("WEIGHTS", prefix), *incbin.spell_preferring(f"{stem}_weights.inc", symbol, lines)]
         spelt.has_text_copy = True
     spelt.declarations[:0] = [*lines, ""]

@@ -7,11 +7,11 @@ import struct
 import zlib
 
 from onnx_strata.c.text import comment
+from onnx_strata.dialects.storage import WEIGHTS_HEAD_SIZE
 
 VERSION = 1
-HEAD_SIZE = 64
-"""The head is the magic, the version, a zero word, the file's size and the fingerprint, little-endian; then zeros."""
 _MAGIC = b"STRATAWT"
+"""The head is the magic, the version, a zero word, the file's size and the fingerprint, little-endian; then zeros."""
 _FINGERPRINT_SIZE = 8
 """The start of the weights' SHA-256. It ends the file too, so that a copy that was cut short shows."""
 _CHECKED_WORDS = (0, 1, 2, 6, 7)
@@ -20,7 +20,7 @@ _CHECKED_WORDS = (0, 1, 2, 6, 7)
 def seal(file: bytearray) -> None:
     """Fills in the head of a file that holds its weights, and adds its end."""
     file += bytes(-len(file) % _FINGERPRINT_SIZE)
-    file += hashlib.sha256(memoryview(file)[HEAD_SIZE:]).digest()[:_FINGERPRINT_SIZE]
+    file += hashlib.sha256(memoryview(file)[WEIGHTS_HEAD_SIZE:]).digest()[:_FINGERPRINT_SIZE]
     struct.pack_into("<8sIIQ8s", file, 0, _MAGIC, VERSION, 0, len(file), file[-_FINGERPRINT_SIZE:])
 
 

@@ -9,18 +9,23 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.text import StrataContext, levels_of, verify
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.text import levels_of, verify
 from onnx_strata.driver.ir_files import save_module
 from onnx_strata.driver.plugin_loader import describe_error, place_in
+from onnx_strata.passes.base import PipelineContext
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor, declared_size_notes
-from onnx_strata.passes.pipeline import PASSES
+from onnx_strata.passes.pipeline import PASSES, default_passes_after, missing_lowerings
+from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
+from onnx_strata.passes.tensor.streaming.fit_ram_limit import FitRamLimit
 from onnx_strata.reading.input_shapes import close_input_shapes
 from onnx_strata.reading.overrides import has_open_inputs, remember_dimensions
 
@@ -67,6 +72,8 @@ class PassManager:
     plugins: Sequence[str] = ()
     verify_each: bool = False
     reproducer: Path | None = None
+    following: Sequence[ModulePass] = ()
+    """The passes of the same pipeline that are left for later."""
     notes: list[str] = field(default_factory=list)
 
     def run(self, module: ModuleOp, reread: Callable[[], ModuleOp] | None = None) -> None:
@@ -95,7 +102,7 @@ class PassManager:
     def _apply(self, step: Step, module: ModuleOp) -> None:
         started = time.perf_counter()
         try:
-            step.action.apply(StrataContext(), module)
+            step.action.apply(PipelineContext(partial(self._run_rest, step)), module)
         except (CompileError, BrokenPipeError):
             raise
         except Exception as cause:
@@ -104,6 +111,17 @@ class PassManager:
         step.seconds = time.perf_counter() - started
         if self.verify_each or type(step.action) not in PASSES.values():
             _verify_after(step, module)
+
+    def _after(self, step: Step) -> list[ModulePass]:
+        return [*self.passes[step.number :], *self.following]
+
+    def _run_rest(self, step: Step, module: ModuleOp) -> None:
+        """Runs the passes after the step, unwatched. Where they stop short of a plan, the default pipeline goes on."""
+        rest = [each for each in self._after(step) if each.name != step.name]
+        PassManager(rest, plugins=self.plugins).run(module)
+        if missing_lowerings(module):
+            reached = LowerToLoops() if "loop" in levels_of(module) else step.action
+            PassManager(default_passes_after([reached, *rest], Settings.of(module).machine)).run(module)
 
     def _place(self, cause: Exception, action: ModulePass) -> str:
         """The line in the plugin or in the pass's own file, and the innermost line where that is another."""
@@ -116,11 +134,13 @@ class PassManager:
         """Saves the IR from before the step, and says how to run the step on it."""
         try:
             module = reread()
-            PassManager(self.passes[: step.number - 1]).run(module)
+            PassManager(self.passes[: step.number - 1], following=[step.action, *self._after(step)]).run(module)
             close_inputs_for([step.action], module)
             path = self.reproducer or Path(tempfile.mkdtemp(prefix="onnx-strata-"), "reproducer.mlir")
             plugins = [f"--load-plugin={plugin}" for plugin in self.plugins]
-            command = shlex.join(["onnx-opt", os.path.abspath(path), *plugins, f"--pass-pipeline={step.action}"])
+            passes = [step.action, *self._after(step)] if isinstance(step.action, FitRamLimit) else [step.action]
+            pipeline = f"--pass-pipeline={','.join(map(str, passes))}"
+            command = shlex.join(["onnx-opt", os.path.abspath(path), *plugins, pipeline])
             save_module(module, path, heading=command)
         except (CompileError, OSError) as error:
             return f"no reproducer could be saved: {error}"

@@ -14,11 +14,11 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.c.printer import print_c
+from onnx_strata.compiling.program import Program
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError, DivergenceError, RunError
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import runs_in_qemu
-from onnx_strata.driver.program import Program
 from onnx_strata.running.session import Session
 from onnx_strata.running.toolchain import build_library
 from onnx_strata.verifying.differences import compare

@@ -122,11 +122,18 @@ class Workbench:
     def _transform(self, source: Source, named: list[ModulePass], part: int) -> ModuleOp:
         module = self._read(source, named)
         passes = self._scheduled(module, named)
+        following: list[ModulePass] = []
         if self.flags.emit == "schedule":
-            passes = through_scheduling(passes)
+            earlier = through_scheduling(passes)
+            passes, following = earlier, passes[len(earlier) - 1 :]
         instruments = self._instruments(passes, part)
         manager = PassManager(
-            passes, instruments, self.registry.files, verify_each=True, reproducer=self.flags.reproducer
+            passes,
+            instruments,
+            self.registry.files,
+            verify_each=True,
+            reproducer=self.flags.reproducer,
+            following=following,
         )
         try:
             manager.run(module, lambda: self._read(source, named, quiet=True))

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 
-from onnx_strata.c.printer import used_weights
-from onnx_strata.c.weights import weight_bytes
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.storage import byte_size
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.driver.pass_manager import PassManager
-from onnx_strata.passes.loop.memory.liveness import Liveness, byte_size
+from onnx_strata.passes.finishing.place_weights import weight_bytes
+from onnx_strata.passes.loop.memory.liveness import Liveness
 from onnx_strata.passes.loop.plan_buffers import peak_of
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
@@ -44,5 +44,5 @@ def costs_of(module: ModuleOp) -> Costs:
         sum(kernel.macs for kernel in calls),
         sum(byte_size(parameter.type, settings) for kernel in calls for parameter in kernel.parameters),
         peak_of(module).live_bytes,
-        weight_bytes(used_weights(loop.program_of(module)), settings),
+        weight_bytes(module),
     )

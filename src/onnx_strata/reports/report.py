@@ -12,14 +12,13 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.c.interface import Argument, Interface
-from onnx_strata.c.printer import used_weights
-from onnx_strata.c.weights import weights_mode
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.core import MODEL, module_entry
 from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.storage import WeightStorage, byte_size
 from onnx_strata.dialects.text import levels_of, print_module
 from onnx_strata.driver.pass_manager import Instrument, Step
-from onnx_strata.passes.loop.memory.liveness import Liveness, byte_size
+from onnx_strata.passes.loop.memory.liveness import Liveness
 from onnx_strata.passes.loop.plan_buffers import slots_of
 from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
 from onnx_strata.reports.costs import costs_of
@@ -82,7 +81,7 @@ def make_report(
     module: ModuleOp, notes: Sequence[str], passes: PassRecord, measured: Measurement | None, test_data: Path | None
 ) -> dict[str, Any]:
     interface, costs, liveness = Interface.of(module), costs_of(module), Liveness(module)
-    settings, model, weights = interface.settings, module_entry(module, MODEL), used_weights(loop.program_of(module))
+    settings, model, weights = interface.settings, module_entry(module, MODEL), loop.weights_of(module)
     sizes = {weight.buffer: byte_size(weight.type, settings) for weight in weights}
     kernels = loop.kernels_by_name(module)
     calls = {step: op for step, op in enumerate(liveness.steps) if isinstance(op, loop.CallOp)}
@@ -95,7 +94,7 @@ def make_report(
         "format": "onnx-strata report",
         "version": VERSION,
         "model": {key: model.get(key) or None for key in ("file", "sha256")},
-        "options": asdict(settings) | {"weights": weights_mode(weights, settings), "outputs": list(settings.outputs)},
+        "options": asdict(settings) | {"weights": WeightStorage.of(module).mode, "outputs": list(settings.outputs)},
         "notes": list(notes),
         "arena_bytes": interface.arena_size,
         "arena_alignment": interface.arena_alignment,

@@ -16,14 +16,14 @@ from xdsl.passes import ModulePass
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.storage import arena_size
 from onnx_strata.dialects.targets import runs_in_qemu
 from onnx_strata.driver.pass_manager import PassManager
-from onnx_strata.passes.loop.memory.liveness import arena_size
 from onnx_strata.passes.loop.scheduling.files import ScheduleFile, entries_of
 from onnx_strata.passes.loop.scheduling.steps import through_scheduling
 from onnx_strata.passes.loop.share_kernels import kernel_key
 from onnx_strata.passes.loop.tiling.nests import Program
-from onnx_strata.passes.pipeline import require_lowered
+from onnx_strata.passes.pipeline import FINISHING, require_lowered
 from onnx_strata.tuning.search import Candidate, Experience, Kernel, deal
 from onnx_strata.tuning.trials import Trial
 from onnx_strata.verifying.timing_inputs import feeds_for
@@ -76,8 +76,8 @@ class _Tuner:
             )
         if tuning.path and tuning.path.exists():
             ScheduleFile.read(tuning.path).store(self.module)
-        PassManager(earlier, (), tuning.plugins).run(self.module)
         self.later = passes[len(earlier) :]
+        PassManager(earlier, (), tuning.plugins, following=self.later).run(self.module)
         self.kernels, self.tried, self.wrong = _equal_kernels(self.module), 0, list[str]()
         self.most_bytes = self.settings.ram_limit
         if self.most_bytes is None and not target.spends_memory:
@@ -85,7 +85,7 @@ class _Tuner:
         self.first_ticks = self.other_ticks = 0.0
 
     def _lower(self, module: ModuleOp) -> None:
-        PassManager(self.later, (), self.tuning.plugins).run(module)
+        PassManager([*self.later, *FINISHING], (), self.tuning.plugins).run(module)
 
     def _arena(self) -> int:
         self._lower(copy := self.module.clone())

@@ -18,12 +18,13 @@ from onnx_strata.dialects.core import Node, Port, PyAttr, StrataOp, graph_of
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.interpreter import Interpreter
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.storage import arena_alignment, arena_size, byte_size
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.dialects.types import OptionalType, SequenceType
 from onnx_strata.passes.base import insert_before
-from onnx_strata.passes.loop.memory.liveness import arena_alignment, arena_size, byte_size
 from onnx_strata.passes.loop.plan_buffers import PlanBuffers, is_planned
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
+from onnx_strata.passes.pipeline import finish
 from onnx_strata.passes.tensor.kernel_bodies import copy_body
 from onnx_strata.reading.input_shapes import set_input_shapes
 from onnx_strata.running.session import Session
@@ -112,6 +113,7 @@ def _built(module: ModuleOp, spread: bool) -> Runnable:
     exposed = _expose(module)
     if Settings.of(module).io_in_arena:
         _place_outputs(module, len(output_names), end)
+    finish(module)
     # One thread does every share: the copies have no barriers around them, and OpenMP does not survive a fork.
     session = FilledSession(module, ["-fno-openmp"] * loop.has_threads(module))
 

@@ -11,7 +11,7 @@ from onnx_strata.c.interface import Interface
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.interpreter import poison
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.passes.loop.memory.liveness import arena_alignment, byte_size
+from onnx_strata.dialects.storage import arena_alignment, byte_size
 from onnx_strata.running.exchange import Exchange
 from onnx_strata.running.session import Session
 

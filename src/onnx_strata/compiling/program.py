@@ -11,10 +11,8 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.c.interface import Interface
-from onnx_strata.c.printer import print_c, used_weights
+from onnx_strata.c.printer import print_c
 from onnx_strata.c.testbench import Testbench, print_testbench
-from onnx_strata.c.weights import weights_notes
-from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError, MismatchError
 from onnx_strata.dialects.limits import use_limits
 from onnx_strata.dialects.settings import Settings
@@ -22,7 +20,8 @@ from onnx_strata.driver.pass_manager import Instrument, PassManager, Step
 from onnx_strata.driver.pipeline_text import Insertions, PipelineLike, edit_pipeline, parse_pipeline
 from onnx_strata.driver.plugin_loader import PathLike, load_plugins
 from onnx_strata.driver.preparation import prepare, reported_in
-from onnx_strata.passes.pipeline import default_pipeline, require_lowered
+from onnx_strata.passes.finishing.place_weights import weights_notes
+from onnx_strata.passes.pipeline import default_pipeline, finish_and_verify, require_lowered
 from onnx_strata.passes.tensor.quantized.float_nodes import float_nodes
 from onnx_strata.reading.input_shapes import Extent
 from onnx_strata.reading.input_values import file_named
@@ -65,10 +64,11 @@ class Summary:
 class Program:
     """A compiled model. `compile` makes one; the constructor is internal.
 
-    `module` is its fully lowered IR, and `notes` says what was assumed or chosen for it.
+    `module` is its finished IR, and `notes` says what was assumed or chosen for it.
     """
 
     def __init__(self, module: ModuleOp, notes: Sequence[str] = (), sources: Sequence[Path] = ()) -> None:
+        finish_and_verify(module)
         self.module = module
         self.notes = list(notes)
         self.verification: list[str] = []
@@ -76,7 +76,7 @@ class Program:
         self._sources = list(dict.fromkeys(file.absolute() for file in sources))
         """The files that were read for it."""
         self._testbench: Testbench | None = None
-        self.notes += weights_notes(used_weights(loop.program_of(module)), Settings.of(module))
+        self.notes += weights_notes(module)
 
     @property
     def summary(self) -> Summary:
@@ -198,7 +198,8 @@ def compile(
         require_lowered(module)
         value_files = filter(None, map(file_named, (input_values or {}).values()))
         read = [*source.files, *map(Path, registry.files), *value_files, *(files_of_test_data(data) if data else ())]
-        program = Program(module, notes + manager.notes, [*read, kept] if kept else read)
+        with reported_in(source.path):
+            program = Program(module, notes + manager.notes, [*read, kept] if kept else read)
         if verify or data:
             announce("build and verify")
             program.verification, agrees, measured = verification.verify(compiled, verify, data, sanitize)

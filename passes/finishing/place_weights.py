@@ -1,0 +1,70 @@
+"""The `place-weights` pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnx_strata.dialects import loop
+from onnx_strata.dialects.effects import Effects
+from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.storage import WEIGHTS_HEAD_SIZE, WeightStorage, arena_alignment, byte_size
+from onnx_strata.passes.base import Pass, erase
+
+INLINE_LIMIT = 2_000_000
+"""Bytes. Literals cost a C compiler about a second and 100 MB for each megabyte."""
+TEXT_COPY_LIMIT = 32_000_000
+"""Bytes. A string literal costs a C compiler about a second and 120 MB for each ten megabytes."""
+
+
+@dataclass(frozen=True)
+class PlaceWeights(Pass):
+    """Drops unused weights, settles `--weights=auto`, and gives each weight that goes in a binary file its offset."""
+
+    name = "place-weights"
+    levels = ("loop",)
+
+    def run(self, module: ModuleOp) -> None:
+        settings, used = Settings.of(module), used_weights(module)
+        for unused in set(loop.weights_of(module)).difference(used):
+            erase(unused)
+        storage = _storage_for(weight_bytes(module), settings)
+        storage.store(module)
+        offset = WEIGHTS_HEAD_SIZE
+        for weight in used:
+            offset += -offset % arena_alignment(settings)
+            weight.set_offset(offset if storage.has_file else None)
+            offset += byte_size(weight.type, settings)
+
+
+def used_weights(module: ModuleOp) -> list[loop.WeightOp]:
+    used = Effects.of(loop.program_of(module).statements(), loop.kernels_by_name(module)).reads
+    return [weight for weight in loop.weights_of(module) if weight.buffer in used]
+
+
+def weight_bytes(module: ModuleOp) -> int:
+    settings = Settings.of(module)
+    return sum(byte_size(weight.type, settings) for weight in used_weights(module))
+
+
+def _storage_for(size: int, settings: Settings) -> WeightStorage:
+    if settings.weights != "auto":
+        return WeightStorage(settings.weights)
+    if size <= INLINE_LIMIT:
+        return WeightStorage("inline")
+    return WeightStorage("incbin", text_copy=size <= TEXT_COPY_LIMIT)
+
+
+def weights_notes(module: ModuleOp) -> list[str]:
+    """What a user who left the choice to `auto` needs to know to build."""
+    storage = WeightStorage.of(module)
+    if Settings.of(module).weights != "auto" or not storage.has_file:
+        return []
+    chosen = f"the weights are over {INLINE_LIMIT // 10**6} MB, so they go through incbin"
+    if storage.text_copy:
+        return [f"{chosen}, or from its copy as text: keep the .bin and .inc files beside the C"]
+    return [
+        f"{chosen}: keep the .bin file beside the C, and build there or pass its folder with -I; "
+        "under -flto, link there or define STRATA_WEIGHTS_FOLDER as its absolute path"
+    ]

@@ -19,7 +19,6 @@ from onnx_strata.dialects.primitives import REDUCERS
 from onnx_strata.dialects.schedule import ALL_ROWS, Schedule
 from onnx_strata.dialects.targets import PORTABLE_LANES, Matrix
 from onnx_strata.passes.calls.hand_offs import TileHandOff, hand_offs_in_use
-from onnx_strata.passes.calls.tiles import accepts, build_calls, choose_calls
 from onnx_strata.passes.contraction import Contraction
 from onnx_strata.passes.loop.building import even_turn
 from onnx_strata.passes.loop.dots.kernel import build_dot
@@ -28,6 +27,7 @@ from onnx_strata.passes.loop.dots.staging import staged
 from onnx_strata.passes.loop.scheduling import costs
 from onnx_strata.passes.loop.scheduling.choices import Choices
 from onnx_strata.passes.loop.scheduling.costs import Shape
+from onnx_strata.passes.loop.scheduling.tile_calls import accepts, build_calls, choose_calls
 from onnx_strata.passes.loop.tiling.direct import build_direct, packed_load
 from onnx_strata.passes.loop.tiling.nests import Nest, Replacement
 from onnx_strata.passes.loop.tiling.nibbles import as_nibbles, build_packed

@@ -38,6 +38,7 @@ from onnx_strata.dialects.dtypes import INDEX, U64
 from onnx_strata.dialects.expr import Dim, Expr
 from onnx_strata.dialects.expr_parser import ExprParser
 from onnx_strata.dialects.expr_printer import quote, spell, symbol_name
+from onnx_strata.dialects.target_attribute import TargetAttr
 from onnx_strata.dialects.types import TensorType, ValueType, dims_of, parse_tensor_type, parse_type, tensor_type
 
 MODEL = "strata.model"
@@ -465,6 +466,7 @@ STRATA = Dialect(
     [GraphOp, ReturnOp, ConstantOp, ShapeOp],
     [
         PyAttr,
+        TargetAttr,
         TensorAttr,
         ListAttr,
         TensorType,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -11,6 +10,7 @@ from onnx_strata.dialects.core import MODEL, module_entry
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.onnx import OPSETS
 from onnx_strata.dialects.settings import KEY, Settings
+from onnx_strata.dialects.target_attribute import TargetAttr
 
 _TEXTS = ("file", "sha256", "graph", "producer", "producer_version", "domain", "doc", "graph_doc")
 _MODEL: dict[str, Any] = {
@@ -27,7 +27,8 @@ _MODEL: dict[str, Any] = {
 
 def verify_entries(module: ModuleOp) -> None:
     alike: dict[type, Any] = {bool: int, tuple: list | str, type(None): int}
-    settings = {key: alike.get(type(value), type(value)) for key, value in asdict(Settings()).items()}
+    settings = {key: alike.get(type(value), type(value)) for key, value in Settings().options().items()}
+    settings["target"] = str | TargetAttr
     opsets = dict.fromkeys(module_entry(module, OPSETS), int)
     for name, kinds in ((MODEL, _MODEL), (KEY, settings), (OPSETS, opsets)):
         for key, value in module_entry(module, name).items():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
@@ -10,7 +11,8 @@ from xdsl.ir import Operation
 from onnx_strata.dialects.core import module_entry, set_module_entry
 from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.primitives import INDEX_LIMIT
-from onnx_strata.dialects.targets import Target, find_target
+from onnx_strata.dialects.target_attribute import TargetAttr
+from onnx_strata.dialects.targets import TARGETS, Target, find_target
 
 KEY = "strata.settings"
 WEIGHT_MODES = ("auto", "inline", "source", "incbin", "external")
@@ -43,9 +45,15 @@ class Settings:
     """The inputs that were fixed, each with its value as text."""
     state: dict[str, str] = field(default_factory=dict)
     """Outputs, each with the input that it is fed back into. Both may be patterns."""
+    description: Target | None = None
+    """The target whole, unless it is a built-in one. It is dropped if `target` names another."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "target", find_target(self.target).name)
+        machine = self.description
+        if machine is None or machine.name != self.target:
+            machine = find_target(self.target)
+        object.__setattr__(self, "target", machine.name)
+        object.__setattr__(self, "description", None if machine == TARGETS.get(machine.name) else machine)
         for switch in ("strict_float", "io_in_arena", "profile", "open_outputs"):
             object.__setattr__(self, switch, bool(getattr(self, switch)))
         outputs = [self.outputs] if isinstance(self.outputs, str) else self.outputs
@@ -70,7 +78,7 @@ class Settings:
 
     @property
     def machine(self) -> Target:
-        return find_target(self.target)
+        return self.description or TARGETS[self.target]
 
     @property
     def cflags(self) -> tuple[str, ...]:
@@ -82,20 +90,27 @@ class Settings:
         """Whether code should be short rather than fast."""
         return self.optimize == "size"
 
+    def options(self) -> dict[str, Any]:
+        """The fields that flags set. The target is its name."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.name != "description"}
+
     def changed(self) -> dict[str, object]:
         """The target, and whatever else differs from its default."""
-        defaults = asdict(Settings())
-        return {key: value for key, value in asdict(self).items() if key == "target" or value != defaults[key]}
+        defaults = Settings().options()
+        return {key: value for key, value in self.options().items() if key == "target" or value != defaults[key]}
 
     def store(self, module: ModuleOp) -> None:
-        set_module_entry(module, KEY, self.changed())
+        target = TargetAttr(self.description) if self.description else self.target
+        set_module_entry(module, KEY, self.changed() | {"target": target})
 
     @staticmethod
     def of(module: Operation) -> Settings:
         entries = module_entry(module, KEY)
-        known = [each.name for each in fields(Settings)]
+        known = [each.name for each in fields(Settings) if each.name != "description"]
         if unknown := [key for key in entries if key not in known]:
             raise CompileError(f"{KEY} has no entry '{unknown[0]}'", help=suggest(unknown[0], known))
+        if isinstance(whole := entries.get("target"), TargetAttr):
+            entries |= {"target": whole.data.name, "description": whole.data}
         return Settings(**entries)
 
 

@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import subprocess
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
+from pathlib import Path
 from typing import Literal
 
 from onnx_strata.dialects.diagnostics import CompileError, suggest
-from onnx_strata.dialects.dtypes import I8, I16, I32, U8, DType
+from onnx_strata.dialects.dtypes import BF16, F16, F32, I8, I16, I32, U8, DType
+from onnx_strata.dialects.platforms import AARCH64_LINUX, X86_64_LINUX, Platform, mps_board
+from onnx_strata.dialects.records import check_fields, require_range
+from onnx_strata.dialects.source_files import FileLike, source_file, without_paths
 
 CACHE_LINE = 64
 """Bytes, on every target that has a cache."""
 PORTABLE_LANES = 8
 """The floats that the vectors of an unknown processor are taken to hold."""
+_VECTOR_BITS = (0, 128, 256, 512)
+_OPERATIONS = ("add_pairs",)
+_OPERANDS = {I32: (I8, U8, I16), F32: (F16, BF16)}
+"""What a matrix instruction may multiply, by the type of its sums."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,19 @@ class Matrix:
     reach: int = 0
     """If it needs aligned activations: how many bytes past a register it can load them from."""
 
+    def __post_init__(self) -> None:
+        check_fields(self)
+        for name in ("depth", "columns", "rows", "registers", "tile", "unroll"):
+            require_range(self, name, 1, 1 << 16)
+        require_range(self, "reach", 0, 1 << 30)
+        if self.order and sorted(self.order) != list(range(self.depth)):
+            raise CompileError(f"Matrix.order must have each of 0 to {self.depth - 1} once, not {self.order}")
+
+    @property
+    def function(self) -> str:
+        """The C function that stands for it."""
+        return f"strata_dot_{self.activations}_{self.weights}"
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -65,9 +90,17 @@ class Costs:
     memory_bandwidth: float = 4.5
     """Bytes a cycle."""
 
+    def __post_init__(self) -> None:
+        check_fields(self)
+        rates = ("multiply_adds", "loads", "cache_bandwidth", "memory_bandwidth")
+        for each in fields(self):
+            require_range(self, each.name, 0.001 if each.name in rates else 0, 1_000_000)
+
 
 @dataclass(frozen=True)
 class Target:
+    """A processor, as the passes, the C and the runner need to know it."""
+
     name: str
     vector_bits: int = 0
     """0 where the C has no vectors."""
@@ -90,14 +123,57 @@ class Target:
     """Whether it may have several cores, and OpenMP."""
     cflags: tuple[str, ...] = ()
     """What the C compiler needs to build for it."""
-    headers: tuple[str, ...] = ()
-    """Its vector operations, in `runtime_c`. Of two definitions of a name, the earlier header's is taken."""
+    headers: tuple[FileLike, ...] = ()
+    """Its vector operations. Of two definitions of a name the earlier is taken, and the portable ones come last."""
     macros: tuple[str, ...] = ()
     """What the C compiler predefines on a host that can run it."""
-    board: str = ""
-    """QEMU's machine, for a target that no host runs."""
-    architecture: str = ""
-    """As Linux names it. A host that cannot run the target runs a Linux program for this in QEMU."""
+    platform: Platform | None = None
+    """How to run its code on a host that lacks its `macros`, or on any host if it has none."""
+    trusted: bool = field(default=True, compare=False, repr=False)
+    """False if IR alone vouches for its headers, flags or platform. Its C is then written, but never built."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        object.__setattr__(self, "headers", without_paths(self.headers))
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._+-]*", self.name) or self.name == "native":
+            raise CompileError(f"a target cannot be named {self.name!r}", help="use letters, digits and . _ + -")
+        require_range(self, "registers", 8, 256)
+        require_range(self, "caches", 1, 1 << 40)
+        if problem := next(self._problems(), None):
+            raise CompileError(f"target '{self.name}': {problem}")
+
+    def _problems(self) -> Iterator[str]:
+        if self.vector_bits not in _VECTOR_BITS:
+            yield f"vector_bits must be one of {', '.join(map(str, _VECTOR_BITS))}, not {self.vector_bits}"
+        if self.portable and self.vector_bits:
+            yield "a portable target leaves vectors to the C compiler, so its vector_bits must be 0"
+        for operation in self.operations:
+            if operation not in _OPERATIONS:
+                yield f"unknown operation '{operation}'; the operations are {', '.join(_OPERATIONS)}"
+        for macro in self.macros:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", macro):
+                yield f"{macro!r} is no name of a macro"
+        for header in map(source_file, self.headers):
+            stated = re.search(r"(?m)^#define STRATA_LANES ([0-9]{1,9})$", header.text)
+            if stated and int(stated[1]) != self.lanes:
+                yield f"{header.name} is for vectors of {32 * int(stated[1])} bits, not {self.vector_bits}"
+        for matrix in self.matrices:
+            yield from self._problems_with(matrix)
+
+    def _problems_with(self, matrix: Matrix) -> Iterator[str]:
+        sums, operands = matrix.rows * matrix.columns, f"{matrix.activations} by {matrix.weights}"
+        if not {matrix.activations, matrix.weights} <= set(_OPERANDS.get(matrix.sums, ())):
+            allowed = "; ".join(f"{total} sums take {', '.join(map(str, each))}" for total, each in _OPERANDS.items())
+            yield f"a Matrix cannot sum products of {operands} in {matrix.sums}; {allowed}"
+        if sums not in (1, self.lanes):
+            shape = f"{matrix.rows} by {matrix.columns}"
+            yield f"a Matrix has one sum, or one in each of a vector's {self.lanes} lanes, and not {shape}"
+        if matrix.depth == 1 and sums > 1:
+            yield "a Matrix of depth 1 stands for plain C, so it has one row and one column"
+        if max(matrix.depth, matrix.registers, matrix.unroll) > 64 or max(matrix.tile) > 32:
+            yield "a Matrix has a depth, registers and unroll of up to 64, and a tile of up to 32 each way"
+        if sum(each.function == matrix.function and each.depth > 1 for each in self.matrices) > 1:
+            yield f"two of its matrices multiply {operands}"
 
     @property
     def lanes(self) -> int:
@@ -117,9 +193,15 @@ class Target:
         return self.priority == "speed"
 
     @property
-    def emulated(self) -> bool:
-        """Whether any QEMU runs its Linux programs. Which extensions of x86 one has depends on its version."""
-        return self.architecture == "aarch64"
+    def read_files(self) -> dict[Path, str]:
+        """The text of each file that was given as a path."""
+        files = map(source_file, (*self.headers, *(self.platform.files if self.platform else ())))
+        return {file.path: file.text for file in files if file.path}
+
+    @property
+    def counts_instructions(self) -> bool:
+        """Whether its cost is measured in instructions, on an emulated board, and not in time."""
+        return self.platform is not None and self.platform.counts_instructions
 
 
 _AVX2 = ("__AVX2__", "__FMA__")
@@ -141,7 +223,7 @@ _X86_V4 = Target(
     macros=_AVX2 + _AVX512,
     matrices=(Matrix(I16, I16, depth=2, columns=16, registers=24, tile=(12, 4)),),
     operations=("add_pairs",),
-    architecture="x86_64",
+    platform=X86_64_LINUX,
 )
 _X86_V3 = Target(
     "x86-64-v3",
@@ -154,7 +236,7 @@ _X86_V3 = Target(
     macros=_AVX2,
     matrices=(Matrix(I16, I16, depth=2, columns=8, registers=12, tile=(8, 2)),),
     operations=("add_pairs",),
-    architecture="x86_64",
+    platform=X86_64_LINUX,
 )
 _AARCH64 = Target(
     "aarch64",
@@ -167,7 +249,7 @@ _AARCH64 = Target(
     by_element=True,
     headers=("neon.h", "arm_vectors.h"),
     macros=_NEON,
-    architecture="aarch64",
+    platform=AARCH64_LINUX,
 )
 
 
@@ -214,7 +296,7 @@ TARGETS = {
             threads=False,
             cflags=("-mcpu=cortex-m4", *_ARM),
             headers=("arm_dsp.h", "cortex_m.h"),
-            board="mps2-an386",
+            platform=mps_board("mps2-an386"),
         ),
         Target(
             "cortex-m55",
@@ -225,11 +307,12 @@ TARGETS = {
             threads=False,
             cflags=("-mcpu=cortex-m55", *_ARM),
             headers=("helium.h", "arm_vectors.h", "cortex_m.h"),
-            board="mps3-an547",
+            platform=mps_board("mps3-an547"),
         ),
     )
 }
 """Best first: `native` is the first that the host can run."""
+_FROM_PLUGINS: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
 
 
 def environment_words(variable: str) -> list[str]:
@@ -264,16 +347,35 @@ def _host_macros(*compiler: str) -> frozenset[str]:
 
 
 def runs_here(target: Target) -> bool:
-    return not target.board and (not target.macros or _host_macros(*c_compiler()).issuperset(target.macros))
+    return _host_macros(*c_compiler()).issuperset(target.macros) if target.macros else target.platform is None
 
 
 def runs_in_qemu(target: Target) -> bool:
-    return bool(target.board or target.architecture) and not runs_here(target)
+    return target.platform is not None and not runs_here(target)
 
 
-def find_target(name: str) -> Target:
+@contextmanager
+def use_targets(targets: Iterable[Target]) -> Iterator[None]:
+    """Makes these known by name, for all that this thread does inside the block."""
+    token = _FROM_PLUGINS.set((*_FROM_PLUGINS.get(), *targets))
+    try:
+        yield
+    finally:
+        _FROM_PLUGINS.reset(token)
+
+
+def known_targets() -> dict[str, Target]:
+    return TARGETS | {target.name: target for target in _FROM_PLUGINS.get()}
+
+
+def find_target(name: str | Target) -> Target:
+    """A built-in target, or one of a loaded plugin. `native` is always a built-in one."""
+    if isinstance(name, Target):
+        return name
+    if not isinstance(name, str):
+        raise CompileError(f"a target must be a name or a Target, not {name!r}")
     if name == "native":
         return next(target for target in TARGETS.values() if runs_here(target))
-    if name not in TARGETS:
-        raise CompileError(f"unknown target '{name}'", help=suggest(name, [*TARGETS, "native"]))
-    return TARGETS[name]
+    if name not in (known := known_targets()):
+        raise CompileError(f"unknown target '{name}'", help=suggest(name, [*known, "native"]))
+    return known[name]

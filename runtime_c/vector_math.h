@@ -7,10 +7,20 @@ STRATA_INLINE strata_f32v strata_polynomial_f32v(strata_f32v x, const float *coe
     return sum;
 }
 
+/* x - n c, where nearly all of x cancels, so that the product must not be rounded. */
+STRATA_INLINE strata_f32v strata_reduce_f32v(strata_f32v x, strata_f32v n, float c) {
+#ifdef STRATA_UNFUSED
+    STRATA_UNROLL for (int l = 0; l < STRATA_LANES; l++) x[l] = (float)((double)x[l] - (double)n[l] * (double)c);
+    return x;
+#else
+    return strata_fma_f32v(n, strata_splat_f32v(-c), x);
+#endif
+}
+
 /* exp(r) for r = x - n ln 2, which must be in [-0.35, 0.35]. */
 STRATA_INLINE strata_f32v strata_exp_rest_f32v(strata_f32v x, strata_f32v n) {
     const float series[] = {0.0013814602f, 0.008368716f, 0.04166839f, 0.16666521f, 0.49999994f, 1.0f, 1.0f};
-    const strata_f32v coarse = strata_fma_f32v(n, strata_splat_f32v(-0.693147182f), x);
+    const strata_f32v coarse = strata_reduce_f32v(x, n, 0.693147182f);
     return strata_polynomial_f32v(strata_fma_f32v(n, strata_splat_f32v(1.90465430e-9f), coarse), series, 7);
 }
 
@@ -54,7 +64,7 @@ STRATA_INLINE strata_f32v strata_tanh_f32v(strata_f32v x) {
 STRATA_INLINE strata_f32v strata_wave_f32v(strata_f32v x, strata_f32v n, strata_u32v odd) {
     const float pi[] = {3.1415927f, -8.742278e-08f, -3.430249e-15f};
     const float series[] = {-2.3753397e-08f, 2.7517422e-06f, -0.00019840708f, 0.00833333f, -0.16666667f};
-    STRATA_UNROLL for (int i = 0; i < 3; i++) x = strata_fma_f32v(n, strata_splat_f32v(-pi[i]), x);
+    STRATA_UNROLL for (int i = 0; i < 3; i++) x = strata_reduce_f32v(x, n, pi[i]);
     const strata_f32v y = strata_fma_f32v(x * x * x, strata_polynomial_f32v(x * x, series, 5), x);
     return (strata_f32v)((strata_u32v)y ^ (odd << 31));
 }

@@ -11,6 +11,7 @@ import pytest
 
 import onnx_strata
 from onnx_strata.dialects import loop
+from onnx_strata.dialects.platforms import AARCH64_LINUX, X86_64_LINUX
 from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import TARGETS, runs_here
 from onnx_strata.passes.onnx.infer_types import infer_types
@@ -24,7 +25,7 @@ def _x86_out_of_reach():
     """Why not, by the name of each x86 target that neither this processor nor the installed QEMU runs."""
     reasons = {}
     for name, target in TARGETS.items():
-        if target.architecture == "x86_64" and not runs_here(target):
+        if target.platform is X86_64_LINUX and not runs_here(target):
             try:
                 require_instructions(target)
             except onnx_strata.CompileError as error:
@@ -38,11 +39,11 @@ SKIPPED_TARGETS = _x86_out_of_reach()
 HOST_TARGETS = [
     name
     for name, target in TARGETS.items()
-    if runs_here(target) or (target.architecture == "x86_64" and name not in SKIPPED_TARGETS)
+    if runs_here(target) or (target.platform is X86_64_LINUX and name not in SKIPPED_TARGETS)
 ]
 """The targets that this processor runs, and those of x86 that QEMU runs for it."""
-BOARD_TARGETS = [name for name, target in TARGETS.items() if target.board]
-EMULATED_TARGETS = [name for name, target in TARGETS.items() if target.emulated and not runs_here(target)]
+BOARD_TARGETS = [name for name, target in TARGETS.items() if target.counts_instructions]
+EMULATED_TARGETS = [name for name, each in TARGETS.items() if each.platform is AARCH64_LINUX and not runs_here(each)]
 NEON = [name for name in EMULATED_TARGETS if name == "aarch64"]
 """Enough for tests of floats, which the dot-product extension does not touch."""
 VECTOR_TARGETS = [name for name in HOST_TARGETS + NEON + BOARD_TARGETS if TARGETS[name].lanes > 1]

@@ -9,7 +9,7 @@ import onnx_strata
 from commands import compile_command
 from onnx_strata.c.runtime import support_for
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.targets import TARGETS
+from onnx_strata.dialects.targets import TARGETS, Target
 from onnx_strata.running import session
 from support import ISO_C99, WARNINGS, assert_matches, parse, random_inputs, require
 
@@ -36,14 +36,14 @@ def network():
 
 def compilers(target):
     """GCC and clang for the target."""
-    if target.board:
+    if target.counts_instructions:
         require("arm-none-eabi-gcc")
         listed = subprocess.run(
             ["arm-none-eabi-gcc", "-M", "-xc", "-"], input=b"#include <math.h>", capture_output=True
         )
         headers = next(word for word in listed.stdout.decode().split() if word.endswith("/math.h"))[: -len("math.h")]
         return ["arm-none-eabi-gcc"], ["clang", "--target=arm-none-eabi", "-munaligned-access", "-isystem", headers]
-    triple = "aarch64-linux-gnu" if target.emulated else "x86_64-linux-gnu"
+    triple = "aarch64-linux-gnu" if target.name.startswith("aarch64") else "x86_64-linux-gnu"
     require(f"{triple}-gcc")
     return [f"{triple}-gcc"], ["clang", f"--target={triple}"]
 
@@ -61,14 +61,14 @@ def test_gcc_and_clang_have_no_warning(target, tmp_path):
         build(tmp_path, *compiler, *target.cflags, *WARNINGS, "-O2", "-c", "net.c")
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("target", [*TARGETS.values(), Target("headerless", 128)], ids=lambda target: target.name)
 def test_no_definition_of_the_runtime_has_a_warning(target, tmp_path):
     names = ["scalar.h", "formats.h", "strings.h", "plain_math.h", *target.headers]
-    names += ["vector.h", "vector_math.h"] * (target.lanes > 1)
+    names += ["vector.h", "vector_math.h", "portable.h"] * (target.lanes > 1)
     everything = "".join((resources.files("onnx_strata.runtime_c") / name).read_text() for name in names)
     lines = [f"#include <{name}.h>" for name in ("math", "stddef", "stdint", "string")]
     (tmp_path / "all.c").write_text(
-        "\n".join([*lines, "#define STRATA_STRING_SIZE 9", *support_for(everything, target)])
+        "\n".join([*lines, "#define STRATA_STRING_SIZE 9", *support_for(everything, target), ""])
     )
     for compiler in compilers(target):
         build(tmp_path, *compiler, *target.cflags, *WARNINGS, "-Wno-unused-function", "-fsyntax-only", "all.c")

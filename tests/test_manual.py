@@ -99,7 +99,7 @@ def test_every_flag_in_the_docs_exists():
     [
         (["python"], [*inspect.signature(onnx_strata.compile).parameters][1:]),
         (["python"], onnx_strata.__all__),
-        (["write-a-pass", "add-an-operator", "call-your-own-c"], plugin.__all__),
+        (["write-a-pass", "add-an-operator", "call-your-own-c", "add-a-target"], plugin.__all__),
         (["targets"], TARGETS),
     ],
 )
@@ -113,7 +113,13 @@ def test_the_example_of_each_level_is_valid():
 
 
 @pytest.mark.parametrize(
-    ("page", "folder"), [("python", "."), ("add-an-operator", "examples/passes"), ("call-your-own-c", "examples/calls")]
+    ("page", "folder"),
+    [
+        ("python", "."),
+        ("add-an-operator", "examples/passes"),
+        ("call-your-own-c", "examples/calls"),
+        ("add-a-target", "."),
+    ],
 )
 def test_the_python_runs(checkout, page, folder):
     script = "\n".join(block for block in blocks(read(page), "python") if not re.search("@lowers|@calls", block))

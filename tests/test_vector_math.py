@@ -5,9 +5,11 @@ import math
 import numpy as np
 import pytest
 
+from onnx_strata.plugin import Target
 from support import VECTOR_TARGETS, load, parse
 
-TARGETS = pytest.mark.parametrize("target", ["generic", *VECTOR_TARGETS])
+HEADERLESS = pytest.param(Target("headerless", vector_bits=128), id="headerless")
+TARGETS = pytest.mark.parametrize("target", ["generic", *VECTOR_TARGETS, HEADERLESS])
 FUNCTIONS = {"Exp": np.exp, "Erf": np.vectorize(math.erf), "Tanh": np.tanh, "Sin": np.sin, "Cos": np.cos}
 
 

@@ -8,7 +8,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -93,7 +93,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("target, shapes, inputs and outputs")
     add = group.add_argument
     add("--target", help="generic (ISO C99; the default), native, x86-64-v3, x86-64-v3-vnni, x86-64-v4, "
-        "x86-64-v4-vnni, aarch64, aarch64-dotprod, cortex-m4 or cortex-m55")  # fmt: skip
+        "x86-64-v4-vnni, aarch64, aarch64-dotprod, cortex-m4, cortex-m55, or one from a plugin")  # fmt: skip
     add("--input-shape", action="append", default=[], type=_named(_shape, "x=1,3,32..640"), metavar="NAME=SHAPE",
         help="fix or bound one input's shape, as in x=1,3,32..640")  # fmt: skip
     add("--dim", action="append", default=[], type=_named(_extent, "seq=1..256"), metavar="NAME=EXTENT",
@@ -132,7 +132,7 @@ def _insertion(text: str) -> tuple[str, str]:
 def add_pipeline_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("passes")
     add = group.add_argument
-    add("--load-plugin", action="append", default=[], metavar="FILE.py", help="load a file's passes and formulas")
+    add("--load-plugin", action="append", default=[], metavar="FILE.py", help="load passes, formulas and targets")
     add("-p", "--pass-pipeline", action="append", metavar="PASSES", help="the passes to run, as in 'a,b{x=1}'")
     for side in ("before", "after"):
         add(f"--insert-pass-{side}", action="append", default=[], type=_insertion, metavar="ANCHOR=PASS",
@@ -141,6 +141,26 @@ def add_pipeline_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
     add("--tune", type=float, metavar="SECONDS", help="search for faster schedules, and keep them in that file")
     add("--disable-pass", action="append", default=[], metavar="PASS", help="leave a pass out of the pipeline")
     return group
+
+
+def list_plugin_targets(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    """Adds the targets of the plugins that `argv` loads to the help, if it asks for help."""
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    early.add_argument("--load-plugin", action="append", nargs="?", default=[])
+    if {"-h", "--help"}.isdisjoint(argv) or not (files := [*filter(None, early.parse_known_args(argv)[0].load_plugin)]):
+        return
+
+    def add_names() -> int:
+        from onnx_strata.driver.plugin_loader import load_plugins
+
+        with load_plugins(files) as registry:
+            if registry.targets:
+                flag = parser._option_string_actions["--target"]
+                flag.help = f"{flag.help}: {', '.join(registry.targets)}"
+        return Exit.OK
+
+    if status := run_command(add_names):
+        parser.exit(status)
 
 
 def pipeline_options(args: argparse.Namespace) -> dict[str, Any]:

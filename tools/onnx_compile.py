@@ -19,6 +19,7 @@ from onnx_strata.tools.arguments import (
     add_general_flags,
     add_model_flags,
     add_pipeline_flags,
+    list_plugin_targets,
     model_options,
     pipeline_options,
     run_command,
@@ -157,6 +158,7 @@ def _compile(args: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
+    list_plugin_targets(parser, sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(argv)
     for key in ("verify", "sanitize", "test_data", "testbench", "report", "depfile", "tune"):
         if args.check and getattr(args, key):

@@ -15,6 +15,7 @@ from onnx_strata.tools.arguments import (
     add_general_flags,
     add_model_flags,
     add_pipeline_flags,
+    list_plugin_targets,
     model_options,
     report_error,
     run_command,
@@ -140,7 +141,9 @@ def _optimise(parser: argparse.ArgumentParser, args: argparse.Namespace, words: 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    args, words = parser.parse_known_args([_respelt(word) for word in (sys.argv[1:] if argv is None else argv)])
+    respelt = [_respelt(word) for word in (sys.argv[1:] if argv is None else argv)]
+    list_plugin_targets(parser, respelt)
+    args, words = parser.parse_known_args(respelt)
     return int(run_command(lambda: _optimise(parser, args, words), args.limit))
 
 

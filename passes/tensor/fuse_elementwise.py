@@ -23,6 +23,7 @@ from onnx_strata.dialects.tensor import ComputeOp, axes_at, reduced_axes
 from onnx_strata.dialects.types import tensor_type
 from onnx_strata.passes.base import Pass, blocks_of, erase_dead, insert_for
 from onnx_strata.passes.tensor.caches import views_cache
+from onnx_strata.passes.tensor.half_products import widens_for_matrix
 
 MOST_OPERANDS = 120
 """C99 promises 127 parameters."""
@@ -52,7 +53,7 @@ class FuseElementwise(Pass):
     def run(self, module: ModuleOp) -> None:
         erase_dead(module)
         for block in blocks_of(graph_of(module)):
-            _Fusion(block, spacious=Settings.of(module).machine.spends_memory).run()
+            _Fusion(block, Settings.of(module)).run()
         erase_dead(module)
 
 
@@ -164,9 +165,8 @@ def _folds(view: Expr) -> bool:
 
 
 class _Fusion:
-    def __init__(self, block: Block, spacious: bool) -> None:
-        """With `spacious`, memory is cheaper than time."""
-        self.block, self.spacious = block, spacious
+    def __init__(self, block: Block, settings: Settings) -> None:
+        self.block, self.settings = block, settings
         self.ops = list(block.ops)
         self.position = {inner: n for n, op in enumerate(self.ops) for inner in op.walk()}
         self.writes = {op: op.writes for op in self.ops if isinstance(op, ComputeOp)}
@@ -230,8 +230,10 @@ class _Fusion:
         work, chain = _work(write.args[0]), self.recomputed[value]
         cheap = work <= 2 and chain < MOST_RECOMPUTED and _rounds_alike(write, readers)
         if not work or (work == 1 and not op.reductions and any(map(views_cache, op.operands))):
-            folded = self.spacious and _folds(write)
+            folded = self.settings.machine.spends_memory and _folds(write)
             takers = [group for group in roomy if not (folded and group.reduces and group.repeats(value))]
+        elif widens_for_matrix(op, self.settings):
+            takers = roomy
         elif len(readers) == 1 and not others:
             takers = [group for group in roomy if self._suits(group, op)]
         elif not others and cheap and self._rereads(op) and all(self._suits(g, op) for g in readers):

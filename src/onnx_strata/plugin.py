@@ -1,6 +1,6 @@
-"""What the author of a pass or of an operator's formula imports.
+"""What the author of a pass, an operator's formula or a target imports.
 
-docs/write-a-pass.md, docs/add-an-operator.md and docs/call-your-own-c.md describe each name.
+docs/write-a-pass.md, docs/add-an-operator.md, docs/call-your-own-c.md and docs/add-a-target.md describe each name.
 """
 
 from xdsl.dialects.builtin import ModuleOp
@@ -10,7 +10,9 @@ from onnx_strata.dialects.core import ConstantOp, constant_of, graph_of, label_o
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.expr import Expr, find, rewrite, substitute
 from onnx_strata.dialects.onnx import OnnxOp, is_op, onnx_op
+from onnx_strata.dialects.platforms import Platform
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.targets import Costs, Matrix, Target, find_target
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import Pass, erase, erase_dead, insert_before, replace, replace_results
@@ -43,11 +45,15 @@ __all__ = [
     "CompileError",
     "ComputeOp",
     "ConstantOp",
+    "Costs",
     "Expr",
+    "Matrix",
     "ModuleOp",
     "OnnxOp",
     "Pass",
+    "Platform",
     "Settings",
+    "Target",
     "Tensor",
     "TensorType",
     "axis_of",
@@ -63,6 +69,7 @@ __all__ = [
     "erase",
     "erase_dead",
     "find",
+    "find_target",
     "graph_of",
     "index",
     "insert_before",

@@ -78,7 +78,7 @@ def options_for(seed):
     """Keywords of `compile`, and those of `checks.OWN`."""
     rng, style = random.Random(f"options {seed}"), style_of(seed)
     vectors = [name for name, target in TARGETS.items() if target.lanes > 1 and runs_here(target)]
-    others = [name for name, target in TARGETS.items() if not runs_here(target) and (target.board or target.emulated)]
+    others = [name for name, target in TARGETS.items() if not runs_here(target) and not target.platform.probes_features]
     shares = [62, 35, 3] if style in ("mixed", "views", "tables") else [30, 60, 10]
     target = rng.choice(rng.choices([["generic"], vectors or ["generic"], others], shares)[0])
     optional = sorted({each.name for each in default_pipeline(TARGETS[target])} - {*LOWERINGS, "widen-halves"})

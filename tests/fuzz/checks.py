@@ -88,8 +88,7 @@ def compiled(model, options):
         keywords["insert_pass_before"] = {"choose-schedules": RandomSchedules(options["schedules"])}
     with ExitStack() as patches:
         caches = options.get("shrunk", target.first_cache // 2) * 2, options.get("cache", target.last_cache)
-        small = replace(target, caches=caches) if target.caches else target
-        patches.enter_context(mock.patch.dict(TARGETS, {target.name: small}))
+        keywords["target"] = replace(target, caches=caches) if target.caches else target
         for module, values in thresholds(options["shrunk"]).items() if "shrunk" in options else ():
             patches.enter_context(mock.patch.multiple(f"onnx_strata.passes.{module}", **values))
         program = onnx_strata.compile(model, dims=dims, **keywords)

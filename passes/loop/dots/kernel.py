@@ -76,7 +76,7 @@ class _Kernel:
 
         def per_column(expr: Expr) -> Any:
             """None unless it is a constant that a register of sums can start as."""
-            fits = self.matrix.rows == 1 and expr.vars <= {*product.batch, product.column} and product.is_constant(expr)
+            fits = expr.vars <= {*product.batch, product.column} and product.is_constant(expr)
             return self.nest.evaluate(expr, product.batch, [product.column]) if fits else None
 
         users = [expr for expr in walk(loop.expressions_in(self.nest.epilogue)) if total in expr.args]
@@ -90,7 +90,8 @@ class _Kernel:
             new += offset * scalar.load(_COLUMN_SUMS, [index.step_number([*product.batch, product.column])], I32)
         if starts.any():
             padding = [(0, 0), (0, self.panels.columns - starts.shape[1])]
-            self.constants[_STARTS] = np.pad(starts, padding).astype(np.int32)
+            registers = np.pad(starts, padding).reshape(len(starts), -1, 1, self.matrix.columns)
+            self.constants[_STARTS] = registers.repeat(self.matrix.rows, 2).reshape(len(starts), -1).astype(np.int32)
         return {old: new}
 
     def prepare_rows(self, tile: Tile) -> list[Statement]:
@@ -114,7 +115,8 @@ class _Kernel:
             return scalar.load("sums", [r * across + c], sum_type)
 
         def start(r: Expr, c: Expr) -> Statement:
-            first = scalar.load(_STARTS, [self.batch * self.panels.columns + tile.columns.first + c * lanes], I32)
+            column = self.batch * self.panels.columns + tile.columns.first + c * matrix.columns
+            first = scalar.load(_STARTS, [column * matrix.rows], I32)
             value = first if lanes == 1 else vector_load(first, lanes)
             return loop.store("sums", [r * across + c], value if _STARTS in self.constants else scalar.zero(sum_type))
 

@@ -62,7 +62,7 @@ class Staged(NamedTuple):
 
 
 def staged(product: Product, matrix: Matrix, x: Activations, lanes: int) -> Staged | None:
-    """None unless the input is one load at fixed strides."""
+    """None unless the input is one load at fixed strides, and for floats unless its runs are whole steps."""
     axes = [*product.rows, *product.depth]
     loads = [load for load in find([x.value], "load") if not load.vars.isdisjoint(axes)]
     if len(loads) != 1 or loads[0].args[-1] is not index.TRUE or index.symbols([*axes, x.value, product.guard]):
@@ -79,6 +79,8 @@ def staged(product: Product, matrix: Matrix, x: Activations, lanes: int) -> Stag
         return None
     reading, value = reader
     slack = -int(index.extent(reading.depth[-1])) % matrix.depth
+    if slack and matrix.sums.is_float:  # a weight of zero does not hide an infinity past the run
+        return None
     origin = substitute([source], dict.fromkeys(axes, index.ZERO))[0]
     statements = copy.block(dimensions, origin, 0) + copy.fill(size, slack)
     return Staged(reading, x._replace(value=value), statements, TensorType.of(matrix.activations, [size + slack]))

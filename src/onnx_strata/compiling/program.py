@@ -16,6 +16,7 @@ from onnx_strata.c.testbench import Testbench, print_testbench
 from onnx_strata.dialects.diagnostics import CompileError, MismatchError
 from onnx_strata.dialects.limits import use_limits
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.targets import Target, find_target
 from onnx_strata.driver.pass_manager import Instrument, PassManager, Step
 from onnx_strata.driver.pipeline_text import Insertions, PipelineLike, edit_pipeline, parse_pipeline
 from onnx_strata.driver.plugin_loader import PathLike, load_plugins
@@ -103,7 +104,7 @@ class Program:
         return [(path.with_name(name), content) for name, content in files.items()]
 
     def load(self, cflags: Sequence[str] = (), *, sanitize: bool = False) -> Session:
-        """Builds the C and loads it: here, or for a Cortex-M on its board in QEMU. `cflags` go to the C compiler.
+        """Builds the C and loads it: here, or for another processor in QEMU. `cflags` go to the C compiler.
 
         With `sanitize`, each call runs under the C compiler's sanitizers, and what they find is a `CompileError`.
         """
@@ -118,7 +119,7 @@ def require_c_suffix(path: Path) -> None:
 def compile(
     model: ModelLike | ModelFile,
     *,
-    target: str = "generic",
+    target: str | Target = "generic",
     dims: Mapping[str, Extent] | None = None,
     input_shapes: Mapping[str, Sequence[Extent]] | None = None,
     input_values: Mapping[str, Any] | None = None,
@@ -156,8 +157,11 @@ def compile(
     `max_extent` is one bound for all, or bounds by value name with None as the key for the rest. `progress` is called
     with the name of each step as it starts. `report` is a file to write, or True to fill in `Program.report` only.
     """
+    with load_plugins(plugins):
+        machine = find_target(target)
     settings = Settings(
-        target=target,
+        target=machine.name,
+        description=machine,
         strict_float=strict_float,
         weights=weights,
         optimize=optimize,
@@ -198,6 +202,7 @@ def compile(
         require_lowered(module)
         value_files = filter(None, map(file_named, (input_values or {}).values()))
         read = [*source.files, *map(Path, registry.files), *value_files, *(files_of_test_data(data) if data else ())]
+        read += machine.read_files
         with reported_in(source.path):
             program = Program(module, notes + manager.notes, [*read, kept] if kept else read)
         if verify or data:

@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import TypeAlias
@@ -20,6 +19,7 @@ from xdsl.passes import ModulePass
 
 from onnx_strata.dialects.diagnostics import CompileError, suggest
 from onnx_strata.dialects.onnx import OnnxOp, opsets_of
+from onnx_strata.dialects.targets import TARGETS, Target, use_targets
 from onnx_strata.passes.base import Pass
 from onnx_strata.passes.calls.hand_offs import HandOff, use_hand_offs
 from onnx_strata.passes.formulas.registry import keep_apart, use_formulas_of
@@ -30,6 +30,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 _LEVELS = ("onnx", "tensor", "loop")
 _numbers = itertools.count()
+_loaded: dict[tuple[str, bytes], Plugin] = {}
+"""By its path and its source."""
 
 
 @dataclass(frozen=True)
@@ -40,20 +42,29 @@ class Plugin:
     module: str
     passes: tuple[type[ModulePass], ...]
     hand_offs: tuple[HandOff, ...]
+    targets: tuple[Target, ...]
 
 
 class Registry:
-    """Every pass by name: ours, those of the plugin files, and those of installed packages."""
+    """Every pass by name: ours, those of the plugin files, and those of installed packages. And their targets."""
 
     def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
         self.files: list[str] = []
         self.passes = PASSES | XDSL_PASSES
+        self.targets: dict[str, Target] = {}
         for plugin in plugins:
             self.files.append(plugin.path)
             for each in plugin.passes:
                 if each.name in self.passes:
                     raise _about(each, f"there is a pass named '{each.name}' already", "give it another name")
                 self.passes[each.name] = each
+            for target in plugin.targets:
+                if target.name in TARGETS or self.targets.setdefault(target.name, target) != target:
+                    error = CompileError(
+                        f"there is a target named '{target.name}' already", help="give it another name"
+                    )
+                    error.file = plugin.path
+                    raise error
 
     def find(self, name: str) -> type[ModulePass]:
         if name in self.passes:
@@ -72,13 +83,14 @@ class Registry:
 
 @contextmanager
 def load_plugins(paths: PathLike | Iterable[PathLike]) -> Iterator[Registry]:
-    """The files' formulas hold inside the block only, so one compilation's plugins never reach another."""
+    """The files' formulas and targets hold inside the block only, so one compilation's plugins never reach another."""
     files = [paths] if isinstance(paths, str | os.PathLike) else paths
     plugins = [_read(path) for path in dict.fromkeys(map(os.path.abspath, files))]
     registry = Registry(plugins)
     hand_offs = [each for plugin in plugins for each in plugin.hand_offs]
     try:
-        with use_formulas_of(plugin.module for plugin in plugins), use_hand_offs(hand_offs):
+        formulas = use_formulas_of(plugin.module for plugin in plugins)
+        with formulas, use_hand_offs(hand_offs), use_targets(registry.targets.values()):
             yield registry
     except CompileError as error:
         if error.__cause__ and (place := place_in(error.__cause__, registry.files)) and place not in error.note:
@@ -129,7 +141,10 @@ def _reported(what: str, file: str = "") -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as cause:
-        error = CompileError(f"{what}: {describe_error(cause)}")
+        if isinstance(cause, CompileError):
+            error = CompileError(f"{what}: {cause.message}", note=cause.note, help=cause.help)
+        else:
+            error = CompileError(f"{what}: {describe_error(cause)}")
         frames = traceback.extract_tb(cause.__traceback__)
         last = ([frame for frame in frames if frame.filename == file] or frames)[-1]
         if isinstance(cause, SyntaxError):
@@ -146,10 +161,19 @@ def _read(path: str) -> Plugin:
         error = CompileError(f"cannot read the plugin: {cause.strerror}")
         error.file = path
         raise error from cause
-    return _run(path, source)
+    if (path, source) not in _loaded or _is_stale(_loaded[path, source]):
+        _loaded[path, source] = _run(path, source)
+    return _loaded[path, source]
 
 
-@cache
+def _is_stale(plugin: Plugin) -> bool:
+    """Whether a file of its targets has changed since it ran."""
+    try:
+        return any(path.read_text("utf-8") != text for each in plugin.targets for path, text in each.read_files.items())
+    except (OSError, UnicodeDecodeError):
+        return True
+
+
 def _run(path: str, source: bytes) -> Plugin:
     """Runs the file as a module of its own. Like a script, it can import the files beside it."""
     module = ModuleType(f"onnx_strata_plugin_{next(_numbers)}")
@@ -163,7 +187,13 @@ def _run(path: str, source: bytes) -> Plugin:
     finally:
         sys.path.remove(folder)
     hand_offs = tuple(each for each in vars(module).values() if isinstance(each, HandOff))
-    return Plugin(path, module.__name__, _passes_of(module), hand_offs)
+    return Plugin(path, module.__name__, _passes_of(module), hand_offs, _targets_of(module))
+
+
+def _targets_of(module: ModuleType) -> tuple[Target, ...]:
+    """Those in its variables, but for the built-in ones and those whose variables start with an underscore."""
+    values = [value for name, value in vars(module).items() if not name.startswith("_")]
+    return tuple(each for each in values if isinstance(each, Target) and each != TARGETS.get(each.name))
 
 
 def _passes_of(module: ModuleType) -> tuple[type[ModulePass], ...]:

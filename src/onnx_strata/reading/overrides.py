@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,6 +14,7 @@ from onnx_strata.dialects.core import graph_of, module_entry, set_module_entry
 from onnx_strata.dialects.diagnostics import CompileError, require_known
 from onnx_strata.dialects.expr import Dim, Expr, walk
 from onnx_strata.dialects.settings import KEY, Settings, flag_of
+from onnx_strata.dialects.targets import known_targets
 from onnx_strata.dialects.text import levels_of
 from onnx_strata.dialects.types import UNNAMED, TensorType, dims_of, element_of
 from onnx_strata.reading.input_shapes import Extent, set_input_shapes
@@ -36,14 +37,20 @@ def override_settings(module: ModuleOp, max_extent: Mapping[str | None, int] | N
     if not (options or max_extent):
         return
     old = Settings.of(module)
+    if options.get("target") in (*known_targets(), "native"):  # any other name may be that of the IR's own
+        options["description"] = None
     new = with_bounds(replace(old, **options), max_extent)
     if KEY in module.attributes and "onnx" not in levels_of(module):
         free = ("weights",) if _is_scheduled(module) else ("weights", "target", "strict_float")
-        for key, value in asdict(old).items():
+        for key, value in old.options().items():
             if key not in free and getattr(new, key) != value:
                 raise CompileError(
                     f"the IR was lowered with {key} = {value}, so {flag_of(key)} is too late", help=_START_OVER
                 )
+        if "target" not in free and new.machine != old.machine:
+            raise CompileError(
+                f"the IR was lowered for another description of {old.target}, so --target is too late", help=_START_OVER
+            )
     new.store(module)
 
 

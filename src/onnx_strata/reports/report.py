@@ -94,7 +94,7 @@ def make_report(
         "format": "onnx-strata report",
         "version": VERSION,
         "model": {key: model.get(key) or None for key in ("file", "sha256")},
-        "options": asdict(settings) | {"weights": WeightStorage.of(module).mode, "outputs": list(settings.outputs)},
+        "options": settings.options() | {"weights": WeightStorage.of(module).mode, "outputs": list(settings.outputs)},
         "notes": list(notes),
         "arena_bytes": interface.arena_size,
         "arena_alignment": interface.arena_alignment,

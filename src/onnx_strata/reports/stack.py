@@ -15,7 +15,8 @@ _ENTRY_WORDS = 24
 
 
 def _word(settings: Settings) -> int:
-    return 4 if settings.machine.board else 8
+    platform = settings.machine.platform
+    return platform.pointer_bits // 8 if platform else 8
 
 
 def kernel_stack(kernel: loop.KernelOp, settings: Settings) -> int:

@@ -41,7 +41,7 @@ def measure_times(module: ModuleOp, test_data: Path | None) -> Times:
 
 def _measure(module: ModuleOp, test_data: Path | None) -> tuple[list[Timing], dict[str, Any]]:
     target, program = Settings.of(module).machine, loop.program_of(module)
-    if runs_in_qemu(target) and not target.board:
+    if runs_in_qemu(target) and not target.counts_instructions:
         raise CompileError(f"this machine only emulates {target.name}, which says nothing of its speed")
     profiled = module.clone()
     set_module_entry(profiled, KEY, {**module_entry(module, KEY), "profile": True})
@@ -53,11 +53,12 @@ def _measure(module: ModuleOp, test_data: Path | None) -> tuple[list[Timing], di
 
     feeds, first = feeds_for(program, test_data, run)
     runs, end = [first], time.monotonic() + _SECONDS
-    while not target.board and (len(runs) < _RUNS.start or (len(runs) < _RUNS.stop and time.monotonic() < end)):
+    most = 1 if target.counts_instructions else _RUNS.stop
+    while len(runs) < most and (len(runs) < _RUNS.start or time.monotonic() < end):
         runs.append(run(feeds))
     shapes = {name: list(value.shape) for name, value in feeds.items() if hasattr(value, "shape")}
     return [min(each, key=lambda timing: timing.ticks) for each in zip(*runs)], {
-        "unit": "instructions" if target.board else "nanoseconds",
+        "unit": "instructions" if target.counts_instructions else "nanoseconds",
         "inputs": {"source": "test data" if test_data else "random", "shapes": shapes},
         "repeats": len(runs),
     }

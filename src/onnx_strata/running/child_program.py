@@ -20,7 +20,7 @@ from onnx_strata.running.toolchain import TooLargeError
 from onnx_strata.writing.files import write_files
 
 BOARD_FILES = Path(str(resources.files("onnx_strata.runtime_c"))) / "boards"
-"""The start-up code, the linker scripts and the drivers."""
+"""Where the drivers are."""
 
 _ALIGNMENT = 64
 _GAP = 0xC5
@@ -28,7 +28,7 @@ _GAP = 0xC5
 
 
 def machine_name(target: Target) -> str:
-    return f"QEMU's {target.board or target.architecture}" if runs_in_qemu(target) else "this machine"
+    return f"QEMU's {target.platform.name}" if target.platform and runs_in_qemu(target) else "this machine"
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class ChildProgram(ABC):
         if size >= 1 << 30:  # the C compiler would refuse the array before the linker could say so
             raise TooLargeError(f"the model does not fit {machine_name(target)}: it needs {size} bytes of RAM")
         macros = {
-            "ON_BOARD": int(bool(target.board)),
+            "ON_BOARD": int(target.counts_instructions),
             "MEMORY_SIZE": size,
             "ARGUMENT_COUNT": count,
             "ALIGNMENTS": ", ".join(str(each.alignment) for each in parameters),
@@ -95,7 +95,7 @@ class ChildProgram(ABC):
         """What the function returns for these buffers, and on a board what it took."""
         reply = self._call(self._parameters, arguments)
         measurement = Measurement(int(reply["instructions"]), int(reply["stack"]))
-        return int(reply["status"]), measurement if self._target.board else None
+        return int(reply["status"]), measurement if self._target.counts_instructions else None
 
     def reset(self, state: Any, seed: int) -> None:
         self._call(self._state, [state], resets=1, seed=seed)

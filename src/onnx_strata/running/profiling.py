@@ -48,7 +48,7 @@ class Timing:
 
 
 def timed_caller(interface: Interface) -> bytes:
-    clock = _BOARD_CLOCK if interface.settings.machine.board else _HOST_CLOCK
+    clock = _BOARD_CLOCK if interface.settings.machine.counts_instructions else _HOST_CLOCK
     arguments = ", ".join(parameter.name for parameter in interface.parameters())
     caller = _CALLER.format(function=FUNCTION, parameters=", ".join(interface.declarations("net")), arguments=arguments)
     return (clock + caller).encode()

@@ -1,4 +1,4 @@
-"""Runs code for another machine in QEMU: on a Cortex-M board, or as another processor's Linux would."""
+"""Runs code for another machine in QEMU: on a bare board, or as another processor's Linux would."""
 
 from __future__ import annotations
 
@@ -13,34 +13,33 @@ import numpy as np
 
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.settings import Settings
+from onnx_strata.dialects.source_files import source_file
 from onnx_strata.dialects.targets import Target
-from onnx_strata.running.child_program import BOARD_FILES, ChildProgram, machine_name
+from onnx_strata.running.child_program import ChildProgram, machine_name
 from onnx_strata.running.own_functions import split_libraries
-from onnx_strata.running.toolchain import cross_compile, cross_tools
+from onnx_strata.running.toolchain import cross_compile, cross_tools, platform_of
 from onnx_strata.writing.files import write_files
 
 
 def build_image(sources: Sequence[Path], target: Target, cflags: Sequence[str] = ()) -> bytes:
     """Links C files that stand in one folder and define `main`, for `run_image`. Returns the ELF file."""
-    folder, files, linking = sources[0].parent, [f"./{source.name}" for source in sources], ["-static"]
-    if target.board:
-        linking = ["--specs=rdimon.specs", "-nostartfiles", f"-L{BOARD_FILES}", f"-T{target.board}.ld"]
-        files += ["-Wl,--gc-sections", str(BOARD_FILES / "start.c")]
+    platform, inputs = platform_of(target), [f"./{source.name}" for source in sources]
+    own = {file.name: file.text.encode() for file in map(source_file, platform.files)}
     cflags, libraries = split_libraries(cflags)
-    files += libraries
     with tempfile.TemporaryDirectory(prefix="onnx-strata-") as output:
         image = Path(output, "image.elf")
-        cross_compile([f"-I{BOARD_FILES}", *cflags, *linking, *files, "-lm", "-o", str(image)], folder, target)
+        inputs += [str(file) for file in write_files(Path(output), own) if file.suffix in (".c", ".S", ".s")]
+        flags = [f"-I{output}", f"-L{output}", *cflags, *platform.link_flags]
+        cross_compile([*flags, *inputs, *libraries, "-lm", "-o", str(image)], sources[0].parent, target)
         return image.read_bytes()
 
 
 def run_image(image: bytes, target: Target, folder: Path) -> subprocess.CompletedProcess[str]:
     """Runs a program to its end. It finds its files in `folder`, and all that it prints is the result's `stdout`."""
     write_files(folder, {"image.elf": image})[0].chmod(0o700)
-    flags = ["-display", "none", "-monitor", "none", "-serial", "none", "-semihosting", "-icount", "shift=7"]
     _, emulator = cross_tools(target)
     return subprocess.run(
-        [*emulator, *(["-M", target.board, *flags, "-kernel"] if target.board else []), "image.elf"],
+        [*emulator, *platform_of(target).emulator_flags, "image.elf"],
         cwd=folder,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -51,8 +50,8 @@ def run_image(image: bytes, target: Target, folder: Path) -> subprocess.Complete
 
 
 def require_instructions(target: Target) -> None:
-    """Asks QEMU's x86 processor for each of the target's extensions."""
-    if target.architecture != "x86_64":
+    """Asks QEMU's processor for each of the target's extensions, where the platform can tell."""
+    if not platform_of(target).probes_features:
         return
     refusal, remedy = f"this machine cannot run code for {target.name}", "use --target=native"
     features = [macro.strip("_").lower() for macro in target.macros]

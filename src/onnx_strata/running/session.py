@@ -79,8 +79,11 @@ class Session:
 
     def measure(self, input_feed: Mapping[str, Any]) -> Measurement:
         """Runs the model on its board in QEMU, and returns the instructions and the stack that the call took."""
-        if not self._settings.machine.board:
-            raise CompileError(f"only a Cortex-M target can be measured, and this is {self._settings.target}")
+        if not self._settings.machine.counts_instructions:
+            raise CompileError(
+                f"only a Cortex-M target can be measured, and this is {self._settings.target}",
+                note="so can a plugin's target whose platform counts instructions",
+            )
         measurement = self._run(input_feed, self._code)[1]
         assert measurement
         return measurement

@@ -9,54 +9,35 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.platforms import Platform
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.targets import (
-    Target,
-    c_compiler,
-    environment_command,
-    environment_words,
-)
+from onnx_strata.dialects.targets import Target, c_compiler, environment_command, environment_words, runs_here
 from onnx_strata.running.own_functions import split_libraries
-
-
-class _Tools(NamedTuple):
-    """What builds and runs code for another machine, with Debian's packages for it."""
-
-    variable: str
-    """The environment's X_CC, X_CFLAGS and QEMU_X have this for X."""
-    compiler: str
-    compiler_package: str
-    library_package: str
-    emulator: str
-    emulator_package: str
-
-
-_BOARD_TOOLS = _Tools(
-    "ARM", "arm-none-eabi-gcc", "gcc-arm-none-eabi", "libnewlib-arm-none-eabi", "qemu-system-arm", "qemu-system-arm"
-)
-_LINUX_TOOLS = {
-    "aarch64": _Tools(
-        "AARCH64",
-        "aarch64-linux-gnu-gcc",
-        "gcc-aarch64-linux-gnu",
-        "libc6-dev-arm64-cross",
-        "qemu-aarch64",
-        "qemu-user",
-    ),
-    "x86_64": _Tools(
-        "X86_64", "x86_64-linux-gnu-gcc", "gcc-x86-64-linux-gnu", "libc6-dev-amd64-cross", "qemu-x86_64", "qemu-user"
-    ),
-}
 
 
 class TooLargeError(CompileError):
     """A program needs more memory than the board has."""
 
 
+def _require_trusted(target: Target) -> None:
+    """Every command that is made from a target passes through here first."""
+    if not target.trusted:
+        raise CompileError(
+            f"the IR describes the target {target.name} with C, flags or tools of its own, so its code is not built",
+            help="load the plugin that defines it, as it was when the IR was written, with --load-plugin",
+        )
+
+
 def host_compiler(settings: Settings, cflags: Sequence[str]) -> list[str]:
+    _require_trusted(target := settings.machine)
+    if target.platform is None and not runs_here(target):
+        raise CompileError(
+            f"this machine cannot run code for {target.name}",
+            note=f"it needs a processor for which the C compiler defines {', '.join(target.macros)}",
+            help="give the target a platform, which says how to emulate it",
+        )
     return [*c_compiler(), "-O2", *settings.cflags, *environment_words("CFLAGS"), *cflags]
 
 
@@ -78,46 +59,53 @@ def host_compile(sources: Sequence[Path], output: Path, settings: Settings, cfla
         raise _failure(built)
 
 
-def _tools_for(target: Target) -> _Tools:
-    return _BOARD_TOOLS if target.board else _LINUX_TOOLS[target.architecture]
+def platform_of(target: Target) -> Platform:
+    """Of a target that runs in QEMU."""
+    _require_trusted(target)
+    assert target.platform is not None
+    return target.platform
+
+
+def _on_debian(*packages: str) -> str:
+    return f" (on Debian, {' and '.join(filter(None, packages))})" if any(packages) else ""
 
 
 def cross_tools(target: Target) -> tuple[list[str], list[str]]:
     """The commands of the cross compiler and of QEMU, which are both installed."""
 
-    def installed(variable: str, program: str, packages: str) -> list[str]:
+    def installed(variable: str, program: str, *packages: str) -> list[str]:
         command = environment_command(variable, program)
         if not shutil.which(command[0]):
             raise CompileError(
                 f"running code for {target.name} on this machine needs {command[0]}, which is not installed",
-                help=f"install it (on Debian, {packages}), or name it in {variable}",
+                help=f"install it{_on_debian(*packages)}, or name it in {variable}",
             )
         return command
 
-    tools = _tools_for(target)
+    tools = platform_of(target)
     return (
-        installed(f"{tools.variable}_CC", tools.compiler, f"{tools.compiler_package} and {tools.library_package}"),
+        installed(f"{tools.variable}_CC", tools.compiler, tools.compiler_package, tools.library_package),
         installed(f"QEMU_{tools.variable}", tools.emulator, tools.emulator_package),
     )
 
 
 def cross_compile(arguments: Sequence[str], folder: Path, target: Target) -> None:
     """Runs the cross compiler in `folder`, with the target's flags."""
-    own = environment_words(f"{_tools_for(target).variable}_CFLAGS")  # CFLAGS is for this machine's compiler
+    platform = platform_of(target)
+    own = environment_words(f"{platform.variable}_CFLAGS")  # CFLAGS is for this machine's compiler
     compiler, _ = cross_tools(target)
     built = _run([*compiler, "-O2", *target.cflags, *own, *arguments], folder)
     if overflow := re.search(r"region `(FLASH|RAM)' overflowed by (\d+) bytes", built.stderr):
         in_flash = overflow[1] == "FLASH"
         raise TooLargeError(
-            f"the model does not fit QEMU's {target.board}: it needs {overflow[2]} bytes more "
+            f"the model does not fit QEMU's {platform.name}: it needs {overflow[2]} bytes more "
             f"{'flash for its code and weights' if in_flash else 'RAM for its arena and arguments'}",
             help=f"try {'--weights=external, whose weights go to RAM' if in_flash else '--ram-limit'}, "
             "or check the model with a target that this machine runs",
         )
     if built.returncode:
-        library = _tools_for(target).library_package
-        lacks_library = re.search(r"rdimon\.specs|crt1\.o|\.h: No such file|\.h' file not found", built.stderr)
-        raise _failure(built, f"install its C library (on Debian, {library})" if lacks_library else "")
+        lacks_library = re.search(r"\w\.specs|crt1\.o|\.h: No such file|\.h' file not found", built.stderr)
+        raise _failure(built, f"install its C library{_on_debian(platform.library_package)}" if lacks_library else "")
 
 
 def _run(command: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:

@@ -68,7 +68,7 @@ class _Tuner:
     def __init__(self, tuning: Tuning, module: ModuleOp, passes: Sequence[ModulePass]) -> None:
         self.tuning, self.end, self.settings = tuning, time.monotonic() + tuning.seconds, Settings.of(module)
         target, self.module, earlier = self.settings.machine, module.clone(), through_scheduling(passes)
-        self.counts = bool(target.board)
+        self.counts = target.counts_instructions
         if runs_in_qemu(target) and not self.counts:
             raise CompileError(
                 f"this machine only emulates {target.name}, which says nothing of its speed",

@@ -10,7 +10,7 @@ from onnx_strata.c.testbench import Testbench, Tolerance, Vector
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError, RunError
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.running.child_program import Measurement
+from onnx_strata.running.child_program import Measurement, machine_name
 from onnx_strata.running.session import Session
 from onnx_strata.verifying.differences import (
     Difference,
@@ -75,10 +75,10 @@ def verify(compiled: Compiled, random: bool, test_data: Path | None, sanitize: b
     if failed:
         return Verdict(lines, agrees=False)
     lines += ["the address, undefined-behaviour and thread sanitizers found nothing"] * sanitize
-    if not (board := Settings.of(compiled.module).machine.board):
+    if not (target := Settings.of(compiled.module).machine).counts_instructions:
         return Verdict(lines, agrees=True)
     most = _most_taken(session, [sample for batch in batches for sample in batch.samples])
-    lines.append(f"on QEMU's {board}: {most.instructions} instructions, {most.stack_bytes} bytes of stack")
+    lines.append(f"on {machine_name(target)}: {most.instructions} instructions, {most.stack_bytes} bytes of stack")
     return Verdict(lines, agrees=True, measured=most)
 
 

@@ -1,0 +1,84 @@
+"""How to build and run code for a processor that the host is not."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from onnx_strata.dialects.diagnostics import CompileError
+from onnx_strata.dialects.records import check_fields
+from onnx_strata.dialects.source_files import FileLike, without_paths
+
+
+@dataclass(frozen=True)
+class Platform:
+    """A cross compiler and an emulator. A program there can open files in the emulator's working folder."""
+
+    name: str
+    """What messages call the emulated machine."""
+    variable: str
+    """The environment's X_CC, X_CFLAGS and QEMU_X have this for X."""
+    compiler: str
+    emulator: str
+    link_flags: tuple[str, ...] = ("-static",)
+    emulator_flags: tuple[str, ...] = ()
+    """The program's file comes after them."""
+    files: tuple[FileLike, ...] = ()
+    """Start-up code, which is built with each program, and the headers and linker scripts that the build finds."""
+    counts_instructions: bool = False
+    """If so, `files` has a `board.h` that declares what `runtime_c/boards/board.h` does."""
+    pointer_bits: int = 64
+    probes_features: bool = False
+    """Whether to ask the emulator for each of a target's `macros` through `__builtin_cpu_supports`."""
+    compiler_package: str = ""
+    """Debian's, for the message when it is missing."""
+    library_package: str = ""
+    emulator_package: str = ""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        object.__setattr__(self, "files", without_paths(self.files))
+        if not re.fullmatch(r"[A-Z][A-Z0-9_]*", self.variable):
+            raise CompileError(f"Platform.variable must be capitals, digits and _, not {self.variable!r}")
+        if self.pointer_bits not in (32, 64):
+            raise CompileError(f"Platform.pointer_bits must be 32 or 64, not {self.pointer_bits}")
+
+
+AARCH64_LINUX = Platform(
+    "aarch64",
+    variable="AARCH64",
+    compiler="aarch64-linux-gnu-gcc",
+    emulator="qemu-aarch64",
+    compiler_package="gcc-aarch64-linux-gnu",
+    library_package="libc6-dev-arm64-cross",
+    emulator_package="qemu-user",
+)
+X86_64_LINUX = Platform(
+    "x86_64",
+    variable="X86_64",
+    compiler="x86_64-linux-gnu-gcc",
+    emulator="qemu-x86_64",
+    probes_features=True,  # which extensions QEMU has depends on its version
+    compiler_package="gcc-x86-64-linux-gnu",
+    library_package="libc6-dev-amd64-cross",
+    emulator_package="qemu-user",
+)
+
+
+def mps_board(machine: str) -> Platform:
+    """One of QEMU's Cortex-M boards, whose linker script has the machine's name."""
+    silent = ("-display", "none", "-monitor", "none", "-serial", "none")
+    return Platform(
+        machine,
+        variable="ARM",
+        compiler="arm-none-eabi-gcc",
+        emulator="qemu-system-arm",
+        link_flags=("--specs=rdimon.specs", "-nostartfiles", f"-T{machine}.ld", "-Wl,--gc-sections"),
+        emulator_flags=("-M", machine, *silent, "-semihosting", "-icount", "shift=7", "-kernel"),
+        files=("boards/start.c", "boards/board.h", f"boards/{machine}.ld", "boards/sections.ld"),
+        counts_instructions=True,
+        pointer_bits=32,
+        compiler_package="gcc-arm-none-eabi",
+        library_package="libnewlib-arm-none-eabi",
+        emulator_package="qemu-system-arm",
+    )

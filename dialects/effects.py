@@ -38,7 +38,7 @@ class Effects:
         """In the order of the text. A statement reads before it writes."""
         found = []
         for op in self._ops:
-            found += [Use(access.attr, access.op in WRITES) for access in accesses(op.expressions())]
+            found += [Use(access.buffer, access.op in WRITES) for access in accesses(op.expressions())]
             if isinstance(op, loop.CallOp):
                 found += [Use(buffer, each.written) for each, buffer in self._kernels[op.callee].arguments(op)]
         return list(dict.fromkeys(found))

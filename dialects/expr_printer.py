@@ -51,7 +51,7 @@ def quote(text: str) -> str:
 
 
 def symbol_name(symbol: Expr) -> str:
-    name = symbol.attr[0]
+    name = symbol.name
     return "@" + (name if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) else quote(name))
 
 
@@ -143,11 +143,11 @@ class Speller:
         op, args = expr.op, [self._spelt[arg] for arg in expr.args]
         texts = [text for text, _ in args]
         if op == "const":
-            text = number(expr.attr, expr.dtype)
+            text = number(expr.value, expr.dtype)
             plain = expr.dtype in (F32, INDEX, BOOL) or expr.dtype.kind == "string"
             return (text if plain else f"{expr.dtype}({text})"), ATOM
         if op in ("var", "symbol"):
-            return (expr.attr if op == "var" else symbol_name(expr)), ATOM
+            return (expr.name if op == "var" else symbol_name(expr)), ATOM
         if op == "poly":
             return polynomial(index.terms(expr), self._spelt.__getitem__)
         if op in ("nonneg", "zero"):
@@ -158,15 +158,15 @@ class Speller:
         if op in ("load", "vload"):
             place = ", ".join(texts[:-1]) if op == "load" else self._lanes(expr.dtype, expr.args[1], *texts[:2])
             mask = "" if expr.args[-1] is index.TRUE else f" if {texts[-1]}"
-            return f"{self._buffer(expr.attr)}[{(place + mask).strip()}]", ATOM
+            return f"{self._buffer(expr.memory)}[{(place + mask).strip()}]", ATOM
         if op in ("write", "vwrite"):
             place = ", ".join(texts[1:]) if op == "write" else self._lanes(expr.dtype, expr.args[2], *texts[1:])
-            return f"{self._buffer(expr.attr)}[{place}] = {texts[0]}", 0
+            return f"{self._buffer(expr.memory)}[{place}] = {texts[0]}", 0
         if op == "reduce":
-            return f"{REDUCTIONS[expr.attr]}({', '.join(texts[1:])}: {texts[0]})", ATOM
+            return f"{REDUCTIONS[expr.reducer]}({', '.join(texts[1:])}: {texts[0]})", ATOM
         if op in ("cast", "splat"):
             return f"{expr.dtype}({texts[0]})", ATOM
-        parameter = {"bitcast": expr.dtype, "iota": expr.dtype, "across": expr.attr}.get(op)
+        parameter = {"bitcast": expr.dtype, "iota": expr.dtype, "across": expr.reducer}.get(op)
         return f"{op}{'' if parameter is None else f'<{parameter}>'}({', '.join(texts)})", ATOM
 
     @staticmethod

@@ -82,7 +82,7 @@ def _verify_block(
             raise VerifyException(f"{op.name} cannot stand here")
         inner = variables
         if isinstance(op, loop.ForOp):
-            if op.var.op != "var" or any(op.var.attr == outer.attr for outer in variables):
+            if op.var.op != "var" or any(op.var.name == outer.name for outer in variables):
                 raise VerifyException(f"loop counter '{op.var}' is no variable, or hides another")
             inner = variables | {op.var}
         elif isinstance(op, loop.Declaration):
@@ -110,19 +110,19 @@ def _verify_block(
 
 
 def _verify_access(access: Expr, buffers: Mapping[str, _Buffer], always: bool) -> None:
-    if (buffer := buffers.get(access.attr)) is None:
-        raise VerifyException(f"buffer '{access.attr}' is not declared")
+    if (buffer := buffers.get(access.buffer)) is None:
+        raise VerifyException(f"buffer '{access.buffer}' is not declared")
     if access.op in WRITES and not buffer.writable:
-        raise VerifyException(f"buffer '{access.attr}' is read-only")
+        raise VerifyException(f"buffer '{access.buffer}' is read-only")
     whole = access.op in ("load", "write")
     if (access.dtype if whole else access.dtype.element) is not buffer.type.dtype:
-        raise VerifyException(f"buffer '{access.attr}' holds {buffer.type.dtype}, not {access.dtype}")
+        raise VerifyException(f"buffer '{access.buffer}' holds {buffer.type.dtype}, not {access.dtype}")
     indices = scalar.subscripts(access) if whole else [scalar.address(access)]
     shape = (buffer.type.size,) if buffer.flat else buffer.type.shape
     if len(indices) != len(shape) or any(position.dtype is not INDEX for position in indices):
-        raise VerifyException(f"buffer '{access.attr}' takes {len(shape)} indices")
+        raise VerifyException(f"buffer '{access.buffer}' takes {len(shape)} indices")
     if always and (access.op == "write" or (access.op == "load" and access.args[-1] is index.TRUE)):
-        verify_range(access.attr, indices, shape)
+        verify_range(access.buffer, indices, shape)
 
 
 def verify_range(name: object, indices: Sequence[Expr], shape: Sequence[int | Expr]) -> None:

@@ -100,7 +100,7 @@ def apply(op: Op, *operands: Operand) -> Expr:
     result = (primitive.result or changed or dtype).vector(dtype.lanes)
     if all(arg.op == "const" for arg in args):
         with np.errstate(all="ignore"):
-            return const(primitive.evaluate(*(np.asarray(arg.attr, dtype.numpy) for arg in args)), result)
+            return const(primitive.evaluate(*(np.asarray(arg.value, dtype.numpy) for arg in args)), result)
     if op in ("min", "max") and args[1].op == "const":
         args.reverse()  # a literal first needs no test for NaN
     simpler = _logic(op, *args) if dtype is BOOL else _arithmetic(op, *args)
@@ -194,8 +194,8 @@ def _fits_an_index(expr: Expr) -> bool:
 
 def _as_index(expr: Expr) -> Expr | None:
     """The index that this integer is, if it is one."""
-    if expr.op == "const" and abs(expr.attr) <= INDEX_LIMIT:
-        return index.lift(expr.attr)
+    if expr.op == "const" and abs(expr.integer) <= INDEX_LIMIT:
+        return index.lift(expr.integer)
     if expr.op == "cast" and (source := expr.args[0]).dtype is INDEX:
         fits = expr.dtype is I64 or (expr.dtype.limits[0] <= source.lo and source.hi <= expr.dtype.limits[1])
         return source if fits else None
@@ -269,7 +269,7 @@ def select(condition: Expr | bool, then: Operand, otherwise: Operand) -> Expr:
     if test.op == "const" or a is b:
         return b if test is FALSE else a
     if a.op == "load" and b is zero(a.dtype) and a.dtype.lanes == 1 and not test.reads:
-        return load(a.attr, a.args[:-1], a.dtype, test & a.args[-1])
+        return load(a.memory, a.args[:-1], a.dtype, test & a.args[-1])
     return node("select", (test, a, b), None, a.dtype, lambda: (min(a.lo, b.lo), max(a.hi, b.hi)))
 
 
@@ -292,7 +292,7 @@ def cast(value: Operand, dtype: DType) -> Expr:
         raise CompileError(f"there is no conversion from {x.dtype} to {dtype}")
     if x.op == "const":
         with np.errstate(all="ignore"):
-            return const(convert(np.asarray(x.attr, x.dtype.numpy), x.dtype, dtype).item(), dtype)
+            return const(convert(np.asarray(x.value, x.dtype.numpy), x.dtype, dtype).item(), dtype)
     if x.op == "cast" and x.dtype.lanes == 1 and _holds(x.dtype, x.args[0].dtype) and x.args[0].dtype is dtype:
         return x.args[0]
     if x.dtype.is_integer and (dtype is INDEX or dtype.is_integer) and (source := _as_index(x)) is not None:
@@ -313,7 +313,7 @@ def _cast_range(x: Expr, dtype: DType) -> tuple[Any, Any]:
     if math.isinf(x.lo) or math.isinf(x.hi) or (dtype.is_float and dtype.is_storage_only):
         return lowest, highest
     if dtype.is_float:
-        return const(x.lo, dtype.element).attr, const(x.hi, dtype.element).attr
+        return const(x.lo, dtype.element).number, const(x.hi, dtype.element).number
     lo, hi = int(x.lo), int(x.hi)
     if dtype is INDEX:
         return min(max(lo, lowest), highest), max(min(hi, highest), lowest)
@@ -341,7 +341,7 @@ def masked(value: Expr, mask: Expr, otherwise: Expr) -> Expr:
     inner = set(find([mask], "load"))
 
     def guard(expr: Expr) -> Expr | None:
-        return load(expr.attr, subscripts(expr), expr.dtype, mask & expr.args[-1]) if expr.op == "load" else None
+        return load(expr.memory, subscripts(expr), expr.dtype, mask & expr.args[-1]) if expr.op == "load" else None
 
     return select(mask, rewrite([value], guard, enter=lambda expr: expr.reads and expr not in inner)[0], otherwise)
 
@@ -387,7 +387,7 @@ def reduction(op: Op, axes: Sequence[Expr], body: Expr) -> Expr:
 
 def guarded_term(total: Expr) -> tuple[Expr, Expr]:
     """(guard, term): the reduction combines `term` at the points where `guard` holds, and skips the others."""
-    body, skipped = total.args[0], identity(total.attr, total.dtype)
+    body, skipped = total.args[0], identity(total.reducer, total.dtype)
     if body.op == "select" and body.args[2] is skipped:
         return body.args[0], body.args[1]
     return (body.args[-1] if body.op == "load" and skipped is zero(total.dtype) else TRUE), body
@@ -430,15 +430,15 @@ def vwrite(buffer: Any, first: Dim, count: Dim, value: Expr) -> Expr:
 _KEPT_AS_THEY_ARE: tuple[Op, ...] = ("vload", "vwrite", "lane", "across", "dot")
 _REBUILDERS: dict[Op, Callable[[Expr, tuple[Expr, ...]], Expr]] = {
     "poly": index.with_atoms,
-    "var": lambda old, args: index.var(old.attr, args[0]),
+    "var": lambda old, args: index.var(old.name, args[0]),
     "nonneg": lambda _, args: index.nonnegative(args[0]),
     "zero": lambda _, args: index.is_zero(args[0]),
     "select": lambda _, args: select(*args),
     "cast": lambda old, args: cast(args[0], old.dtype),
     "bitcast": lambda old, args: bitcast(args[0], old.dtype),
-    "load": lambda old, args: load(old.attr, args[:-1], old.dtype, args[-1]),
-    "write": lambda old, args: write(old.attr, args[1:], args[0]),
-    "reduce": lambda old, args: reduction(old.attr, args[1:], args[0]),
+    "load": lambda old, args: load(old.memory, args[:-1], old.dtype, args[-1]),
+    "write": lambda old, args: write(old.memory, args[1:], args[0]),
+    "reduce": lambda old, args: reduction(old.reducer, args[1:], args[0]),
     "splat": lambda old, args: splat(args[0], old.dtype.lanes),
     **dict.fromkeys(_KEPT_AS_THEY_ARE, lambda old, args: vector_op(old.op, args, old.attr, old.dtype)),
 }

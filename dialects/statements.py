@@ -95,7 +95,7 @@ def accesses_in(statements: Iterable[Statement]) -> list[Expr]:
 
 def buffers_in(statements: Iterable[Statement]) -> set[str]:
     """The buffers and locals of `accesses_in`."""
-    return {access.attr for access in accesses_in(statements)}
+    return {access.buffer for access in accesses_in(statements)}
 
 
 def copied(statements: Iterable[Statement], values: Mapping[Expr, Expr] | None = None) -> list[Statement]:
@@ -175,7 +175,7 @@ class ForOp(Statement):
 
     def print(self, printer: Printer) -> None:
         words = [self.kind] * (self.kind != "serial") + ["unroll"] * self.unroll + ([self.hint] if self.hint else [])
-        printer.print_string(" ".join(["", self.var.attr, "<", spell(self.extent), *words]))
+        printer.print_string(" ".join(["", self.var.name, "<", spell(self.extent), *words]))
         print_body(printer, self.regions[0])
 
     @classmethod

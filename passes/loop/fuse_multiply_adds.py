@@ -31,11 +31,11 @@ def with_multiply_adds(statements: Sequence[Statement]) -> list[Statement]:
     sums = {op.buffer for op in loop.ops_in(statements, loop.LocalOp) if op.type.dtype.is_float}
 
     def fused(write: Expr) -> Expr:
-        if write.op != "write" or write.attr not in sums or write.args[0].op != "add":
+        if write.op != "write" or write.buffer not in sums or write.args[0].op != "add":
             return write
         (total, term), place = write.args[0].args, scalar.subscripts(write)
-        if term.op != "mul" or total is not scalar.load(write.attr, place, write.dtype):
+        if term.op != "mul" or total is not scalar.load(write.buffer, place, write.dtype):
             return write
-        return scalar.write(write.attr, place, scalar.apply("fma", *term.args, total))
+        return scalar.write(write.buffer, place, scalar.apply("fma", *term.args, total))
 
     return [op.mapped(lambda exprs: list(map(fused, exprs))) for op in statements]

@@ -27,7 +27,7 @@ class HoistScalars(KernelPass):
             loads = accesses([value])
             if not loads or value in loads or any(v.op == "var" for v in value.vars):
                 return False
-            return all(load.attr in single and scalar.address(load) == 0 for load in loads)
+            return all(load.buffer in single and scalar.address(load) == 0 for load in loads)
 
         body = kernel.statements()
         values = [splat.args[0] for splat in find(loop.expressions_in(body), "splat") if is_fixed(splat.args[0])]

@@ -90,6 +90,6 @@ def _peel(op: ForOp) -> list[Statement] | None:
 
     def part(start: Dim, stop: Dim, statements: Sequence[Statement]) -> list[Statement]:
         count = to_dim(index.lift(stop) - start)
-        return counted(op.var.attr, count, lambda n: loop.copied(statements, {op.var: n + start}), "parallel")
+        return counted(op.var.name, count, lambda n: loop.copied(statements, {op.var: n + start}), "parallel")
 
     return part(0, first, body) + part(first, end, untested) + part(end, op.extent, body)

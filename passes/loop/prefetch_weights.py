@@ -67,7 +67,7 @@ class _Stream:
 
     def _loads(self, statements: Sequence[Statement]) -> list[Expr]:
         loads = find(loop.expressions_in(statements), "vload")
-        return [load for load in loads if load.attr == self.name and load.dtype.lanes > 1]
+        return [load for load in loads if load.buffer == self.name and load.dtype.lanes > 1]
 
     def _panel(self, statements: Sequence[Statement]) -> _Panel | None:
         """The weights that the statements read, if there is a fixed number of them."""
@@ -144,5 +144,5 @@ class _Stream:
         insert_before(readers[0], *start, *setting)
         for reader, _ in innermost:
             wanted_lines = [scalar.load(self.name, [ahead + n * self.line], self.dtype) for n in range(lines)]
-            advance = loop.store(ahead.attr, (), ahead + pace)
+            advance = loop.store(ahead.buffer, (), ahead + pace)
             insert_before(reader.statements()[0], *map(loop.PrefetchOp.of, wanted_lines), advance)

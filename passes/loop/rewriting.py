@@ -89,4 +89,4 @@ def joined(outer: Expr, inner: Expr, exprs: Sequence[Expr]) -> dict[Expr, Expr] 
     strides = [(index.stride(i, outer), index.stride(i, inner)) for i in indices]
     if any(a is None or b is None or index.lift(a) is not index.lift(b * index.extent(inner)) for a, b in strides):
         return None
-    return {outer: index.ZERO, inner: index.var(inner.attr, index.points([outer, inner]))}
+    return {outer: index.ZERO, inner: index.var(inner.name, index.points([outer, inner]))}

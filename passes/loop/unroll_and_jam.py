@@ -97,9 +97,9 @@ class _Jam:
 
     def _run(self, run: list[Statement], guard: Expr) -> list[Statement]:
         def own_element(expr: Expr) -> Expr | None:
-            if expr.op not in ("load", "write") or expr.attr not in self.expanded:
+            if expr.op not in ("load", "write") or expr.buffer not in self.expanded:
                 return None
-            return scalar.moved(expr, expr.attr, [*self.counters, *scalar.subscripts(expr)])
+            return scalar.moved(expr, expr.buffer, [*self.counters, *scalar.subscripts(expr)])
 
         declared = [op for op in run if isinstance(op, loop.LocalOp) and op.buffer in self.expanded]
         steps = index.extents(self.counters)
@@ -135,7 +135,7 @@ class _PortableJam(_Jam):
         if loops_of(body):
             return None if self.compact else "rows"
         writes = [op.write for op in loop.ops_in(body, loop.StoreOp) if op.write.dtype.is_integer]
-        if any(load.attr == write.attr for write in writes for load in find([write], "load")):
+        if any(load.buffer == write.buffer for write in writes for load in find([write], "load")):
             return "sums"
         return None if self.compact else "lanes"
 
@@ -149,7 +149,7 @@ class _PortableJam(_Jam):
         if self.compact or guard is not index.TRUE or others or not isinstance(store, loop.StoreOp):
             return super()._each_step(body, guard)
         write, copies = store.write, list[Statement]()
-        if write.attr not in self.reuses or write.dtype.is_packed:
+        if write.buffer not in self.reuses or write.dtype.is_packed:
             return super()._each_step(body, guard)
 
         def through_array(name: str, value: Expr, hinted: bool) -> Expr:
@@ -162,8 +162,8 @@ class _PortableJam(_Jam):
         value, loads = write.args[0], find(write.args[:1], "load")
         is_long = any(expr.op.removeprefix("plain_") in MATH for expr in walk([value]))
         if is_long:
-            sums = [x for x in loads if x.attr in self.expanded and list(scalar.subscripts(x)) == self.counters]
+            sums = [x for x in loads if x.buffer in self.expanded and list(scalar.subscripts(x)) == self.counters]
             (value,) = rewrite([value], given={x: through_array(f"sums{n}", x, True) for n, x in enumerate(sums)})
-        if is_long or any(load.attr in self.reuses[write.attr] for load in loads):
-            value = through_array(write.attr, value, not is_long)
-        return copies + self._nest(self.counters, [loop.store(write.attr, scalar.subscripts(write), value)])
+        if is_long or any(load.buffer in self.reuses[write.buffer] for load in loads):
+            value = through_array(write.buffer, value, not is_long)
+        return copies + self._nest(self.counters, [loop.store(write.buffer, scalar.subscripts(write), value)])

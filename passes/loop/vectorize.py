@@ -34,7 +34,7 @@ def _lane_type(dtype: DType) -> DType:
 
 def _low_bits(value: Expr, dtype: DType) -> Expr:
     """Without an addend that leaves alone the bits that `dtype` keeps."""
-    idle = value.op in ("add", "sub") and value.args[1].op == "const" and value.args[1].attr % (1 << dtype.bits) == 0
+    idle = value.op in ("add", "sub") and value.args[1].op == "const" and value.args[1].integer % (1 << dtype.bits) == 0
     return value.args[0] if idle else value
 
 
@@ -121,7 +121,7 @@ class _Vectorizer:
         return substitute([position], {self.lane: index.ZERO})[0]
 
     def _is_private(self, expr: Expr) -> bool:
-        return expr.op in ("load", "write") and expr.attr in self.private
+        return expr.op in ("load", "write") and expr.buffer in self.private
 
     def _is_contiguous(self, access: Expr) -> bool:
         return index.stride(scalar.address(access), self.lane) == 1
@@ -131,21 +131,21 @@ class _Vectorizer:
         if value.dtype not in VECTOR_TYPES:
             return self._each_lane(write)
         if self._is_private(write):
-            return loop.store(write.attr, indices, self._vector(value))
-        if write.attr not in self.sizes:
-            return loop.store(write.attr, indices, self._combined_across(value, write.attr))
-        if value.op == "load" and value.attr in self.sizes and not self._is_contiguous(value):
+            return loop.store(write.buffer, indices, self._vector(value))
+        if write.buffer not in self.sizes:
+            return loop.store(write.buffer, indices, self._combined_across(value, write.buffer))
+        if value.op == "load" and value.buffer in self.sizes and not self._is_contiguous(value):
             return self._each_lane(write)  # a plain copy gains nothing from a vector in between
         narrows = value.op == "cast" and value.dtype in _NARROW and value.args[0].dtype in VECTOR_TYPES
         vector = self._vector(_low_bits(scalar.cast(value.args[0], I32), value.dtype) if narrows else value)
         if not self._is_contiguous(write):
-            return self._each_lane(scalar.write(write.attr, indices, scalar.cast(self._lane_of(vector), value.dtype)))
+            return self._each_lane(scalar.write(write.buffer, indices, scalar.cast(self._lane_of(vector), value.dtype)))
         stored = scalar.cast(vector, value.dtype.vector(self.lanes))
-        return loop.StoreOp.of(scalar.vwrite(write.attr, self._first(indices[0]), self.count, stored))
+        return loop.StoreOp.of(scalar.vwrite(write.buffer, self._first(indices[0]), self.count, stored))
 
     def _combined_across(self, value: Expr, local: str) -> Expr:
         """total + part  ->  total + across(part),  where all lanes have the one total in `local`"""
-        total, part = sorted(value.args, key=lambda arg: arg.attr != local)
+        total, part = sorted(value.args, key=lambda arg: arg.memory != local)
         across = scalar.vector_op("across", [self._vector(part)], value.op, _lane_type(value.dtype))
         return scalar.apply(value.op, total, scalar.cast(across, value.dtype))
 
@@ -169,8 +169,8 @@ class _Vectorizer:
                 return None
             indices = scalar.subscripts(expr)
             if expr.op == "write" or expr.dtype not in VECTOR_TYPES:
-                return scalar.moved(expr, expr.attr, [*indices, self.lane])
-            return scalar.cast(self._lane_of(scalar.load(expr.attr, indices, self._type(expr.dtype))), expr.dtype)
+                return scalar.moved(expr, expr.buffer, [*indices, self.lane])
+            return scalar.cast(self._lane_of(scalar.load(expr.buffer, indices, self._type(expr.dtype))), expr.dtype)
 
         return ForOp.of(self.lane, [loop.StoreOp.of(rewrite([write], own_lane)[0])])
 
@@ -222,8 +222,8 @@ class _Vectorizer:
         """A load or a test of the lane as a vector. Anything else is worked out lane by lane into an array."""
         dtype = self._type(expr.dtype)
         if expr.op == "load" and expr.dtype in VECTOR_TYPES:
-            if expr.attr in self.private:
-                return scalar.load(expr.attr, scalar.subscripts(expr), dtype)
+            if expr.buffer in self.private:
+                return scalar.load(expr.buffer, scalar.subscripts(expr), dtype)
             if self._is_contiguous(expr) and (loaded := self._contiguous_load(expr)) is not None:
                 return loaded
             if (either := self._run_or_one(expr)) is not None:
@@ -245,8 +245,8 @@ class _Vectorizer:
         if not isinstance(step, Expr) or len(index.terms(step)) > 1 or index.usual_stride(address, self.lane) != 1:
             return None
         first, moves, mask = self._first(address), step >= 1, load.args[-1]
-        run = scalar.load(load.attr, [first + self.lane], load.dtype, mask & moves)
-        return scalar.select(moves, run, scalar.load(load.attr, [first], load.dtype, mask & ~moves))
+        run = scalar.load(load.buffer, [first + self.lane], load.dtype, mask & moves)
+        return scalar.select(moves, run, scalar.load(load.buffer, [first], load.dtype, mask & ~moves))
 
     def _contiguous_load(self, load: Expr) -> Expr | None:
         """A mask that only cuts off the last lanes shortens the load; any other needs all lanes to be in range."""
@@ -260,11 +260,11 @@ class _Vectorizer:
                 others.append(condition)
         address, dtype = load.args[0], load.dtype.vector(self.lanes)
         varying = [condition for condition in others if self.lane in condition.vars]
-        if varying and scalar.within([address], [self.sizes[load.attr]]) is not index.TRUE:
+        if varying and scalar.within([address], [self.sizes[load.buffer]]) is not index.TRUE:
             return None
         if any(map(self._is_private, walk(load.args))):
             return None
         mask = scalar.all_of([*uniform, *(condition for condition in others if condition not in varying)])
-        loaded = scalar.vload(load.attr, self._first(address), count, dtype, mask)
+        loaded = scalar.vload(load.buffer, self._first(address), count, dtype, mask)
         loaded = scalar.cast(loaded, self._type(load.dtype))
         return scalar.select(self._vector(scalar.all_of(varying)), loaded, 0) if varying else loaded

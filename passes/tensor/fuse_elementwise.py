@@ -76,13 +76,13 @@ class _Group:
     def note_loads(self, exprs: Sequence[Expr], around: tuple[Expr, ...]) -> None:
         def enter(expr: Expr) -> bool:
             if expr.op == "reduce":
-                self.searches |= expr.attr in ("min", "max")
+                self.searches |= expr.reducer in ("min", "max")
                 self.note_loads(expr.args[:1], expr.args[1:])
             return (expr.reads or expr.op == "write") and expr.op != "reduce" and expr not in self.inlined
 
         for load in walk(exprs, enter):
             if load.op == "load":
-                known = self.loads.setdefault(load.attr, {})
+                known = self.loads.setdefault(load.tensor, {})
                 known[load] = max(known.get(load, ()), around, key=len)
 
     def repeats(self, value: SSAValue) -> bool:
@@ -105,7 +105,7 @@ class _Group:
     def absorb(self, op: ComputeOp, write: Expr) -> None:
         """Has every load of the op's result stand for its formula, with new names for the axes that it reduces."""
         own = reduced_axes([write])
-        renamed = {axis: index.var(f"r{axis.attr}", index.extent(axis)) for axis in own}
+        renamed = {axis: index.var(f"r{axis.name}", index.extent(axis)) for axis in own}
         for load, around in self.loads.pop(op.results[0]).items():
             (body,) = substitute(write.args[:1], axes_at(write, scalar.subscripts(load)) | renamed)
             self.inlined[load] = scalar.masked(body, load.args[-1], scalar.zero(body.dtype))
@@ -217,7 +217,7 @@ class _Fusion:
         """The positions of the uses that need it as a tensor."""
         for user in (use.operation for use in value.uses):
             writes = self.writes.get(user) if isinstance(user, ComputeOp) else None
-            if writes is None or any(write.attr is value for write in writes):
+            if writes is None or any(write.destination is value for write in writes):
                 yield self.position[user]
 
     def _fuse(self, op: ComputeOp) -> bool:

@@ -33,7 +33,7 @@ def _before_widening(value: SSAValue) -> SSAValue:
         return value
     stored = op.writes[0].args[0]
     is_widening = stored.op == "cast" and stored.dtype is F32 and stored.args[0].op == "load"
-    return stored.args[0].attr if is_widening else value
+    return stored.args[0].tensor if is_widening else value
 
 
 def _suits(op: Operation, matrix: Matrix) -> bool:
@@ -43,8 +43,8 @@ def _suits(op: Operation, matrix: Matrix) -> bool:
     product = as_product(replace(contraction, operands={value: each is not None for value, each in constants.items()}))
     if product is None or product.x.op != "load":
         return False
-    weights = [constants[load.attr] for load in find([product.weight], "load")]
-    return tensor_type(_before_widening(product.x.attr)).dtype is matrix.activations and all(
+    weights = [constants[load.tensor] for load in find([product.weight], "load")]
+    return tensor_type(_before_widening(product.x.tensor)).dtype is matrix.activations and all(
         _is_exact(each, matrix) for each in weights
     )
 

@@ -52,7 +52,7 @@ class Arena:
 
     def _used_in_vectors(self, call: loop.CallOp) -> Iterator[str]:
         kernel = self.kernels[call.callee]
-        names = {access.attr for access in loop.accesses_in(kernel.statements()) if access.dtype.lanes > 1}
+        names = {access.buffer for access in loop.accesses_in(kernel.statements()) if access.dtype.lanes > 1}
         return (buffer for parameter, buffer in kernel.arguments(call) if parameter.name in names)
 
     def _verify_lifetimes(self) -> None:

@@ -107,7 +107,7 @@ def _touches(statements: Sequence[loop.Statement], parameter: loop.Parameter, po
             continue
         for access in accesses(op.expressions()):
             # A vector may read past the end of a thread's own scratch, and drop what it finds there.
-            if access.attr == parameter.name and (access.op in WRITES or not parameter.scratch):
+            if access.buffer == parameter.name and (access.op in WRITES or not parameter.scratch):
                 yield from _touches_of(access, points)
         if isinstance(op, loop.ForOp) and not index.lift(op.extent).reads:
             yield from _touches(op.statements(), parameter, points.inside(op))

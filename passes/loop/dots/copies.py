@@ -16,7 +16,7 @@ def is_run(value: Expr, axis: Expr) -> bool:
 
 def vector_load(first: Expr, count: int) -> Expr:
     """The element that `first` loads, and those after it."""
-    return scalar.vload(first.attr, scalar.address(first), count, first.dtype.vector(count))
+    return scalar.vload(first.buffer, scalar.address(first), count, first.dtype.vector(count))
 
 
 def block_move(buffer: str, start: Dim, first: Expr, count: int) -> list[Statement]:
@@ -28,7 +28,7 @@ def in_vectors(run: Expr, lanes: int, body: Body) -> list[Statement]:
     def vectors(span: Span) -> list[Statement]:
         return in_registers(1, span.size, lanes, lambda _, k: body(span.first + k))
 
-    return cut(run.attr, index.extent(run), 4 * lanes, lanes, vectors)
+    return cut(run.name, index.extent(run), 4 * lanes, lanes, vectors)
 
 
 def value_at(value: Expr, run: Expr, step: Dim) -> Expr:
@@ -46,4 +46,4 @@ def copied_run(buffer: str, start: Dim, run: Expr, value: Expr, lanes: int) -> l
         return block_move(buffer, start, value_at(value, run, 0), count)
     if count > 2 and all(index.stride(scalar.address(load), run) in (0, 1) for load in find([value], "load")):
         return in_vectors(run, lanes, element)
-    return partly_unrolled(run.attr, count, even_turn(count, 4), element)
+    return partly_unrolled(run.name, count, even_turn(count, 4), element)

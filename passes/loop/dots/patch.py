@@ -164,4 +164,4 @@ class Patch:
             return block_move(PATCH, self.position(row, start), value_at(value, run, 0), count)
         if lanes > 1 and count > 2:
             return in_vectors(run, lanes, at)
-        return partly_unrolled(run.attr, count, even_turn(count, 2 * self.matrix.depth) if self._unrolls else 1, at)
+        return partly_unrolled(run.name, count, even_turn(count, 2 * self.matrix.depth) if self._unrolls else 1, at)

@@ -119,7 +119,7 @@ class _Copy:
         source, start = source + own.first * own.stride, start + own.first * slab
         if count and _is_one_run(dimensions):
             run = index.var("k", count * slab)
-            load = scalar.moved(self.load, self.load.attr, [source + run * dimensions[-1].stride])
+            load = scalar.moved(self.load, self.load.buffer, [source + run * dimensions[-1].stride])
             (value,) = rewrite([self.formula], given={self.element: load})
             return borders + copied_run(STAGED, start, run, value, self.lanes)
         name = f"z{len(inner)}"

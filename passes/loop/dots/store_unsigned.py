@@ -58,7 +58,7 @@ class StoreUnsigned(Pass):
 def _factors(kernel: KernelOp) -> set[str]:
     """The buffers whose elements go into a product of int32."""
     products = [expr for expr in find(loop.expressions_in(kernel.statements()), "mul") if expr.dtype is I32]
-    return {load.attr for load in find(products, "load")}
+    return {load.buffer for load in find(products, "load")}
 
 
 def _unsigned(signed: TensorType) -> TensorType:
@@ -69,12 +69,12 @@ def _convert(kernel: KernelOp, names: Collection[str]) -> None:
     """x[i]  ->  x[i] - 128,  and  y[i] = v  ->  y[i] = v + 128,  with the 128 merged into any literal beside it"""
 
     def rule(expr: Expr) -> Expr | None:
-        if expr.op == "load" and expr.attr in names and expr.dtype is I8:  # u8(x + 128) simplifies to the new load
-            stored = scalar.cast(scalar.load(expr.attr, scalar.subscripts(expr), U8, expr.args[-1]), I32)
+        if expr.op == "load" and expr.buffer in names and expr.dtype is I8:  # u8(x + 128) simplifies to the new load
+            stored = scalar.cast(scalar.load(expr.buffer, scalar.subscripts(expr), U8, expr.args[-1]), I32)
             return scalar.cast(scalar.select(expr.args[-1], stored - _MIDDLE, 0), I8)
-        if expr.op == "write" and expr.attr in names:
+        if expr.op == "write" and expr.buffer in names:
             raised = _plus(_widened(expr.args[0]), _MIDDLE)
-            return scalar.write(expr.attr, scalar.subscripts(expr), scalar.cast(raised, U8))
+            return scalar.write(expr.buffer, scalar.subscripts(expr), scalar.cast(raised, U8))
         if expr.op == "cast" and expr.dtype is I32 and expr.args[0].dtype is I8:
             return _widened(expr.args[0])
         return _plus(expr, 0) if expr.op in ("add", "sub") and expr.dtype is I32 else None

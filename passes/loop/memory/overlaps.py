@@ -103,12 +103,12 @@ def _outline(op: loop.Statement) -> _Outline:
     own = accesses(op.expressions())
     inner = [_outline(each) for branch in op.branches() for each in branch]
     flat = [access for access in own if len(access.args) > 1]  # a single local has no address
-    atoms = [(e.attr, atom) for e in flat for atom in index.atoms(scalar.address(e)) if atom.op != "var"]
+    atoms = [(e.buffer, atom) for e in flat for atom in index.atoms(scalar.address(e)) if atom.op != "var"]
     return _Outline(
         op,
         own,
         inner,
-        frozenset(e.attr for e in own).union(*(each.buffers for each in inner)),
+        frozenset(e.buffer for e in own).union(*(each.buffers for each in inner)),
         frozenset((name, v) for name, atom in atoms for v in atom.vars).union(*(each.tangled for each in inner)),
     )
 
@@ -165,7 +165,7 @@ class _Tracer:
 
     def _statement(self, outline: _Outline, ranges: Ranges, shape: tuple[int, ...]) -> _Trace:
         """The branches of an `if` count as running one after the other."""
-        own = [self._access(access, ranges) for access in outline.accesses if access.attr in self.names]
+        own = [self._access(access, ranges) for access in outline.accesses if access.buffer in self.names]
         if isinstance(outline.op, loop.ForOp):
             inner = self._loop(outline, outline.op.var, ranges, shape)
         else:
@@ -192,7 +192,7 @@ class _Tracer:
 
     def _access(self, access: Expr, ranges: Ranges) -> _Trace:
         """What lies outside the buffer is masked, and so is left out."""
-        side, width = self.old if access.attr in self.old.parameters else self.new, access.dtype.element.bits // 8
+        side, width = self.old if access.buffer in self.old.parameters else self.new, access.dtype.element.bits // 8
         footprint = Footprint.of(access)
         (lo, hi), count = ranges(footprint.first), ranges(footprint.count).hi
         start, end = np.maximum(lo * width, 0), np.minimum((hi + count) * width, side.size)

@@ -40,7 +40,7 @@ class Ranges:
         if expr.op in ("min", "max"):
             pick, (a, b) = np.minimum if expr.op == "min" else np.maximum, map(self, expr.args)
             return Range(pick(a.lo, b.lo), pick(a.hi, b.hi))
-        if expr.op in ("floordiv", "mod") and expr.args[1].op == "const" and (divisor := expr.args[1].attr) > 0:
+        if expr.op in ("floordiv", "mod") and expr.args[1].op == "const" and (divisor := expr.args[1].integer) > 0:
             lo, hi = self(expr.args[0])
             first, last = lo // divisor, hi // divisor
             if expr.op == "floordiv":

@@ -42,15 +42,15 @@ class Link:
         if not axes or any(not isinstance(op, ForOp) or op.kind != "reduce" for op in loops):
             return None
         buffers = {p.name: buffer for p, buffer in kernel.arguments(call)}
-        hot = [load for load in find(loop.expressions_in(loops), "load") if load.attr in buffers]
-        if any(buffers[load.attr] in weights for load in hot):
+        hot = [load for load in find(loop.expressions_in(loops), "load") if load.buffer in buffers]
+        if any(buffers[load.buffer] in weights for load in hot):
             return None
         if any(p.scratch or p.type.dtype.is_packed or not p.type.dtype.bits for p in kernel.parameters):
             return None
         accesses: dict[str, list[Expr]] = {buffer: [] for buffer in call.buffers}
         for access in loop.accesses_in(body):
-            if access.attr in buffers:
-                accesses[buffers[access.attr]].append(access)
+            if access.buffer in buffers:
+                accesses[buffers[access.buffer]].append(access)
         return Link(call, kernel, Effects([call], {call.callee: kernel}), axes, body, buffers, accesses, hot)
 
     def extents(self, depth: int) -> list[Dim]:

@@ -148,9 +148,9 @@ class _Fusion:
         start = link.row(depth) - link.axes[depth - 1] + first
 
         def within_block(access: Expr) -> Expr | None:
-            if access.op not in ACCESSES or access.attr not in widths:
+            if access.op not in ACCESSES or access.buffer not in widths:
                 return None
-            return scalar.shifted(access, -start * widths[access.attr])
+            return scalar.shifted(access, -start * widths[access.buffer])
 
         body = loop.rewritten(link.renamed(names), within_block)
         inner = [index.var(f"j{n}", index.extent(axis)) for n, axis in enumerate(link.axes[depth:])]

@@ -107,18 +107,18 @@ def _pick_loops(
 ) -> None:
     """Picks the order and the cache block. The loops are the rows', the column's and those of `outer`."""
     along, height, target = choices.made["along"], choices.made["tile"][0], nest.settings.machine
-    cut, column = row_axes(contraction, along), contraction.column.attr
-    extents = {axis.attr: index.extent(axis) for axis in contraction.rows if axis not in cut} | {
+    cut, column = row_axes(contraction, along), contraction.column.name
+    extents = {axis.name: index.extent(axis) for axis in contraction.rows if axis not in cut} | {
         along: index.points(cut)
     }
     loaded = sum(
-        nest.bytes[name] for name in {load.attr for load in contraction.activations if load.attr in nest.bytes}
+        nest.bytes[name] for name in {load.buffer for load in contraction.activations if load.buffer in nest.bytes}
     )
     loaded /= max(
         index.most_points(a for a in contraction.batch if any(a in x.vars for x in contraction.activations)), 1
     )
     inside, block = costs.rows_per_panel(target, weight_bytes, loaded, list(extents.values()), height)
-    others = [a.attr for a in contraction.axes if a not in cut and (a in outer or a in contraction.rows)]
+    others = [a.name for a in contraction.axes if a not in cut and (a in outer or a in contraction.rows)]
     rows = [*others, along] if along else others
     inner = [name for name in list(extents)[len(extents) - inside :] if name]
     usual = (*(name for name in rows if name not in inner), column, *inner)
@@ -169,7 +169,7 @@ def _direct_pays(nest: Nest) -> bool:
 def _choose_direct(nest: Nest, choices: Choices) -> None:
     contraction, target = nest.contraction, nest.settings.machine
     vectors, weight_bytes = _vectors(contraction, target.lanes), 0.0
-    names = [axis.attr for axis in reversed(contraction.rows or contraction.batch)] or [""]
+    names = [axis.name for axis in reversed(contraction.rows or contraction.batch)] or [""]
     if not nest.reductions:
         choices.pick("along", [""])
         shapes = [(1, n * (2 * PORTABLE_LANES if target.portable else 1)) for n in (1, 2, 4) if n == 1 or n <= vectors]
@@ -222,7 +222,7 @@ def _partial_sums_pay(nest: Nest) -> bool:
 
 
 def _choose_partial_sums(nest: Nest, choices: Choices) -> None:
-    target, names = nest.settings.machine, tuple(axis.attr for axis in nest.axes)
+    target, names = nest.settings.machine, tuple(axis.name for axis in nest.axes)
     choices.pick("along", names[-1:] or [""])
     rows = 1 if target.portable else max(index.most_points(nest.axes[-1:]), 1)
     lanes = PORTABLE_LANES if target.portable else target.lanes
@@ -278,7 +278,7 @@ def _choose_dot(nest: Nest, choices: Choices) -> None:
         best = costs.matrix_shapes(target, matrix, rows, vectors)[0]
         return costs.tile_cycles(target, index.ceildiv(rows, matrix.rows), vectors, best)
 
-    lines = [axis.attr for axis in product.rows[-1:] if len(product.rows) > 1]
+    lines = [axis.name for axis in product.rows[-1:] if len(product.rows) > 1]
     rows = _pick_rows(choices, product, [ALL_ROWS, *lines] if is_gathered else [*lines, ALL_ROWS], cycles)
     height, _ = _pick_tile(choices, costs.matrix_shapes(target, matrix, rows, vectors), (matrix.rows, matrix.columns))
     held_bits = height * index.size(extents) * matrix.depth * matrix.activations.bits
@@ -287,8 +287,8 @@ def _choose_dot(nest: Nest, choices: Choices) -> None:
         pays_to_hold = matrix.activations.bits == 8 and 2 * held_bits <= target.registers * target.vector_bits
         choices.pick("hold", [int(pays_to_hold), 0, 1])
     if is_gathered or choices.made.get("hold"):
-        outer = [axis.attr for axis in product.rows if axis not in row_axes(product, choices.made["along"])]
-        choices.pick("order", [(*outer, choices.made["along"], product.column.attr)])
+        outer = [axis.name for axis in product.rows if axis not in row_axes(product, choices.made["along"])]
+        choices.pick("order", [(*outer, choices.made["along"], product.column.name)])
     else:
         weight_bytes = index.most_points([product.column, *product.depth]) * matrix.weights.bits / 8
         _pick_loops(nest, choices, product, [], weight_bytes)
@@ -314,7 +314,7 @@ def _choose_packed(nest: Nest, choices: Choices) -> None:
     shapes = [(r, v) for r, v in costs.product_shapes(target, rows, vectors) if width // lanes % v == 0]
     tiles = [(r, v * lanes) for r, v in sorted(shapes, key=lambda shape: shape[1] > room)]
     choices.pick("tile", tiles, "it fits the registers, and its columns divide those of decode_tile")
-    choices.pick("order", [(product.column.attr, ALL_ROWS)])
+    choices.pick("order", [(product.column.name, ALL_ROWS)])
 
 
 def _winograd_plans(nest: Nest) -> list[costs.WinogradPlan]:

@@ -96,8 +96,8 @@ class Splitter:
         steps, body = max(at_share(op.extent, USUAL_SHARE), 1), op.statements()
         longest = math.ceil(steps / self.count) * cycles(body)
         uneven = math.ceil(steps / self.count) * self.count > 1.1 * steps
-        is_wanted_inside = any(each.var.attr in self.axes for each in loops_of(body, "parallel"))
-        may_go_inside = op.var.attr not in self.axes and (uneven or is_wanted_inside)
+        is_wanted_inside = any(each.var.name in self.axes for each in loops_of(body, "parallel"))
+        may_go_inside = op.var.name not in self.axes and (uneven or is_wanted_inside)
         inside = self.block(body) if may_go_inside else None
         if inside is not None and (is_wanted_inside or 1.05 * steps * inside.cycles < longest):
             return Split([ForOp.of(op.var, inside.statements, op.kind)], steps * inside.cycles)
@@ -105,5 +105,5 @@ class Splitter:
         self._turn += 1 if uneven else 0
         share = (self.thread + self._turn) % self.count if steps < self.count else self.thread
         first, end = (index.lift(op.extent) * n // self.count for n in (share, share + 1))
-        counter = index.var(op.var.attr, end - first)
+        counter = index.var(op.var.name, end - first)
         return Split([ForOp.of(counter, loop.copied(body, {op.var: first + counter}), op.kind)], longest)

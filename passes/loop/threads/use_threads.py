@@ -73,7 +73,9 @@ def _copy_scratch(kernel: KernelOp, thread: Expr) -> None:
     sizes = {p.name: index.ceildiv(p.type.capacity, CACHE_LINE) * CACHE_LINE for p in kernel.parameters if p.scratch}
 
     def own_copy(expr: Expr) -> Expr | None:
-        return scalar.shifted(expr, thread * sizes[expr.attr]) if expr.op in ACCESSES and expr.attr in sizes else None
+        return (
+            scalar.shifted(expr, thread * sizes[expr.buffer]) if expr.op in ACCESSES and expr.buffer in sizes else None
+        )
 
     kernel.set_statements(loop.rewritten(kernel.statements(), own_copy))
     kernel.set_parameters(

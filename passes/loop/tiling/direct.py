@@ -22,10 +22,10 @@ def packed_load(nest: Nest) -> Expr | None:
         return None
     (load,) = contraction.weights
     address = scalar.address(load)
-    if load.attr not in nest.constants or address.reads or index.symbols([address]) or PANELS in nest.bytes:
+    if load.buffer not in nest.constants or address.reads or index.symbols([address]) or PANELS in nest.bytes:
         return None
     is_fixed = all(isinstance(extent, int) for extent in index.extents(address.vars))
-    fits = is_fixed and 0 < index.points(address.vars) <= 2 * nest.constants[load.attr].size
+    fits = is_fixed and 0 < index.points(address.vars) <= 2 * nest.constants[load.buffer].size
     return load if fits and contraction.column in address.vars and load.dtype is not STRING else None
 
 
@@ -35,9 +35,9 @@ def build_direct(nest: Nest, schedule: Schedule) -> Replacement:
         address = scalar.address(load)
         outer = [axis for axis in contraction.axes[:-1] if axis in address.vars]
         depth = [axis for axis in contraction.depth if axis in address.vars]
-        inside = scalar.within([address], [nest.constants[load.attr].size])
+        inside = scalar.within([address], [nest.constants[load.buffer].size])
         weights = nest.evaluate(
-            scalar.load(load.attr, [address], load.dtype, inside), outer, [contraction.column], depth
+            scalar.load(load.buffer, [address], load.dtype, inside), outer, [contraction.column], depth
         )
         panels = Panels(weights, schedule.tile[1], lanes)
 
@@ -69,6 +69,6 @@ def with_unrolled_depth(statements: Sequence[Statement], steps: int) -> list[Sta
         inner = index.most_points(each.var for each in loop.ops_in(op.statements(), ForOp))
         per_turn, counter, (body,) = int(max(steps // max(inner, 1), 1)), op.var, branches
         result += partly_unrolled(
-            counter.attr, op.extent, per_turn, lambda k: loop.copied(body, {counter: k}), "reduce"
+            counter.name, op.extent, per_turn, lambda k: loop.copied(body, {counter: k}), "reduce"
         )
     return result

@@ -174,7 +174,7 @@ class Nest:
             return None
         (_, start, total, *epilogue), (write,) = self.body, self.writes
         nested = all(len(op.regions) == 1 == len(op.statements()) for op in loop.descend([total]) if op.regions)
-        starts_at_zero = list(start.expressions()) == [scalar.write(write.attr, (), scalar.zero(write.dtype))]
+        starts_at_zero = list(start.expressions()) == [scalar.write(write.buffer, (), scalar.zero(write.dtype))]
         adds = write.args[0].op == "add" and write.args[0].args[0] is self.total
         if not (nested and starts_at_zero and adds) or any(op.regions for op in epilogue):
             return None
@@ -184,7 +184,7 @@ class Nest:
     @property
     def total(self) -> Expr:
         """The load by which a product's epilogue reads its sum."""
-        return scalar.load(self.writes[0].attr, (), self.writes[0].dtype)
+        return scalar.load(self.writes[0].buffer, (), self.writes[0].dtype)
 
     @property
     def epilogue(self) -> list[Statement]:
@@ -202,7 +202,7 @@ class Nest:
     def values_in(self, constant: Expr) -> Any:
         """An array with every value that a constant expression takes, and perhaps with others."""
         if constant.op == "load":
-            return self.constants[constant.attr]
+            return self.constants[constant.buffer]
         return self.evaluate(constant, sorted(constant.vars, key=str))
 
     def value_range(self, integer: Expr) -> tuple[int, int]:
@@ -225,6 +225,6 @@ class Nest:
 
 def _term(write: Expr) -> Expr:
     """What `total = op(total, term)` takes in, or else all that is written."""
-    value, total = write.args[0], scalar.load(write.attr, scalar.subscripts(write), write.dtype)
+    value, total = write.args[0], scalar.load(write.buffer, scalar.subscripts(write), write.dtype)
     others = [arg for arg in value.args if arg is not total]
     return others[0] if value.op in REDUCERS and len(others) == 1 else value

@@ -52,7 +52,7 @@ def as_nibbles(nest: Nest) -> Nibbles | None:
         block, step = index.var("block", depth // size), index.var("step", size)
         place = index.at_step(block * size + step, product.depth)
         integer, scale = substitute([scalar.cast(converted.args[0], I32), factor], place)
-        code, offset = scalar.split_offset(integer, lambda expr: all(v.attr != "step" for v in expr.vars))
+        code, offset = scalar.split_offset(integer, lambda expr: all(v.name != "step" for v in expr.vars))
         if step in scale.vars:
             continue
         low, high = nest.value_range(code)
@@ -80,7 +80,7 @@ def build_packed(nest: Nest, schedule: Schedule) -> Replacement:
     if few is not index.FALSE:
         forms.append(tiled(product, replace(schedule, tile=schedule.decode_tile), lanes, kernel.decoding_tile))
     if few is not index.TRUE:
-        forms.append(tiled(product, schedule, lanes, kernel.decoded_tile, {product.column.attr: kernel.decode}))
+        forms.append(tiled(product, schedule, lanes, kernel.decoded_tile, {product.column.name: kernel.decode}))
     constants = {panels.name: panels.array for panels in (kernel.codes, kernel.scales, kernel.zeros) if panels}
     decoded = TensorType.of(F32, [index.points(product.depth), schedule.tile[1]])
     return Replacement(forms[0] if len(forms) == 1 else [IfOp.of(few, *forms)], constants, {_DECODED: decoded})

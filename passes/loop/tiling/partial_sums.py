@@ -41,7 +41,7 @@ class _Reduction:
             value = scalar.masked(self._term_at(chunk * lanes + lane), inside, self.nothing)
             return [loop.store("part", (), scalar.apply(self.op, part, value))]
 
-        steps = counted(self.innermost.var.attr, whole, step, "reduce")
+        steps = counted(self.innermost.var.name, whole, step, "reduce")
         steps += step(whole, lane < rest) if rest != 0 else []
         return self._with_steps(steps, lambda nest: [ForOp.of(lane, [*start, *nest, self._add(part)], "vector")])
 
@@ -66,7 +66,7 @@ class _Reduction:
             return scalar.apply(self.op, in_pairs(first, 2 * stride), in_pairs(first + stride, 2 * stride))
 
         start = [loop.local("part", self.dtype, [lanes]), *each_lane(lanes, lambda _: self.nothing)]
-        steps = counted(self.innermost.var.attr, whole, step, "reduce") + step(whole, rest)
+        steps = counted(self.innermost.var.name, whole, step, "reduce") + step(whole, rest)
         return self._with_steps(steps, lambda nest: [*start, *nest, self._add(in_pairs(0, 1))])
 
     def _chunks(self, lanes: int) -> tuple[Dim, Dim]:
@@ -77,7 +77,7 @@ class _Reduction:
         return substitute([self.term], {self.innermost.var: step})[0]
 
     def _add(self, part: Expr) -> Statement:
-        return loop.store(self.total.attr, (), scalar.apply(self.op, self.total, part))
+        return loop.store(self.total.buffer, (), scalar.apply(self.op, self.total, part))
 
     def _with_steps(
         self, steps: list[Statement], wrap: Callable[[list[Statement]], list[Statement]]

@@ -52,12 +52,12 @@ MicroKernel = Callable[[Tile], list[Statement]]
 
 
 def row_axes(contraction: Contraction, along: str) -> list[Expr]:
-    return contraction.rows if along == ALL_ROWS else [axis for axis in contraction.axes if axis.attr == along]
+    return contraction.rows if along == ALL_ROWS else [axis for axis in contraction.axes if axis.name == along]
 
 
 def counter_of(contraction: Contraction, name: str) -> str:
     """What the loop that a schedule names is called in the kernel."""
-    return name if name != ALL_ROWS else contraction.rows[-1].attr if contraction.rows else "row"
+    return name if name != ALL_ROWS else contraction.rows[-1].buffer if contraction.rows else "row"
 
 
 def tiled(
@@ -69,7 +69,7 @@ def tiled(
     kind: loop.Kind = "parallel",
 ) -> list[Statement]:
     """The loops of `schedule.order`. Each step of a loop starts with its prologue, if it has one."""
-    axes, column = {axis.attr: axis for axis in contraction.axes}, contraction.column.attr
+    axes, column = {axis.name: axis for axis in contraction.axes}, contraction.column.name
     rows, (height, width) = row_axes(contraction, schedule.along), schedule.tile
     extents = {name: index.extent(axis) for name, axis in axes.items()} | {schedule.along: index.points(rows)}
     blocks: dict[str, Block] = {}

@@ -55,7 +55,7 @@ def as_convolution(product: Product) -> Convolution | None:
     *taps, run = product.depth
     for _, tap, channels, dilation in product.windows:
         if tap is run and dilation == 1 < channels and index.extent(run) % channels == 0:  # left by `merge-loops`
-            tap, run = index.var("tap", index.extent(run) // channels), index.var(run.attr, channels)
+            tap, run = index.var("tap", index.extent(run) // channels), index.var(run.name, channels)
             guard, *terms = substitute([product.guard, *product.terms], {product.depth[-1]: tap * channels + run})
             taps.append(tap)
             product = replace(product, depth=[*taps, run], guard=guard, terms=terms)

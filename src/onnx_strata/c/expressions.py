@@ -123,7 +123,7 @@ class ExprWriter:
         args = [self._get(arg) for arg in expr.args]
         match expr.op:
             case "const":
-                text = literal(expr.attr, expr.dtype)
+                text = literal(expr.value, expr.dtype)
                 return text, UNARY if text[0] in "-(" else ATOM
             case "symbol":
                 return self._name(expr), ATOM
@@ -144,7 +144,7 @@ class ExprWriter:
                 places = [self._address(load) for load in (x, w)]
                 return _call(f"strata_dot_{x.dtype.element}_{w.dtype.element}", [args[0], *places])
             case "across":
-                return _call(f"strata_across_{expr.attr}_{_suffix(expr.args[0].dtype)}", args)
+                return _call(f"strata_across_{expr.reducer}_{_suffix(expr.args[0].dtype)}", args)
             case "select" if expr.dtype.lanes == 1:
                 choice = f"{bound(args[0], 1)} ? {bound(args[1], 1)} : {bound(args[2], 1)}", 0
                 return _as(expr.dtype, choice) if 0 < expr.dtype.bits < 32 else choice
@@ -184,7 +184,7 @@ class ExprWriter:
             return f"{place} = {_as_stored(expr.args[0], args[0])}", 0
         if expr.args[-1] is index.TRUE:
             return place, ATOM
-        nothing = f"({c_type(expr.dtype)}){{0}}" if vector else literal(scalar.zero(expr.dtype).attr, expr.dtype)
+        nothing = f"({c_type(expr.dtype)}){{0}}" if vector else literal(scalar.zero(expr.dtype).value, expr.dtype)
         return f"{bound(args[-1], 1)} ? {place} : {nothing}", 0
 
 

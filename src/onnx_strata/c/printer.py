@@ -77,7 +77,7 @@ def print_c(module: ModuleOp, stem: str = "net", text_copy: bool = False) -> dic
 
 
 def _refuse_long_literals(statements: Sequence[loop.Statement], settings: Settings) -> None:
-    texts = [e.attr for e in walk(loop.expressions_in(statements)) if e.op == "const" and isinstance(e.attr, str)]
+    texts = [e.value for e in walk(loop.expressions_in(statements)) if e.op == "const" and isinstance(e.value, str)]
     constant_bytes(np.array(texts, object), STRING, settings)
 
 
@@ -92,7 +92,7 @@ def _declaration(prototype: loop.Prototype) -> list[str]:
 def _symbol_names(symbols: Sequence[Expr]) -> dict[Expr, str]:
     names: dict[Expr, str] = {}
     for symbol in symbols:
-        name = identifier(f"n_{symbol.attr[0][-32:]}")
+        name = identifier(f"n_{symbol.name[-32:]}")
         names[symbol] = f"n{len(names)}{name[1:]}" if name in names.values() else name
     return names
 

@@ -37,7 +37,10 @@ class StatementWriter:
         }
 
     def _name(self, expr: Expr) -> str:
-        return self.symbols[expr] if expr.op == "symbol" else self.buffers.get(expr.attr, expr.attr)
+        if expr.op == "symbol":
+            return self.symbols[expr]
+        name = expr.name if expr.op == "var" else expr.buffer
+        return self.buffers.get(name, name)
 
     def spell(self, exprs: Sequence[Expr]) -> ExprWriter:
         return ExprWriter(exprs, self._name, self.fresh)
@@ -61,7 +64,7 @@ class StatementWriter:
     def _for(self, op: loop.ForOp) -> list[str]:
         if self._is_scope(op):
             return ["{", *indented(self.block(op.statements())), "}"]
-        extent, i = index.lift(op.extent), op.var.attr
+        extent, i = index.lift(op.extent), op.var.name
         spelt = self.spell([extent])
         first, step = ("STRATA_THREAD", " += STRATA_THREADS") if op.kind == "threads" else ("0", "++")
         pragma = "STRATA_UNROLL " if op.unroll else f"STRATA_TILE_{op.hint.upper()} " if op.hint else ""

@@ -75,11 +75,11 @@ def has_open_inputs(module: ModuleOp) -> bool:
 def _named_places(module: ModuleOp) -> dict[str, dict[str, int]]:
     """For each named dimension, an input that has it, with its axis there."""
     places = {
-        dim.attr[0]: {name: axis}
+        dim.name: {name: axis}
         for name, own in _input_types(module).items()
         if isinstance(own, TensorType)
         for axis, dim in enumerate(own.shape)
-        if isinstance(dim, Expr) and dim.op == "symbol" and not dim.attr[0].startswith(UNNAMED)
+        if isinstance(dim, Expr) and dim.op == "symbol" and not dim.name.startswith(UNNAMED)
     }
     return places | module_entry(module, DIMENSIONS)
 

@@ -12,9 +12,12 @@
 /* A target's attributes for its kernels. */
 #define STRATA_TUNING
 
-/* A kernel has the registers to itself, and its stack frame ends with it. */
+/* A kernel has the registers to itself, and its stack frame ends with it. GCC must not look into it from outside: it
+ * can write an address as an offset from null, then take the kernel for one that stores nothing, and drop the call. */
 #ifndef STRATA_KERNEL
-#if defined(__GNUC__) && !defined(__clang__)
+#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 8
+#define STRATA_KERNEL static __attribute__((noipa)) STRATA_TUNING
+#elif defined(__GNUC__) && !defined(__clang__)
 #define STRATA_KERNEL static __attribute__((noinline, noclone)) STRATA_TUNING
 #elif defined(__clang__)
 #define STRATA_KERNEL static __attribute__((noinline))

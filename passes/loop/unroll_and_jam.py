@@ -15,6 +15,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.statements import Hint
 from onnx_strata.passes.loop.rewriting import KernelPass, loops_of, perfect_nest, rewrite_loops
 
+MOST_TAPS = 7
 _MOST_SUMS = 16
 """With more in a tile, an unrolled reduction keeps operands from step to step and runs out of registers."""
 
@@ -29,7 +30,7 @@ class UnrollAndJam(KernelPass):
 
     name = "unroll-and-jam"
 
-    taps: int = 7
+    taps: int = MOST_TAPS
 
     def rewrite(self, kernel: KernelOp, settings: Settings) -> None:
         def rule(op: ForOp) -> list[Statement] | None:

@@ -44,7 +44,7 @@ def thresholds(size):
     """Every size at which a pass changes its ways, for a processor whose nearest cache has `size` bytes."""
     return {
         "loop.rows.fuse_rows": {"_NARROWEST": 4, "_UNIT": 1 + size // 128, "_PRODUCT_UNIT": 3},
-        "loop.scheduling.algorithms": {"_FEW_ROWS": 2},
+        "loop.scheduling.products": {"_FEW_ROWS": 2},
         "loop.scheduling.costs": {"_WINOGRAD_MARGIN": 100},
         "tensor.streaming.fit_cache": {"_CALL": 0, "_SLOWER": 0, "_NEAR_BYTE": 0},
         "tensor.split_long_sums": {"_LONGEST_AXIS": size // 2, "_MOST_TERMS": size, "_BLOCK_TERMS": size // 4},

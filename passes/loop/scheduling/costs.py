@@ -6,6 +6,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -76,14 +77,25 @@ def _fits(target: Target, rows: int, vectors: int) -> bool:
     return rows * vectors + min(rows, 2) * vectors // 2 + 2 <= target.registers
 
 
-def product_shapes(target: Target, rows: Dim, vectors: int) -> list[Shape]:
-    """For an outer product, where each loaded vector serves every row. An unknown processor's vectors are scalars."""
+def with_weights_of(target: Target, weight_bytes: float) -> Target:
+    """The target as a product sees it. Weights that stay in the first caches are loaded as cheaply as activations."""
+    if weight_bytes > 2 * target.first_cache:
+        return target
+    return replace(target, costs=replace(target.costs, weight_load=target.costs.activation_load, cached_vector=0))
+
+
+def product_shapes(target: Target, rows: Dim, vectors: int, slides: bool = False) -> list[Shape]:
+    """For an outer product, where each loaded vector serves every row. An unknown processor's vectors are scalars.
+
+    Where a short window `slides` along the rows, C compilers keep about half of them in registers from tap to tap.
+    """
     if target.portable:  # tiles that C compilers turn into vectors where the machine has them
         height, lanes = max(min(likely_values(rows)[0], 4), 1), PORTABLE_LANES
         shapes = [(height, lanes if height > 1 else 2 * lanes), *itertools.product((1, 2, 4, 6), (lanes, 2 * lanes))]
         return [(r, max(min(v, vectors), 1)) for r, v in shapes]
     fitting = [shape for shape in _all_shapes(rows, vectors) if _fits(target, *shape)]
-    return ranked_shapes(target, rows, vectors, fitting or [(1, 1)])
+    ranked = ranked_shapes(target, rows, vectors, fitting or [(1, 1)])
+    return sorted(ranked, key=lambda shape: slides and math.prod(shape) + shape[0] // 2 + shape[1] >= target.registers)
 
 
 def matrix_shapes(target: Target, matrix: Matrix, rows: Dim, vectors: int) -> list[Shape]:

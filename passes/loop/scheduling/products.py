@@ -1,0 +1,156 @@
+"""When the algorithms for products with constant weights apply and pay, and their fields."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx_strata.dialects import index
+from onnx_strata.dialects.dtypes import F32, I32
+from onnx_strata.dialects.schedule import ALL_ROWS
+from onnx_strata.dialects.targets import Matrix
+from onnx_strata.passes.loop.building import even_turn
+from onnx_strata.passes.loop.dots.patch import activations_for, lies_in_place, reads_anywhere
+from onnx_strata.passes.loop.dots.staging import staged
+from onnx_strata.passes.loop.scheduling import costs
+from onnx_strata.passes.loop.scheduling.choices import Choices
+from onnx_strata.passes.loop.scheduling.fields import (
+    has_vectors,
+    is_rectangular,
+    pick_loops,
+    pick_rows,
+    pick_tile,
+    pick_unroll,
+    rows_along,
+    vectors_of,
+)
+from onnx_strata.passes.loop.tiling.nests import Nest
+from onnx_strata.passes.loop.tiling.nibbles import as_nibbles
+from onnx_strata.passes.loop.tiling.tiler import row_axes
+from onnx_strata.passes.loop.winograd.kernel import as_convolution
+
+_FEW_STEPS = 4
+"""A run of up to so many matrix instructions on vectors is unrolled whole."""
+_FEW_ROWS = 16
+"""Up to this many, decoding packed weights for each tile costs less than storing them."""
+
+
+def matrices_for(nest: Nest, among: Sequence[Matrix] = ()) -> list[int]:
+    """The instructions, by default of the target, whose types hold the operands."""
+    product, matrices = nest.product, among or nest.settings.machine.matrices
+    if product is None or not is_rectangular(nest) or 0 in index.extents([product.column, *product.depth]):
+        return []
+
+    def holds(matrix: Matrix) -> bool:
+        if matrix.sums is I32:
+            low, high = nest.value_range(product.weight)
+            return matrix.weights.limits[0] <= low and high <= matrix.weights.limits[1]
+        weights = nest.values_in(product.weight)
+        is_exact = np.isfinite(weights).all() and (weights.astype(matrix.weights.numpy) == weights).all()
+        return is_exact and not nest.settings.strict_float
+
+    own = [n for n, each in enumerate(matrices) if each.sums is nest.total.dtype and activations_for(product, each)]
+    return [n for n in own if holds(matrices[n])]
+
+
+def dot_pays(nest: Nest) -> bool:
+    """If the columns fill a quarter of the instruction's."""
+    assert nest.product is not None
+    return 4 * index.most_points([nest.product.column]) >= nest.settings.machine.matrices[matrices_for(nest)[0]].columns
+
+
+def choose_dot(nest: Nest, choices: Choices) -> None:
+    product, settings, target = nest.product, nest.settings, nest.settings.machine
+    matrix = target.matrices[choices.pick("instruction", matrices_for(nest))]
+    x = product and activations_for(product, matrix)
+    assert product and x
+    in_place = lies_in_place(product, matrix, x.value)
+    copy = staged(product, matrix, x, target.lanes) if reads_anywhere(matrix) and target.lanes > 1 else None
+    ways = {"in-place": in_place, "staged": copy is not None, "gathered": True}
+    # Only a large core has the registers for several runs.
+    pays = {"in-place": len(product.depth) == 1 or target.spends_memory, "gathered": True}
+    fits = copy is not None and copy.type.capacity * matrix.activations.bits <= 8 * target.last_cache
+    pays["staged"] = fits and target.spends_memory and settings.ram_limit is None
+    way = choices.pick("activations", sorted(filter(ways.get, ways), key=lambda way: not pays[way]))
+    is_gathered, runs = way == "gathered", product.depth
+    if way == "staged" and copy is not None:
+        runs = copy.product.depth
+    steps = math.ceil(index.most_points(runs if is_gathered else runs[-1:]) / matrix.depth)
+    extents = [steps] if is_gathered else [*index.extents(runs[:-1]), steps]
+    vectors = vectors_of(product, matrix.columns)
+
+    def cycles(name: str) -> float:
+        rows = rows_along(product, name)
+        best = costs.matrix_shapes(target, matrix, rows, vectors)[0]
+        return costs.tile_cycles(target, index.ceildiv(rows, matrix.rows), vectors, best)
+
+    lines = [axis.name for axis in product.rows[-1:] if len(product.rows) > 1]
+    rows = pick_rows(choices, product, [ALL_ROWS, *lines] if is_gathered else [*lines, ALL_ROWS], cycles)
+    height, _ = pick_tile(choices, costs.matrix_shapes(target, matrix, rows, vectors), (matrix.rows, matrix.columns))
+    held_bits = height * index.size(extents) * matrix.depth * matrix.activations.bits
+    can_hold = matrix.columns == 1 < target.lanes and len(extents) == 1 and reads_anywhere(matrix)
+    if can_hold and held_bits <= target.registers * target.vector_bits:
+        pays_to_hold = matrix.activations.bits == 8 and 2 * held_bits <= target.registers * target.vector_bits
+        choices.pick("hold", [int(pays_to_hold), 0, 1])
+    if is_gathered or choices.made.get("hold"):
+        outer = [axis.name for axis in product.rows if axis not in row_axes(product, choices.made["along"])]
+        choices.pick("order", [(*outer, choices.made["along"], product.column.name)])
+    else:
+        weight_bytes = index.most_points([product.column, *product.depth]) * matrix.weights.bits / 8
+        pick_loops(nest, choices, product, [], weight_bytes)
+    per_turn = steps if matrix.columns > 1 and steps <= _FEW_STEPS else matrix.unroll
+    pick_unroll(choices, extents, 1 if settings.compact else even_turn(steps, per_turn))
+
+
+def packed_applies(nest: Nest) -> bool:
+    return has_vectors(nest) and not nest.settings.strict_float and is_rectangular(nest) and bool(as_nibbles(nest))
+
+
+def choose_packed(nest: Nest, choices: Choices) -> None:
+    product, target = nest.product, nest.settings.machine
+    assert product is not None
+    rows, vectors, lanes = index.points(product.rows), vectors_of(product, target.lanes), target.lanes
+    choices.pick("along", [ALL_ROWS])
+    _, width = pick_tile(choices, costs.decoding_shapes(target, vectors), (1, lanes), "decode_tile")
+    may_store = target.spends_memory and nest.settings.ram_limit is None
+    most = int(min(index.largest(rows), 1 << 30))
+    limits = [min(_FEW_ROWS, most) if may_store else most, *(min(n, most) for n in (0, 4, 8, 32))]
+    choices.pick("decode_rows", limits, "it counts rows", lambda count: 0 <= count <= 1 << 30)
+    room = max(target.last_cache // 2 // (4 * lanes * index.most_points(product.depth)), 2)
+    shapes = [(r, v) for r, v in costs.product_shapes(target, rows, vectors) if width // lanes % v == 0]
+    tiles = [(r, v * lanes) for r, v in sorted(shapes, key=lambda shape: shape[1] > room)]
+    choices.pick("tile", tiles, "it fits the registers, and its columns divide those of decode_tile")
+    choices.pick("order", [(product.column.name, ALL_ROWS)])
+
+
+def _winograd_plans(nest: Nest) -> list[costs.WinogradPlan]:
+    convolution = as_convolution(nest.product) if nest.product and nest.total.dtype is F32 else None
+    return costs.winograd_plans(convolution, nest.settings, nest.program.weight_bytes) if convolution else []
+
+
+def winograd_applies(nest: Nest) -> bool:
+    if nest.settings.strict_float or nest.kernel.exact or not has_vectors(nest) or not _winograd_plans(nest):
+        return False
+    assert nest.product is not None
+    return is_rectangular(nest) and bool(np.isfinite(nest.values_in(nest.product.weight)).all())
+
+
+def winograd_pays(nest: Nest) -> bool:
+    settings = nest.settings
+    has_room = settings.machine.spends_memory and settings.ram_limit is None and not settings.compact
+    return has_room and _winograd_plans(nest)[0].pays
+
+
+def choose_winograd(nest: Nest, choices: Choices) -> None:
+    plans = _winograd_plans(nest)
+    outputs = choices.pick("outputs", [plan.outputs for plan in plans])
+    plans, lanes = [plan for plan in plans if plan.outputs == outputs], nest.settings.machine.lanes
+    height, width = pick_tile(choices, [plan.shape for plan in plans], (1, lanes))
+    block = next((plan for plan in plans if plan.shape == (height, width // lanes)), plans[0]).block
+    options = [math.ceil(block * factor / height) * height for factor in (1, 1 / 2, 2, 1 / 4, 4, 1 / 8)]
+    choices.pick("block", options, "it counts patches, from 1 to 65536", lambda patches: 0 < patches <= 1 << 16)
+    convolution = nest.product and as_convolution(nest.product)
+    assert convolution
+    pick_unroll(choices, index.extents(convolution.product.depth[-1:]))

@@ -1,9 +1,9 @@
 """Measures this checkout beside another revision of the compiler, in one run.
 
-    python -m benchmarks.revision FOLDER [NAME ...] --python OTHER/.venv/bin/python [--target TARGET]
+    python -m benchmarks.revision FOLDER [NAME ...] --python OTHER/.venv/bin/python [--target TARGET] [--tune 120]
 
 Each compiler builds the model in a process of its own, and the two builds then take turns on one core. Times are
-medians. On a Cortex-M the cost is the count of instructions, with --io-in-arena. A compile's time is the processor's,
+medians. On a board the cost is the count of instructions, with --io-in-arena. A compile's time is the processor's,
 for Python and the C compiler together. Each ratio is this checkout's figure over the other's, so less is better.
 """
 
@@ -17,6 +17,7 @@ from pathlib import Path
 
 from benchmarks.measuring import CFLAGS, keywords, print_table
 from benchmarks.model_folder import chosen_models, folder_command_line
+from onnx_strata.dialects.targets import find_target
 
 WORKER = Path(__file__).with_name("revision_worker.py")
 
@@ -44,6 +45,8 @@ def costs(builds, on_board, seconds):
     """Instructions, or milliseconds."""
     if on_board:
         return [build.ask("count") for build in builds]
+    for build in builds:
+        os.sched_setaffinity(build.worker.pid, [max(os.sched_getaffinity(0))])
     turns, end = [], time.monotonic() + seconds
     while time.monotonic() < end or len(turns) < 5:
         turns.append([build.ask("time") for build in builds])
@@ -51,13 +54,15 @@ def costs(builds, on_board, seconds):
 
 
 def rows(models, args):
-    on_board, all_ratios = args.target.startswith("cortex-m"), []
+    on_board, all_ratios = find_target(args.target).counts_instructions, []
     options = {"target": args.target, "io_in_arena": on_board}
     for model in models:
-        builds = ours, theirs = Build(sys.executable, model, options), Build(args.python, model, options)
-        cost, their_cost = costs(builds, on_board, args.seconds)
-        ratios = {
-            "cost": cost / their_cost,
+        builds = [Build(args.python, model, options), Build(sys.executable, model, options)]
+        builds += [Build(sys.executable, model, options | {"tune": args.tune})] if args.tune else []
+        theirs, ours, *_ = builds
+        their_cost, cost, *tuned = costs(builds, on_board, args.seconds)
+        ratios = {"ratio": cost / their_cost} | {"tuned": each / their_cost for each in tuned}
+        ratios |= {
             "arena": max(ours.arena, 1) / max(theirs.arena, 1),
             "weights": max(ours.weights, 1) / max(theirs.weights, 1),
             "compile": ours.compile_seconds / theirs.compile_seconds,
@@ -76,8 +81,8 @@ def main():
     parser.add_argument("--python", required=True, help="an interpreter in which the other revision is installed")
     parser.add_argument("--target", default="native")
     parser.add_argument("--seconds", type=float, default=3, help="how long each model is timed (default: 3)")
+    parser.add_argument("--tune", type=float, metavar="SECONDS", help="add a third build: this checkout's, tuned")
     args = parser.parse_args()
-    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     print_table(rows(chosen_models(parser, args), args))
 
 

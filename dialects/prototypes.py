@@ -87,6 +87,10 @@ class Definition(NamedTuple):
     flags: Sequence[str] = ()
 
 
+TRUSTED: set[Definition] = set()
+"""Those that Python code has given. Any other has only IR to vouch for it, and is not built."""
+
+
 def definitions_of(module: ModuleOp) -> dict[str, Definition]:
     """By the functions' names."""
     found = {}

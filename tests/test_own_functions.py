@@ -169,6 +169,8 @@ def test_saved_ir_gives_the_same_c_without_the_plugin(plugin, tmp_path, passes):
     expected = opt(model, *flags, "-p", f"{passes},{rest}", "--emit=c").ok().out
     assert "    vendor_dense(" in expected and opt(ir, "-p", rest, "--emit=c").ok().out == expected
     opt(ir, "-p", rest, "--run").ok()
+    ir.write_text(ir.read_text().replace("flags = []", 'flags = ["-DOTHER"]'))
+    opt(ir, "-p", rest, "--run").refused("with C or flags of its own, so its code is not built")
 
 
 @pytest.mark.parametrize(

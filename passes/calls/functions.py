@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -15,7 +16,7 @@ from onnx_strata.dialects import extern, index, scalar
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.dtypes import F32, F64, DType
 from onnx_strata.dialects.expr import Dim, Expr
-from onnx_strata.dialects.prototypes import CParameter, Definition, Prototype, define
+from onnx_strata.dialects.prototypes import TRUSTED, CParameter, Definition, Prototype, define
 from onnx_strata.dialects.types import Shape
 from onnx_strata.passes.formulas.language import Tensor
 
@@ -54,17 +55,23 @@ class CFunction:
             raise CompileError(f"the source of {self.prototype.name} is no C: {source!r}", help="give a file as a Path")
         self._source = source if isinstance(source, str) else Path(source).absolute()
         self._flags = tuple(map(os.fspath, flags))
+        with suppress(CompileError):  # a missing file matters only once the function is called
+            self._definition()
 
     def __call__(self, *arguments: Argument) -> Call:
         return Call(self, arguments)
 
     def define_in(self, module: ModuleOp) -> None:
-        """A file is read now, since a plugin is loaded once for many compilations."""
+        define(module, self.prototype.name, self._definition())
+
+    def _definition(self) -> Definition:
+        """A file is read each time, since a plugin is loaded once for many compilations."""
         try:
             text = self._source if isinstance(self._source, str) else self._source.read_text("utf-8", "replace")
         except OSError as cause:
             raise CompileError(f"cannot read the source of {self.prototype.name}: {cause}") from cause
-        define(module, self.prototype.name, Definition(text, self._flags))
+        TRUSTED.add(definition := Definition(text, self._flags))
+        return definition
 
 
 class Call(NamedTuple):

@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import loop
 from onnx_strata.dialects.diagnostics import CompileError
-from onnx_strata.dialects.prototypes import Definition, definitions_of
+from onnx_strata.dialects.prototypes import TRUSTED, Definition, definitions_of
 
 _LIBRARY_SUFFIXES = (".a", ".o", ".so", ".dylib", ".c")
 
@@ -22,6 +22,11 @@ def files_and_flags(module: ModuleOp, cflags: Sequence[str]) -> tuple[dict[str, 
             raise CompileError(
                 f"the C calls {prototype.name}, and cannot be built without its definition",
                 help="give its CFunction a source, or the flags that link it",
+            )
+        if (definition.source or definition.flags) and definition not in TRUSTED:
+            raise CompileError(
+                f"the IR defines {prototype.name} with C or flags of its own, so its code is not built",
+                help="load the plugin that defines it, as it was when the IR was written, with --load-plugin",
             )
         if definition.source:
             sources.setdefault(definition.source, []).append(f"{prototype};")

@@ -103,7 +103,7 @@ def options_for(seed):
     options = {"target": target} | {key: value for key, (share, value) in drawn.items() if rng.random() < share}
     if style == "team" and target in vectors:  # small rows are fused and shared like large ones
         options |= {"threads": rng.choice([2, 3]), "eager": True, "shrunk": 512, "cache": 1 << 11}
-    if "ram_limit" in options:  # the limit is met for the default pipeline
+    if "ram_limit" in options:  # fit-ram-limit must run, and its trials must match the final program
         options = {key: value for key, value in options.items() if key not in ("disable_pass", "eager", "schedules")}
     if target == "generic" and "sanitize" not in options and rng.random() < 0.85:
         return options | {"cc": "tcc"}

@@ -61,7 +61,7 @@ def rows(models, args):
         builds += [Build(sys.executable, model, options | {"tune": args.tune})] if args.tune else []
         theirs, ours, *_ = builds
         their_cost, cost, *tuned = costs(builds, on_board, args.seconds)
-        ratios = {"ratio": cost / their_cost} | {"tuned": each / their_cost for each in tuned}
+        ratios = {"ratio": cost / their_cost} | ({"tuned": tuned[0] / their_cost} if tuned else {})
         ratios |= {
             "arena": max(ours.arena, 1) / max(theirs.arena, 1),
             "weights": max(ours.weights, 1) / max(theirs.weights, 1),

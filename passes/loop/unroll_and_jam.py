@@ -16,7 +16,7 @@ from onnx_strata.dialects.statements import Hint
 from onnx_strata.passes.loop.rewriting import KernelPass, loops_of, perfect_nest, rewrite_loops
 
 MOST_TAPS = 7
-_MOST_SUMS = 16
+MOST_UNROLLED_SUMS = 16
 """With more in a tile, an unrolled reduction keeps operands from step to step and runs out of registers."""
 
 
@@ -94,7 +94,7 @@ class _Jam:
         tests = [test for op in body if isinstance(op, IfOp) for test in scalar.conjuncts(op.condition)]
         if any(test.vars <= known and not test.vars.isdisjoint(self.counters) for test in tests):
             return True
-        return not loops_of(body, "reduce") and index.most_points(self.counters) <= _MOST_SUMS
+        return not loops_of(body, "reduce") and index.most_points(self.counters) <= MOST_UNROLLED_SUMS
 
     def _run(self, run: list[Statement], guard: Expr) -> list[Statement]:
         def own_element(expr: Expr) -> Expr | None:

@@ -16,6 +16,7 @@ from onnx_strata.dialects.settings import Settings
 from onnx_strata.dialects.targets import PORTABLE_LANES, Costs, Matrix, Target
 from onnx_strata.passes.extents import USUAL_SHARE, at_share, likely_values
 from onnx_strata.passes.loop.tiling.tiler import smaller_heights
+from onnx_strata.passes.loop.unroll_and_jam import MOST_UNROLLED_SUMS
 from onnx_strata.passes.loop.winograd.kernel import Convolution
 from onnx_strata.passes.loop.winograd.transforms import PAIRS
 
@@ -77,25 +78,31 @@ def _fits(target: Target, rows: int, vectors: int) -> bool:
     return rows * vectors + min(rows, 2) * vectors // 2 + 2 <= target.registers
 
 
-def with_weights_of(target: Target, weight_bytes: float) -> Target:
-    """The target as a product sees it. Weights that stay in the first caches are loaded as cheaply as activations."""
-    if weight_bytes > 2 * target.first_cache:
+def with_weights_of(target: Target, weight_bytes: float, vectors: int) -> Target:
+    """The target as a product sees it. Weights that are near, and that one tile can span, cost what activations do."""
+    if weight_bytes > 2 * target.first_cache or vectors > 4:
         return target
-    return replace(target, costs=replace(target.costs, weight_load=target.costs.activation_load, cached_vector=0))
+    return replace(target, costs=replace(target.costs, weight_load=target.costs.activation_load))
 
 
 def product_shapes(target: Target, rows: Dim, vectors: int, slides: bool = False) -> list[Shape]:
     """For an outer product, where each loaded vector serves every row. An unknown processor's vectors are scalars.
 
-    Where a short window `slides` along the rows, C compilers keep about half of them in registers from tap to tap.
+    Where a short window `slides` along the rows, C compilers keep about half of them in registers from tap to tap,
+    and more if the tile is so small that the taps are unrolled.
     """
     if target.portable:  # tiles that C compilers turn into vectors where the machine has them
         height, lanes = max(min(likely_values(rows)[0], 4), 1), PORTABLE_LANES
         shapes = [(height, lanes if height > 1 else 2 * lanes), *itertools.product((1, 2, 4, 6), (lanes, 2 * lanes))]
         return [(r, max(min(v, vectors), 1)) for r, v in shapes]
     fitting = [shape for shape in _all_shapes(rows, vectors) if _fits(target, *shape)]
-    ranked = ranked_shapes(target, rows, vectors, fitting or [(1, 1)])
-    return sorted(ranked, key=lambda shape: slides and math.prod(shape) + shape[0] // 2 + shape[1] >= target.registers)
+
+    def drawbacks(shape: Shape) -> tuple[bool, ...]:
+        height, across = shape
+        spills = slides and height * across + height // 2 + across >= target.registers
+        return spills, slides and height * across <= MOST_UNROLLED_SUMS
+
+    return sorted(ranked_shapes(target, rows, vectors, fitting or [(1, 1)]), key=drawbacks)
 
 
 def matrix_shapes(target: Target, matrix: Matrix, rows: Dim, vectors: int) -> list[Shape]:

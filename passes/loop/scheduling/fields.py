@@ -64,10 +64,13 @@ def pick_loops(
     others = [axis for axis in contraction.axes if axis not in cut and axis in [*outer, *contraction.rows]]
     rows = {axis.name: index.extent(axis) for axis in others if axis in contraction.rows}
     rows |= {along: index.points(cut)} if along else {}
+    is_nearest = [axis.name for axis in contraction.rows[-1:]] == [along]
     loaded = _activation_bytes(nest, contraction)
     count, block = costs.rows_per_panel(nest.settings.machine, weight_bytes, loaded, list(rows.values()), height)
     names, inner = list(dict.fromkeys([*(axis.name for axis in others), *rows])), list(rows)[len(rows) - count :]
-    usual = (*(name for name in names if name not in inner), column, *inner)
+    # Where the tile's rows are the nearest, the loops go through the result as it is stored.
+    stored = [axis.name for axis in contraction.axes if axis in others or axis in cut]
+    usual = (*(name for name in (stored if is_nearest else names) if name not in inner), column, *inner)
     orders = [usual, *((*names[:n], column, *names[n:]) for n in range(len(names), -1, -1))]
     rule = f"it names each of {', '.join(usual)} once"
     order = choices.pick("order", orders, rule, lambda order: sorted(order) == sorted(usual))

@@ -57,7 +57,7 @@ def choose_direct(nest: Nest, choices: Choices) -> None:
         shapes = [(1, n * (2 * PORTABLE_LANES if target.portable else 1)) for n in (1, 2, 4) if n == 1 or n <= vectors]
     elif contraction.is_outer_product:
         weight_bytes = 4 * index.most_points([contraction.column, *contraction.depth])
-        core = costs.with_weights_of(target, weight_bytes)
+        core = costs.with_weights_of(target, weight_bytes, vectors)
         sliding = [
             each.axis.name
             for each in contraction.windows

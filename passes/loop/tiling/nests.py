@@ -196,8 +196,15 @@ class Nest:
 
     def evaluate(self, expr: Expr, *groups: Sequence[Expr]) -> Any:
         """A constant expression as an array, with a dimension for the steps of each group of axes."""
-        evaluator, shape = Evaluator({}, self.constants.__getitem__).over([axis for axes in groups for axis in axes])
-        return np.broadcast_to(evaluator([expr])[0], shape).reshape([int(index.points(axes)) for axes in groups])
+        axes, sizes = [axis for axes in groups for axis in axes], [int(index.points(axes)) for axes in groups]
+        is_whole = expr.op == "load" and expr.args == (index.step_number(order := _by_stride(expr, axes)), index.TRUE)
+        if is_whole and self.constants[expr.buffer].size == index.points(
+            axes
+        ):  # a transposition, which needs no gather
+            stored = self.constants[expr.buffer].reshape(index.extents(order))
+            return stored.transpose([order.index(axis) for axis in axes]).reshape(sizes)
+        evaluator, shape = Evaluator({}, self.constants.__getitem__).over(axes)
+        return np.broadcast_to(evaluator([expr])[0], shape).reshape(sizes)
 
     def values_in(self, constant: Expr) -> Any:
         """An array with every value that a constant expression takes, and perhaps with others."""
@@ -221,6 +228,12 @@ class Nest:
 
     def _roles(self) -> dict[str, Sequence[Expr]]:
         return {"rows": self.axes[:-1], "column": self.axes[-1:], "depth": self.contraction.depth}
+
+
+def _by_stride(load: Expr, axes: Sequence[Expr]) -> list[Expr]:
+    """The axes, with the one that moves the load farthest first."""
+    strides = {axis: index.stride(scalar.address(load), axis) for axis in axes}
+    return sorted(axes, key=lambda axis: -step if isinstance(step := strides[axis], int) else 0)
 
 
 def _term(write: Expr) -> Expr:

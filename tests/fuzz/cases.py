@@ -105,7 +105,7 @@ def options_for(seed):
         options |= {"threads": rng.choice([2, 3]), "eager": True, "shrunk": 512, "cache": 1 << 11}
     if "ram_limit" in options:  # fit-ram-limit must run, and its trials must match the final program
         options = {key: value for key, value in options.items() if key not in ("disable_pass", "eager", "schedules")}
-    if target == "generic" and "sanitize" not in options and rng.random() < 0.85:
+    if target == "generic" and "sanitize" not in options and style != "long" and rng.random() < 0.85:  # no incbin
         return options | {"cc": "tcc"}
     level = rng.choices(["-O0", "-O1", "-O2"], [6, 1, 3])[0]
     cflags = [level]

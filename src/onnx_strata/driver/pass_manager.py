@@ -7,12 +7,13 @@ import shlex
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute
 from xdsl.passes import ModulePass
 
 from onnx_strata.dialects.diagnostics import CompileError
@@ -21,6 +22,7 @@ from onnx_strata.dialects.text import levels_of, verify
 from onnx_strata.driver.ir_files import save_module
 from onnx_strata.driver.plugin_loader import describe_error, place_in
 from onnx_strata.passes.base import PipelineContext
+from onnx_strata.passes.loop.scheduling.files import SCHEDULE
 from onnx_strata.passes.onnx.infer_types import infer_types
 from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor, declared_size_notes
 from onnx_strata.passes.pipeline import PASSES, default_passes_after, missing_lowerings
@@ -78,6 +80,7 @@ class PassManager:
 
     def run(self, module: ModuleOp, reread: Callable[[], ModuleOp] | None = None) -> None:
         """`reread` gives the module again as it is now. With it, a reproducer costs nothing until a pass fails."""
+        schedule = {key: value for key, value in module.attributes.items() if key == SCHEDULE}
         for instrument in self.instruments:
             instrument.start(module)
         try:
@@ -89,7 +92,7 @@ class PassManager:
                 try:
                     self._apply(step, module)
                 except PassError as error:
-                    error.help = self._reproduce(step, reread) if reread else ""
+                    error.help = self._reproduce(step, reread, schedule) if reread else ""
                     raise
                 if isinstance(action, LowerToTensor):
                     self.notes += declared_size_notes(module)
@@ -130,10 +133,11 @@ class PassManager:
         last = traceback.extract_tb(cause.__traceback__)[-1]
         return ", in a call that ends at ".join(dict.fromkeys(filter(None, [own, f"{last.filename}:{last.lineno}"])))
 
-    def _reproduce(self, step: Step, reread: Callable[[], ModuleOp]) -> str:
+    def _reproduce(self, step: Step, reread: Callable[[], ModuleOp], schedule: Mapping[str, Attribute]) -> str:
         """Saves the IR from before the step, and says how to run the step on it."""
         try:
             module = reread()
+            module.attributes.update(schedule)
             PassManager(self.passes[: step.number - 1], following=[step.action, *self._after(step)]).run(module)
             close_inputs_for([step.action], module)
             path = self.reproducer or Path(tempfile.mkdtemp(prefix="onnx-strata-"), "reproducer.mlir")

@@ -32,7 +32,7 @@ from onnx_strata.verifying.differences import compare
 
 _SWITCH = "the tuner's switch"
 """The input: the number of the candidate, or 0 for the best; and whether to check."""
-_FEWEST_TURNS, _MOST_TURNS = 5, 200
+_FEWEST_TURNS, _MOST_TURNS = 6, 200
 
 
 class Trial:
@@ -110,8 +110,8 @@ class Trial:
                     found.add((symbol, number))
         return found
 
-    def measure(self, feeds: Mapping[str, Any], seconds: float | None) -> dict[tuple[str, int], float]:
-        """The usual ticks of each. All take turns for about `seconds`; None is for counts, which do not vary."""
+    def measure(self, feeds: Mapping[str, Any], seconds: float | None) -> dict[tuple[str, int], list[int]]:
+        """The ticks of each in every turn. That goes on for about `seconds`; None is for counts, which do not vary."""
         samples: dict[tuple[str, int], list[int]] = {}
         end = time.monotonic() + (seconds or 0)
         for turn in range(1 if seconds is None else _MOST_TURNS):
@@ -123,8 +123,14 @@ class Trial:
                 for key, spent in ticks.items():
                     if key[1] == number:
                         samples.setdefault(key, []).append(spent)
-        # What else the machine does only ever adds time.
-        return {key: statistics.fmean(sorted(each)[: (len(each) + 1) // 2]) for key, each in samples.items()}
+        return samples
+
+
+def share_of(ticks: Sequence[int], best: Sequence[int]) -> float:
+    """Of the best's ticks in the same turns. The worse half of the turns counts, so that a lucky spell wins nothing."""
+    shares = [own / max(other, 1) for own, other in zip(ticks, best)]
+    middle = len(shares) // 2
+    return max(statistics.median(half) for half in (shares[:middle], shares[middle:]) if half)
 
 
 def _equal(value: Expr, number: int) -> Expr:

@@ -25,7 +25,7 @@ from onnx_strata.passes.loop.share_kernels import kernel_key
 from onnx_strata.passes.loop.tiling.nests import Program
 from onnx_strata.passes.pipeline import FINISHING, require_lowered
 from onnx_strata.tuning.search import Candidate, Experience, Kernel, deal
-from onnx_strata.tuning.trials import Trial
+from onnx_strata.tuning.trials import Trial, share_of
 from onnx_strata.verifying.timing_inputs import feeds_for
 from onnx_strata.writing.files import write_paths
 
@@ -34,7 +34,7 @@ _MOST_BUILDS = 4
 _MOST_PER_KERNEL = 8
 _MEASURING = 0.25
 """The time for measuring a trial, as a share of the time for building it."""
-_SURE = 0.985
+_SURE = 0.99
 """The share of the best's time that a candidate must stay under. A count of instructions needs no margin."""
 _ARENA_GROWTH = 1.05
 """Where memory comes first."""
@@ -124,7 +124,7 @@ class _Tuner:
         require_lowered((trial := Trial(self.module, {}, self._lower)).module)
         trial.build()
         self.feeds, _ = feeds_for(loop.program_of(self.module), self.tuning.test_data, trial.run)
-        ticks = trial.measure(self.feeds, None if self.counts else 0.2)
+        ticks = {key: min(each) for key, each in trial.measure(self.feeds, None if self.counts else 0.2).items()}
         for kernel in self.kernels:
             kernel.ticks = sum(ticks.get((nests[0].kernel.symbol, 0), 0) for nests in kernel.copies)
         self.first_ticks = sum(ticks.values())
@@ -148,7 +148,7 @@ class _Tuner:
                     if (kernel.symbol, number) in wrong:
                         self.wrong.append(f"{kernel.symbol} with {candidate.schedules}")
                         continue
-                    share = ticks[kernel.symbol, number] / max(ticks[kernel.symbol, 0], 1)
+                    share = share_of(ticks[kernel.symbol, number], ticks[kernel.symbol, 0])
                     kernel.record(candidate, share)
                     if share < (1 if self.counts else _SURE):
                         winners[kernel].append((share, candidate))

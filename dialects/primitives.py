@@ -66,6 +66,11 @@ def mul_high(a: Any, b: Any) -> Any:
     return (a * b + (1 << 31)) >> 32
 
 
+def _round_half(x: Any) -> Any:
+    """To float16's precision, from its least normal number to where it has no fraction left. All else stays."""
+    return np.where((abs(x) >= 2.0**-14) & (abs(x) < 2048), x.astype(np.float16), x)
+
+
 def _erf(x: Any) -> Any:
     return np.vectorize(math.erf, otypes=[x.dtype])(x)
 
@@ -116,6 +121,7 @@ PRIMITIVES: dict[Op, Primitive] = {
     "rem": Primitive(np.fmod, 2, _NUMBER),
     "pow": Primitive(_power, 2, ("float", "int")),
     "fma": Primitive(lambda a, b, c: a * b + c, 3, _FLOAT),
+    "round_half": Primitive(_round_half, 1, _FLOAT, bits=32),
     "neg": Primitive(np.negative, 1, _NUMBER),
     "abs": Primitive(np.abs, 1, _NUMBER),
     "min": Primitive(np.minimum, 2, _NUMBER),

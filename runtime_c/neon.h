@@ -8,13 +8,13 @@
 
 #define STRATA_LANES 4
 
-/* GCC's first scheduler moves all of a step's loads to its start, where they push sums out of the registers. */
+/* GCC's first scheduler moves all of a step's loads to its start, where they push sums out of the registers.
+ * It holds for the whole file, since GCC inlines no function that has other options than its caller. */
 #ifndef STRATA_TUNING
-#ifdef __clang__
-#define STRATA_TUNING
-#else
-#define STRATA_TUNING __attribute__((optimize("no-schedule-insns")))
+#ifndef __clang__
+#pragma GCC optimize("no-schedule-insns")
 #endif
+#define STRATA_TUNING
 #endif
 
 typedef float strata_word __attribute__((may_alias));

@@ -9,7 +9,7 @@
 #define STRATA_RESTRICT restrict
 #endif
 
-/* A target's attributes for its kernels. */
+/* A target's header may define this, beside its pragmas for the C compiler. */
 #define STRATA_TUNING
 
 /* A kernel has the registers to itself, and its stack frame ends with it. GCC must not look into it from outside: it
@@ -184,5 +184,12 @@ static inline uint32_t strata_bits_f32(float x) { uint32_t bits; memcpy(&bits, &
 static inline uint64_t strata_bits_f64(double x) { uint64_t bits; memcpy(&bits, &x, sizeof bits); return bits; }
 
 static inline float strata_f32_from_bits(uint32_t bits) { float x; memcpy(&x, &bits, sizeof x); return x; }
+
+/* To float16's precision, with ties to even, where 2^-14 <= |x| < 2048. */
+static inline float strata_round_half_f32(float x) {
+    const uint32_t bits = strata_bits_f32(x);
+    const uint32_t rounded = (bits + 0xfffu + (bits >> 13 & 1u)) & 0xffffe000u;
+    return strata_f32_from_bits((bits & 0x7fffffffu) - 0x38800000u < 0x0c800000u ? rounded : bits);
+}
 
 static inline double strata_f64_from_bits(uint64_t bits) { double x; memcpy(&x, &bits, sizeof x); return x; }

@@ -80,6 +80,13 @@ STRATA_INLINE strata_i32v strata_min_i32v(strata_i32v a, strata_i32v b) { return
 
 STRATA_INLINE strata_f32v strata_abs_f32v(strata_f32v x) { return (strata_f32v)((strata_i32v)x & INT32_MAX); }
 
+/* To float16's precision, with ties to even, where 2^-14 <= |x| < 2048. */
+STRATA_INLINE strata_f32v strata_round_half_f32v(strata_f32v x) {
+    const strata_u32v bits = (strata_u32v)x, rounded = (bits + 0xfffu + (bits >> 13 & 1u)) & 0xffffe000u;
+    const strata_i32v size = (strata_i32v)x & INT32_MAX, is_outside = ((size - 0x38800000) | (0x44ffffff - size)) >> 31;
+    return strata_select_f32v(is_outside, x, (strata_f32v)rounded);
+}
+
 /* Integers wrap, which C promises only of unsigned ones. */
 STRATA_INLINE strata_i32v strata_add_i32v(strata_i32v a, strata_i32v b) { return (strata_i32v)((strata_u32v)a + (strata_u32v)b); }
 

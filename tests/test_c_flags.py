@@ -77,3 +77,15 @@ def test_both_dialects_of_assembly_give_the_same_instructions(target, compiler, 
         return run_program("objdump", "-d", "net.o", cwd=tmp_path)
 
     assert instructions("intel") == instructions("att")
+
+
+@pytest.mark.parametrize(
+    ("target", "compiler"),
+    [("cortex-m4", "arm-none-eabi-gcc"), ("aarch64", "aarch64-linux-gnu-gcc"), ("generic", "gcc")],
+)
+def test_the_pragmas_keep_no_small_helper_out_of_a_kernel(target, compiler, tmp_path):
+    model = parse("(float[n,30] x) => (float y) { h = MatMul(x, w)  y = Relu(h) }", w=(30, 7))
+    onnx_strata.compile(model, target=target, dims={"n": (1, 9)}).write(tmp_path / "net.c")
+    assert "strata_" not in run_program(
+        compiler, "-O2", *TARGETS[target].cflags, "-S", "net.c", "-o", "-", cwd=tmp_path
+    )

@@ -85,7 +85,7 @@ def test_macros_name_the_sections(weights, tmp_path):
         line.split()[-1]: line.split("\t")[0].split()[-1] for line in table if "\t" in line and "UND" not in line
     }
     placed = {name: section for name, section in sections.items() if name.startswith("net_") and section != "*ABS*"}
-    constants = {name for name in placed if name.startswith("net_w")}
+    constants = {name for name in placed if name.startswith("net_w") or name.endswith("_panels")}
     assert {placed[name] for name in constants} == (set() if weights == "external" else {".far"})
     assert {placed[name] for name in placed.keys() - constants} == {".fast"}
 

@@ -37,7 +37,7 @@ def test_a_slightly_wrong_node_is_found_and_reduced_to():
 
 def test_a_step_is_judged_only_away_from_rounding():
     g = Graph(0, 17)
-    x = g.constant([0.5, 1.0], "float32")
+    x = g.constant([0.5, 1.0000001], "float32")
     assert g.op("Floor", x).error == 0
     with pytest.raises(Rejected):
         g.op("Floor", g.op("Sqrt", x, rounding=1))

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from contextlib import contextmanager
 from unittest import mock
 
 import onnx
@@ -23,9 +24,15 @@ MODEL = parse(
 ROWS = {"n": 12}
 
 
+@contextmanager
 def rounds(count):
-    """Ends the search after so many rounds, however slow the machine is."""
-    return mock.patch.object(tuner._Tuner, "_candidates_in_time", side_effect=[3] * count + [0])
+    """The same search on any machine, which ends after so many rounds."""
+    with (
+        mock.patch.object(tuner._Tuner, "_candidates_in_time", side_effect=[6] * count + [0]),
+        mock.patch("os.cpu_count", return_value=1),
+        mock.patch("random.gauss", return_value=0),
+    ):
+        yield
 
 
 def test_it_mends_a_bad_schedule_and_goes_on_from_the_file(tmp_path):

@@ -18,7 +18,7 @@ _NARROW = (I8, U8, I16, U16)
 VECTOR_TYPES = (F32, I32, *_NARROW)
 _EXACT = {"add", "sub", "mul", "neg", "abs", "min", "max", "lt", "le", "eq"}
 _OPERATIONS: dict[DType, set[str]] = {
-    F32: _EXACT | {"div", "fma", "sqrt", "round", "floor", "ceil"},
+    F32: _EXACT | {"div", "fma", "sqrt", "round", "round_half", "floor", "ceil"},
     I32: _EXACT | {"and", "or", "xor", "not", "shl", "shr", "clamp", "mul_high"},
     **{dtype: {"min", "max", "lt", "le", "eq"} for dtype in _NARROW},
     BOOL: {"and", "or", "xor", "not"},

@@ -22,8 +22,8 @@ _CASTS = ("Cast", "CastLike")
 class WidenHalves(Pass):
     """Keeps a float16 value in float32 on its way from one node's arithmetic to the next's, so that it cannot overflow.
 
-    A value is still rounded, for all its readers, if the model casts it, or if it leaves the formulas: as an output,
-    or for control flow.
+    It is rounded to float16's precision only where that type has fraction bits and is normal. It becomes a float16, for
+    all its readers, if the model casts it, or if it leaves the formulas: as an output, or for control flow.
     """
 
     name = "widen-halves"
@@ -55,12 +55,12 @@ def _rounded_values(ops: Sequence[ComputeOp]) -> set[SSAValue]:
 
 def _rebuild(op: ComputeOp, rounded: set[SSAValue], wide: dict[SSAValue, SSAValue]) -> None:
     """Has the op read the `wide` forms of its operands. If its result gets one, the op itself ends up unused."""
-    skipped: set[Expr] = set()
+    skipped: dict[Expr, Expr] = {}
 
     def from_wide(expr: Expr) -> Expr | None:
         if expr.op == "load" and expr.tensor in wide:
-            narrowed = scalar.cast(scalar.load(wide[expr.tensor], scalar.subscripts(expr), F32, expr.args[-1]), F16)
-            skipped.add(narrowed)
+            load = scalar.load(wide[expr.tensor], scalar.subscripts(expr), F32, expr.args[-1])
+            skipped[narrowed := scalar.cast(load, F16)] = load
             return narrowed
         is_widening = expr.op == "cast" and expr.dtype is F32 and expr.args[0].dtype is F16
         return _widened(expr.args[0], skipped) if is_widening else None
@@ -68,7 +68,7 @@ def _rebuild(op: ComputeOp, rounded: set[SSAValue], wide: dict[SSAValue, SSAValu
     writes, result = rewrite(op.writes, from_wide), op.results[0]
     value, start = writes[0].args[0], writes[0].destination
     if value.op == "cast" and value.args[0].dtype is F32:
-        skipped.add(value)
+        skipped.setdefault(value, scalar.apply("round_half", value.args[0]))
     gains = start in wide if start is not None else bool(skipped)
     if value.dtype is F16 and result not in rounded and gains:
         write = scalar.write(
@@ -80,10 +80,10 @@ def _rebuild(op: ComputeOp, rounded: set[SSAValue], wide: dict[SSAValue, SSAValu
         replace(op, ComputeOp.of(op.axes, writes, op.result_types))
 
 
-def _widened(value: Expr, skipped: set[Expr]) -> Expr:
-    """A float16 expression as float32, without the roundings in `skipped`."""
+def _widened(value: Expr, skipped: dict[Expr, Expr]) -> Expr:
+    """A float16 expression as float32, with what `skipped` has for its conversions."""
     if value in skipped:
-        return value.args[0]
+        return skipped[value]
     if value.op == "select":
         return scalar.select(value.args[0], *(_widened(branch, skipped) for branch in value.args[1:]))
     return scalar.cast(value, F32)

@@ -157,6 +157,11 @@ def rows_per_panel(
     return 0, 0
 
 
+def single_row_unroll(target: Target) -> int:
+    """A step of one row is so short that a core that runs in order feels the loop's own instructions."""
+    return 1 if target.costs.latency or target.portable else 4
+
+
 def prefetch_distance(target: Target, model_bytes: int) -> int:
     """Weights that about fit the cache are still there from the last run."""
     return 1 if target.caches and model_bytes > 2 * target.last_cache else 0

@@ -82,7 +82,8 @@ def choose_direct(nest: Nest, choices: Choices) -> None:
         rule = f"it has one row, and up to {MOST_VECTORS} vectors of {target.lanes} columns"
         choices.pick("tile", tiles, rule, [(1, (n + 1) * target.lanes) for n in range(MOST_VECTORS)].__contains__)
     pick_loops(nest, choices, contraction, contraction.batch, weight_bytes)
-    pick_unroll(choices, index.extents(contraction.depth))
+    is_one_row = contraction.is_outer_product and not contraction.rows and not nest.settings.compact
+    pick_unroll(choices, index.extents(contraction.depth), costs.single_row_unroll(target) if is_one_row else 1)
 
 
 def partial_sums_apply(nest: Nest) -> bool:

@@ -7,4 +7,4 @@ strata.graph (%x: f16[8], %z: f32[8]) {
   %y = onnx.Add(%r, %h) : f16[8] from 3 Add ""
   strata.return %y
 }
-// CHECK: yield [i0] = f16(sqrt(e0 * e0) + f32(f16(%z[i0])))
+// CHECK: yield [i0] = f16(round_half(sqrt(round_half(e0 * e0))) + f32(f16(%z[i0])))

@@ -1,0 +1,1 @@
+"""The wide benchmark: models of many kinds and types, as people export them."""

@@ -56,7 +56,7 @@ class DType:
         """The type that arithmetic on this one is done in."""
         if not self.is_storage_only:
             return self
-        return F32 if self.is_float else I8 if self.kind == "int" else U8
+        return (F32 if self.is_float else I8 if self.kind == "int" else U8).vector(self.lanes)
 
     @cached_property
     def limits(self) -> tuple[Any, Any]:

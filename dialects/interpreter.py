@@ -139,7 +139,7 @@ class Interpreter:
             elif isinstance(op, loop.IfOp) and (branch := int(not evaluate.number(op.condition))) < len(op.regions):
                 self._statements(op.statements(branch), values, buffers)
 
-    def _extern(self, op: tensor.ExternOp) -> list[Any]:
+    def _formula(self, op: tensor.FormulaOp) -> list[Any]:
         arrays = self._run_block(op.formula, [self.arrays[value] for value in op.operands])
         number, scratch = self._evaluator(op).number, map(tensor_type, op.results[len(arrays) :])
         return arrays + [self._unwritten([number(dim) for dim in each.shape], each.dtype) for each in scratch]
@@ -188,7 +188,8 @@ _RUNNERS: dict[type, Callable[[Interpreter, Any], list[Any]]] = {
     ShapeOp: Interpreter._shape,
     tensor.ComputeOp: Interpreter._compute,
     tensor.RoutineOp: Interpreter._routine,
-    tensor.ExternOp: Interpreter._extern,
+    tensor.ExternOp: Interpreter._formula,
+    tensor.FusedOp: Interpreter._formula,
     tensor.CheckOp: Interpreter._check,
     tensor.ExtentOp: Interpreter._extent,
     tensor.IfOp: Interpreter._if,

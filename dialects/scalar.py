@@ -410,6 +410,7 @@ def vector_op(op: Op, args: Sequence[Expr], attr: Any, dtype: DType) -> Expr:
     """One of the operations that only vectors have, besides `vload` and `vwrite`.
 
     iota() counts the lanes, lane(vector, i) picks one, and across(vector) combines all with the primitive `attr`.
+    zip_low(a, b) interleaves the lanes of the first halves of a and b, and zip_high those of their second halves.
     dot(sums, x, w) adds to each sum the products of the vload x with that sum's share of the vload w.
     """
     if op == "vload" and args[2] is FALSE:
@@ -427,7 +428,7 @@ def vwrite(buffer: Any, first: Dim, count: Dim, value: Expr) -> Expr:
     return vector_op("vwrite", (value, index.lift(first), index.lift(count)), buffer, value.dtype)
 
 
-_KEPT_AS_THEY_ARE: tuple[Op, ...] = ("vload", "vwrite", "lane", "across", "dot")
+_KEPT_AS_THEY_ARE: tuple[Op, ...] = ("vload", "vwrite", "lane", "across", "dot", "zip_low", "zip_high")
 _REBUILDERS: dict[Op, Callable[[Expr, tuple[Expr, ...]], Expr]] = {
     "poly": index.with_atoms,
     "var": lambda old, args: index.var(old.name, args[0]),

@@ -33,6 +33,10 @@ class Schedule:
     """The loops around the tile, outermost first."""
     block: int = 0
     """How many steps of the loop within the column's meet each panel of weights in turn; 0 for all."""
+    depth_block: int = 0
+    """How many steps of the depth's outermost loop all tiles of a block take before the next; 0 for all."""
+    decode: int = 0
+    """1 if each panel of narrow weights is decoded into the arena, where all the tiles of a block read it."""
     unroll: int = 1
     """Steps of the depth per turn of its innermost loops."""
     prefetch: int = 0

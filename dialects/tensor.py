@@ -2,12 +2,13 @@
 
 `tensor.compute` does nearly all the work. `tensor.routine` holds what is no loop nest, such as a scan or a sort;
 `tensor.check` and `tensor.extent` connect values to errors and shapes; `tensor.if` and `tensor.loop` are control flow.
-`tensor.extern` is a node that a plugin has handed to a C function.
+`tensor.extern` is a node that a plugin has handed to a C function, and `tensor.fused` several formulas in one nest.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
@@ -344,21 +345,11 @@ class RoutineOp(StatementsOp):
         return cls.of(operands, result_types, starts, body).tag(*tags)
 
 
-@irdl_op_definition
-class ExternOp(StatementsOp):
-    """A call of the user's C function, and the formula that it stands for, which is what the interpreter runs.
+class FormulaOp(StatementsOp):
+    """Statements, and the formula that they stand for, which is what the interpreter runs.
 
-    The formula takes the operands as its arguments. Results past those that it returns are the function's scratch.
+    The formula takes the operands as its arguments. Results past those that it returns are scratch.
     """
-
-    name = "tensor.extern"
-    traits = traits_def(Pure(), NoTerminator())
-
-    @classmethod
-    def of(
-        cls, operands: Sequence[SSAValue], result_types: Sequence[Attribute], call: Operation, formula: Block
-    ) -> Self:
-        return cls.assemble((), None, result_types, operands, [Block([call]), formula])
 
     @property
     def formula(self) -> Block:
@@ -375,6 +366,7 @@ class ExternOp(StatementsOp):
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
         printer.print_operands(self.operands)
+        printer.print_string(f" macs {self.fields.data}" if self.fields.data else "")
         self._print_types(printer)
         print_body(printer, self.regions[0])
         printer.print_string(" formula ")
@@ -384,13 +376,55 @@ class ExternOp(StatementsOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         exprs = ExprParser.of(parser)
-        operands, (result_types, tags) = exprs.list_of(exprs.operand), cls._parse_types(exprs)
+        operands, macs = exprs.list_of(exprs.operand), exprs.count_after("macs")
+        result_types, tags = cls._parse_types(exprs)
         statements = cls._parse_statements(exprs, operands, result_types)
-        if len(statements) != 1:
+        if cls is ExternOp and len(statements) != 1:
             parser.raise_error("tensor.extern holds one call")
         exprs.expect("formula")
         formula = parser.parse_region(parse_arguments(exprs)[0]).detach_block(0)
-        return cls.of(operands, result_types, statements[0], formula).tag(*tags)
+        return cls.assemble((), macs or None, result_types, operands, [Block(statements), formula]).tag(*tags)
+
+
+@irdl_op_definition
+class ExternOp(FormulaOp):
+    """A call of the user's C function."""
+
+    name = "tensor.extern"
+    traits = traits_def(Pure(), NoTerminator())
+
+    @classmethod
+    def of(
+        cls, operands: Sequence[SSAValue], result_types: Sequence[Attribute], call: Operation, formula: Block
+    ) -> Self:
+        return cls.assemble((), None, result_types, operands, [Block([call]), formula])
+
+
+@irdl_op_definition
+class FusedOp(FormulaOp):
+    """Loops that give the results of several formulas without storing what lies between them."""
+
+    name = "tensor.fused"
+    traits = traits_def(Pure(), NoTerminator())
+
+    @classmethod
+    def of(
+        cls,
+        operands: Sequence[SSAValue],
+        result_types: Sequence[Attribute],
+        body: Iterable[Operation],
+        formula: Block,
+        macs: int,
+    ) -> Self:
+        return cls.assemble((), macs or None, result_types, operands, [Block(body), formula])
+
+    @property
+    def macs(self) -> int:
+        return self.fields.data or 0
+
+    def parameters(self) -> list[loop.Parameter]:
+        parameters, first = super().parameters(), len(self.operands) + len(returned(self.formula))
+        return parameters[:first] + [replace(each, scratch=True) for each in parameters[first:]]
 
 
 @irdl_op_definition
@@ -559,4 +593,4 @@ class LoopOp(ControlOp):
         return cls.of(trips, step, done, initial, body, conditional, defines).tag(*tags)
 
 
-TENSOR = Dialect("tensor", [ComputeOp, RoutineOp, ExternOp, CheckOp, ExtentOp, IfOp, LoopOp])
+TENSOR = Dialect("tensor", [ComputeOp, RoutineOp, ExternOp, FusedOp, CheckOp, ExtentOp, IfOp, LoopOp])

@@ -15,7 +15,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from onnx_strata.dialects import scalar, tensor
 from onnx_strata.dialects.core import constant_of, returned
 from onnx_strata.dialects.evaluation import factors_of
-from onnx_strata.dialects.expr import Expr, rewrite, walk
+from onnx_strata.dialects.expr import Expr, find, rewrite, walk
 
 _COMPARISONS = ("lt", "le", "eq")
 _ROUNDINGS = ("floor", "ceil", "round", "rem")
@@ -82,6 +82,8 @@ class Exactness:
         position = (owner.args if isinstance(owner, Block) else owner.results).index(value)
         if isinstance(op, tensor.ComputeOp):
             self._mark(op, [op.writes[position]])
+        elif isinstance(op, tensor.FusedOp):
+            self._need([op.operands[position]] if isinstance(owner, Block) else returned(op.formula)[position:][:1])
         elif isinstance(op, tensor.ExternOp):
             self._need(op.operands)
         elif isinstance(op, tensor.ControlOp):
@@ -94,10 +96,16 @@ def _must_round(expr: Expr) -> bool:
     """Whether it is a sum of products in which neither factor is a constant `on_a_grid`."""
     if expr.op != "reduce" or (factors := factors_of(expr)) is None:
         return False
-    constants = [
-        f.value if f.op == "const" else constant_of(f.tensor) for f in factors[:2] if f.op in ("const", "load")
-    ]
-    return not any(on_a_grid(array) for array in constants if array is not None)
+    return not any(map(_is_on_a_grid, factors[:2]))
+
+
+def _is_on_a_grid(factor: Expr) -> bool:
+    """Whether it is a literal that is, or is decoded from constants that all are."""
+    if factor.op == "const":
+        return on_a_grid(factor.value)
+    loads = [factor] if factor.op == "load" else find([factor], "load")
+    arrays = [constant_of(load.tensor) for load in loads]
+    return bool(arrays) and all(array is not None and on_a_grid(array) for array in arrays)
 
 
 def _jump_operands(roots: Sequence[Expr]) -> Iterator[Expr]:

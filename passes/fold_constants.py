@@ -39,6 +39,10 @@ def dequantizes_weight(op: Operation) -> bool:
     return isinstance(own, TensorType) and own.dtype.is_integer and own.dtype.bits <= 16
 
 
+def _reads_narrow_floats(op: Operation) -> bool:
+    return any(isinstance(t, TensorType) and t.dtype.is_float and t.dtype.bits < 32 for t in op.operand_types)
+
+
 def _is_closed(op: Operation) -> bool:
     return not symbols_within(op)
 
@@ -48,7 +52,8 @@ class FoldConstants(Pass):
     """Replaces each op on constants by its value, unless that is more than `growth` bytes larger than its operands.
 
     So a large broadcast stays a formula, and a large int8 weight stays int8. At the `onnx` level every quantised weight
-    stays, for `lower-quantized`. Work past the `folding` limit is left to the C.
+    stays, for `lower-quantized`. Narrow floats may grow only by the default, so float16 weights stay float16. Work past
+    the `folding` limit is left to the C.
     """
 
     name = "fold-constants"
@@ -76,7 +81,8 @@ class FoldConstants(Pass):
         if not _is_closed(op) or dequantizes_weight(op):
             return False
         grows = _bytes(op.result_types) - _bytes(operand.type for operand in set(op.operands))
-        return not grows > self.growth or is_op(op, "Constant")
+        allowed = min(self.growth, FoldConstants.growth) if _reads_narrow_floats(op) else self.growth
+        return not grows > allowed or is_op(op, "Constant")
 
     def _fold(self, op: Operation, steps: Sequence[Operation], results: Sequence[SSAValue]) -> None:
         """Runs `steps`, the tensor-level ops that give `results`, and puts the arrays in the place of `op`."""

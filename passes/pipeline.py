@@ -52,6 +52,7 @@ from onnx_strata.passes.onnx.lower_to_tensor import LowerToTensor
 from onnx_strata.passes.onnx.merge_affine import MergeAffine
 from onnx_strata.passes.onnx.simplify_shapes import SimplifyShapes
 from onnx_strata.passes.tensor.append_in_place import AppendInPlace
+from onnx_strata.passes.tensor.attention.fuse_attention import FuseAttention
 from onnx_strata.passes.tensor.fuse_elementwise import FuseElementwise
 from onnx_strata.passes.tensor.layouts.assign_layouts import AssignLayouts
 from onnx_strata.passes.tensor.lower_to_loops import LowerToLoops
@@ -81,6 +82,7 @@ PASSES: dict[str, type[ModulePass]] = {
         SplitLongSums,
         MergeDuplicates,
         FuseElementwise,
+        FuseAttention,
         AssignLayouts,
         UseReciprocals,
         FitCache,
@@ -172,6 +174,7 @@ def default_pipeline(target: Target) -> list[ModulePass]:
         SplitLongSums(),
         MergeDuplicates(),
         FuseElementwise(),
+        *([FuseAttention()] if target.caches and target.lanes > 1 else []),
         AssignLayouts(),
         MergeDuplicates(),
         *([UseReciprocals()] if spends_memory else []),

@@ -37,6 +37,19 @@ STRATA_INLINE strata_i32v strata_low_bytes(strata_i32v v, size_t size) {
     return halves;
 }
 
+STRATA_INLINE strata_i32v strata_low_halves(strata_i32v v) { return strata_low_bytes(v, 2); }
+
+/* Names the lower half of an operand's register. */
+#define STRATA_HALF "%x"
+
+/* To float16's precision, with ties to even, where 2^-14 <= |x| < 2048. */
+STRATA_INLINE strata_f32v strata_round_half_f32v(strata_f32v x) {
+    const strata_i32v size = (strata_i32v)x & INT32_MAX;
+    strata_f32v rounded;
+    __asm__("vcvtps2ph {$0, %1, %x0|%x0, %1, 0}\n\tvcvtph2ps {%x0, %0|%0, %x0}" : "=x"(rounded) : "x"(x));
+    return __builtin_ia32_blendvps256(rounded, x, (strata_f32v)((size - 0x38800000) | (0x44ffffff - size)));
+}
+
 /* Defines the widening load and the narrowing store of an element type. */
 #define STRATA_NARROW(load, store, element, widen) \
     STRATA_INLINE strata_i32v load(const element *p, ptrdiff_t n) { \

@@ -65,6 +65,23 @@ STRATA_INLINE strata_f32v strata_erf_f32v(strata_f32v x) {
 
 #define STRATA_ROUND "vrndscaleps"
 
+/* Names the lower half of an operand's register. */
+#define STRATA_HALF "%t"
+
+/* The low 16 bits of each lane, end to end. */
+STRATA_INLINE strata_i32v strata_low_halves(strata_i32v v) { __asm__("vpmovdw {%0, %t0|%t0, %0}" : "+v"(v)); return v; }
+
+/* To float16's precision, with ties to even, where 2^-14 <= |x| < 2048. */
+STRATA_INLINE strata_f32v strata_round_half_f32v(strata_f32v x) {
+    const strata_u32v excess = ((strata_u32v)x << 1) - 0x71000000u;
+    unsigned short inside;
+    strata_i32v halves;
+    __asm__("vpcmpltud" STRATA_BINARY : "=Yk"(inside) : "v"(excess), "v"(strata_splat_i32v(0x19000000)));
+    __asm__("vcvtps2ph {$0, %1, %t0|%t0, %1, 0}" : "=v"(halves) : "v"(x));
+    __asm__("vcvtph2ps {%t1, %0%{%2%}|%0%{%2%}, %t1}" : "+v"(x) : "v"(halves), "Yk"(inside));
+    return x;
+}
+
 /* The length of an array that a mask touches part of. clang needs one, and gcc warns if it passes an object's end. */
 #ifdef __clang__
 #define STRATA_SOME 16

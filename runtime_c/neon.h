@@ -66,6 +66,15 @@ STRATA_NARROW(strata_load_i16v, strata_store_i16v, int16_t, s16, (int16x4_t)half
 
 STRATA_NARROW(strata_load_u16v, strata_store_u16v, uint16_t, u16, (uint16x4_t)half)
 
+STRATA_INLINE strata_f32v strata_f32v_from_f16v(strata_i32v x) { return (strata_f32v)vcvt_f32_f16((float16x4_t)vmovn_s32((int32x4_t)x)); }
+
+STRATA_INLINE strata_i32v strata_f16v_from_f32v(strata_f32v x) { return (strata_i32v)vmovl_u16((uint16x4_t)vcvt_f16_f32((float32x4_t)x)); }
+
+STRATA_INLINE strata_f32v strata_widen_f16v(const uint16_t *p, ptrdiff_t n) {
+    if (n == STRATA_LANES) return (strata_f32v)vcvt_f32_f16((float16x4_t)vld1_u16(p));
+    return strata_f32v_from_f16v(strata_load_u16v(p, n));
+}
+
 /* a > b ? a : b, so b where either is NaN. */
 STRATA_INLINE strata_f32v strata_greater_f32v(strata_f32v a, strata_f32v b) { return strata_select_f32v(a > b, a, b); }
 

@@ -123,6 +123,59 @@ STRATA_INLINE strata_i32v strata_i32v_from_i16v(strata_i32v x) { return ((x & 0x
 
 STRATA_INLINE strata_i32v strata_i32v_from_u16v(strata_i32v x) { return x & 0xffff; }
 
+/* A vector of float16 or bfloat16 has their bits in 32-bit lanes. Conversions round to the nearest, ties to even. */
+STRATA_INLINE strata_f32v strata_f32v_from_f16v(strata_i32v x) {
+    const strata_i32v size = x & 0x7fff, small = (strata_i32v)(strata_f32v_from_i32v(size) * 5.9604645e-8f);
+    const strata_i32v large = ((size << 13) + (112 << 23)) | (strata_le_i32v(strata_splat_i32v(0x7c00), size) & 0x7f800000);
+    const strata_i32v bits = strata_select_i32v(strata_lt_i32v(size, strata_splat_i32v(0x400)), small, large);
+    return (strata_f32v)((strata_u32v)bits | (strata_u32v)(x & 0x8000) << 16);
+}
+
+STRATA_INLINE strata_i32v strata_f16v_from_f32v(strata_f32v x) {
+    const strata_i32v size = (strata_i32v)x & INT32_MAX, capped = strata_min_i32v(size, strata_splat_i32v(0x47800000));
+    const strata_i32v small = (strata_i32v)((strata_f32v)capped + 0.5f) - 0x3f000000;
+    const strata_i32v large = (capped - (112 << 23) + 0xfff + (capped >> 13 & 1)) >> 13;
+    const strata_i32v code = strata_select_i32v(strata_lt_i32v(size, strata_splat_i32v(0x38800000)), small, large);
+    return code | (strata_lt_i32v(strata_splat_i32v(0x7f800000), size) & 0x200) | ((strata_i32v)x >> 16 & 0x8000);
+}
+
+STRATA_INLINE strata_f32v strata_f32v_from_bf16v(strata_i32v x) { return (strata_f32v)((strata_u32v)x << 16); }
+
+STRATA_INLINE strata_i32v strata_bf16v_from_f32v(strata_f32v x) {
+    const strata_u32v bits = (strata_u32v)x, rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+    return strata_select_i32v(strata_nan_f32v(x), (strata_i32v)(bits >> 16 | 0x40u), (strata_i32v)rounded);
+}
+
+/* These load narrow floats as float32. */
+STRATA_INLINE strata_f32v strata_widen_f16v(const uint16_t *p, ptrdiff_t n) { return strata_f32v_from_f16v(strata_load_u16v(p, n)); }
+
+STRATA_INLINE strata_f32v strata_widen_bf16v(const uint16_t *p, ptrdiff_t n) { return strata_f32v_from_bf16v(strata_load_u16v(p, n)); }
+
+STRATA_INLINE strata_i32v strata_load_boolv(const uint8_t *p, ptrdiff_t n) { return strata_lt_i32v((strata_i32v){0}, strata_load_u8v(p, n)); }
+
+/* The lanes of a and b in turn, from lane `first` of each on. */
+STRATA_INLINE strata_i32v strata_zip_from(strata_i32v a, strata_i32v b, int first) {
+#ifdef __clang__
+    strata_i32v r = a;
+    STRATA_UNROLL for (int l = 0; l < STRATA_LANES; l++) r[l] = l % 2 ? b[first + l / 2] : a[first + l / 2];
+    return r;
+#else
+    return __builtin_shuffle(a, b, first + (strata_iota_i32v() >> 1) + (strata_iota_i32v() & 1) * STRATA_LANES);
+#endif
+}
+
+/* Defines the interleaving of one half of two vectors. */
+#define STRATA_ZIP(name, vector, first) \
+    STRATA_INLINE vector name(vector a, vector b) { return (vector)strata_zip_from((strata_i32v)a, (strata_i32v)b, first); }
+
+STRATA_ZIP(strata_zip_low_i32v, strata_i32v, 0)
+
+STRATA_ZIP(strata_zip_high_i32v, strata_i32v, STRATA_LANES / 2)
+
+STRATA_ZIP(strata_zip_low_f32v, strata_f32v, 0)
+
+STRATA_ZIP(strata_zip_high_f32v, strata_f32v, STRATA_LANES / 2)
+
 /* Into the second-level cache. The address is worked out as a number, since it may lie past the array. */
 STRATA_INLINE void strata_prefetch(const void *array, ptrdiff_t element, size_t size) {
     __builtin_prefetch((const void *)((uintptr_t)array + (uintptr_t)element * size), 0, 2);

@@ -45,6 +45,27 @@ STRATA_INLINE strata_i32v strata_i32v_from_f32v(strata_f32v x) {
     return (whole ^ (x >= 2147483648.0f)) & (x == x);
 }
 
+/* Every processor with AVX2 and FMA has these conversions of float16, which fill half a register. */
+STRATA_INLINE strata_f32v strata_f32v_from_f16v(strata_i32v x) {
+    strata_f32v r;
+    __asm__("vcvtph2ps {" STRATA_HALF "1, %0|%0, " STRATA_HALF "1}" : "=v"(r) : "v"(strata_low_halves(x)));
+    return r;
+}
+
+STRATA_INLINE strata_i32v strata_f16v_from_f32v(strata_f32v x) {
+    strata_i32v r;
+    __asm__("vcvtps2ph {$0, %1, " STRATA_HALF "0|" STRATA_HALF "0, %1, 0}\n\t"
+            "vpmovzxwd {" STRATA_HALF "0, %0|%0, " STRATA_HALF "0}" : "=v"(r) : "v"(x));
+    return r;
+}
+
+STRATA_INLINE strata_f32v strata_widen_f16v(const uint16_t *p, ptrdiff_t n) {
+    strata_f32v r;
+    if (!__builtin_constant_p(n) || n != STRATA_LANES) return strata_f32v_from_f16v(strata_load_u16v(p, n));
+    __asm__("vcvtph2ps" STRATA_UNARY : "=v"(r) : "m"(*(const uint16_t(*)[STRATA_LANES])p));
+    return r;
+}
+
 /* Adds to each lane the products of its two int16 in a with those in b. */
 STRATA_INLINE strata_i32v strata_add_pairs_i32v(strata_i32v sums, strata_i32v a, strata_i32v b) {
     strata_i32v products;

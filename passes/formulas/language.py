@@ -125,7 +125,11 @@ class Tensor:
         return array
 
     def astype(self, dtype: DType) -> Tensor:
-        return self if dtype is self.dtype else elementwise(lambda x: cast(x, dtype), self)
+        if dtype is self.dtype:
+            return self
+        if dtype is self.dtype.widened and self.size == 1 and isinstance(self.value.owner, ConstantOp):
+            return constant(self.value.owner.array, dtype)  # so that it is read as a literal
+        return elementwise(lambda x: cast(x, dtype), self)
 
     def transpose(self, order: Sequence[int] | None = None) -> Tensor:
         """Without an order, the axes are reversed."""

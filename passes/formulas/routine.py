@@ -113,21 +113,24 @@ class Routine:
         yield self._statements
         self._statements = outer
 
-    def range(self, extent: Dim) -> Iterator[Expr]:
-        """`for i in r.range(n)`: i counts from 0 to n - 1. n may be data; it is read once."""
+    def range(self, extent: Dim, parallel: bool = False) -> Iterator[Expr]:
+        """`for i in r.range(n)`: i counts from 0 to n - 1. n may be data; it is read once.
+
+        In a `parallel` loop, no step uses what another writes. Vectors may then run along it.
+        """
         counter = index.var(f"i{next(self._counter)}", self.let(scalar.cast(extent, INDEX)))
         with self._block() as body:
             yield counter
         if index.largest(index.extent(counter)) > 0:
-            self._statements.append(loop.ForOp.of(counter, body))
+            self._statements.append(loop.ForOp.of(counter, body, "parallel" if parallel else "serial"))
 
-    def ranges(self, shape: Sequence[Dim]) -> Iterator[tuple[Expr, ...]]:
+    def ranges(self, shape: Sequence[Dim], parallel: bool = False) -> Iterator[tuple[Expr, ...]]:
         """`for indices in r.ranges(shape)`: nested loops in row-major order."""
         if not shape:
             yield ()
             return
-        for first in self.range(shape[0]):
-            for rest in self.ranges(shape[1:]):
+        for first in self.range(shape[0], parallel):
+            for rest in self.ranges(shape[1:], parallel):
                 yield first, *rest
 
     @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.dtypes import STRING
+from onnx_strata.dialects.effects import Effects
 from onnx_strata.dialects.expr import Dim, Expr, find
 from onnx_strata.dialects.loop import ForOp, Statement
 from onnx_strata.dialects.settings import Settings
@@ -88,6 +90,10 @@ class _Stream:
         """
         readers = [op for op in statements if op.regions and self._loads([op])]
         panel = self._panel(readers)
+        if panel is not None and (decoded := self._decoded_by(readers, statements)):
+            users = [op for op in statements if op.regions and op not in readers and decoded._loads([op])]
+            self._insert_prefetches(users, panel, decoded)
+            return True
         if panel is not None and not self._read_again(readers):
             panel = None
         if panel is None or panel.size > self.largest_panel:
@@ -95,8 +101,14 @@ class _Stream:
             if any(inside):
                 return True
         if panel is not None:
-            self._insert_prefetches(readers, panel)
+            self._insert_prefetches(readers, panel, self)
         return panel is not None
+
+    def _decoded_by(self, readers: Sequence[Statement], statements: Sequence[Statement]) -> _Stream | None:
+        """The buffer that the readers decode the weights into, if that is all that they do, and others read it."""
+        written, decoded = Effects.of(readers).writes, copy(self)
+        decoded.name = min(written, default="")
+        return decoded if len(written) == 1 and decoded._loads([op for op in statements if op not in readers]) else None
 
     def _read_again(self, readers: Sequence[Statement]) -> bool:
         """Whether two of them start at the same weight, or one is a loop whose steps all read the same weights."""
@@ -125,12 +137,12 @@ class _Stream:
             found += inner
         return found
 
-    def _insert_prefetches(self, readers: Sequence[Statement], panel: _Panel) -> None:
-        """ahead = the panel's end;  then in each innermost step:  prefetch w[ahead]; ahead += pace"""
-        if not (innermost := self._innermost(readers)):
+    def _insert_prefetches(self, readers: Sequence[Statement], panel: _Panel, read: _Stream) -> None:
+        """ahead = the panel's end;  then in each innermost step of the readers:  prefetch w[ahead]; ahead += pace"""
+        if not (innermost := read._innermost(readers)):
             return
         steps = index.lift(sum(steps for _, steps in innermost))
-        per_step = self._panel(innermost[0][0].statements())
+        per_step = read._panel(innermost[0][0].statements())
         if per_step is None or at_share(steps, 1) * per_step.size < 2 * panel.size:
             return
         # Extents are mostly well below their bounds, which leaves fewer steps to share the work.

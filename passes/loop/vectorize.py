@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.dtypes import BOOL, F32, I8, I16, I32, INDEX, U8, U16, DType
+from onnx_strata.dialects.dtypes import BF16, BOOL, F16, F32, I8, I16, I32, INDEX, U8, U16, DType
 from onnx_strata.dialects.expr import Dim, Expr, rewrite, substitute, walk
 from onnx_strata.dialects.loop import ForOp, KernelOp, Statement
 from onnx_strata.dialects.settings import Settings
@@ -15,7 +15,10 @@ from onnx_strata.passes.loop.rewriting import KernelPass, rewrite_loops
 
 _NARROW = (I8, U8, I16, U16)
 """These are widened as they are loaded, and narrowed as they are stored."""
-VECTOR_TYPES = (F32, I32, *_NARROW)
+_HALVES = (F16, BF16)
+"""These are only moved, selected, and converted to and from float32."""
+
+VECTOR_TYPES = (F32, I32, *_NARROW, *_HALVES)
 _EXACT = {"add", "sub", "mul", "neg", "abs", "min", "max", "lt", "le", "eq"}
 _OPERATIONS: dict[DType, set[str]] = {
     F32: _EXACT | {"div", "fma", "sqrt", "round", "round_half", "floor", "ceil"},
@@ -26,6 +29,7 @@ _OPERATIONS: dict[DType, set[str]] = {
 _APPROXIMATE = {"exp", "erf", "tanh", "sin", "cos"}
 """Their vector forms may differ from the C library's in the last places."""
 _CASTS = {(F32, I32), (I32, F32), (BOOL, F32), (BOOL, I32), (I32, I32)}
+_CASTS |= {pair for half in _HALVES for pair in ((half, F32), (F32, half))}
 
 
 def _lane_type(dtype: DType) -> DType:
@@ -59,7 +63,8 @@ class Vectorize(KernelPass):
     name = "vectorize"
 
     def rewrite(self, kernel: KernelOp, settings: Settings) -> None:
-        sizes = {parameter.name: parameter.type.size for parameter in kernel.parameters}
+        arrays = [op for op in loop.ops_in(kernel.statements(), loop.LocalOp) if len(op.type.shape) == 1]
+        sizes = {op.buffer: op.type.size for op in arrays} | {p.name: p.type.size for p in kernel.parameters}
 
         def rule(op: ForOp) -> list[Statement] | None:
             if op.kind != "vector":
@@ -86,7 +91,7 @@ class Vectorize(KernelPass):
 class _Vectorizer:
     """Rewrites the body of one `vector` loop, whose counter is `lane` and whose extent is `count`.
 
-    `sizes` has the elements of the kernel's parameters.
+    `sizes` has the elements of the kernel's parameters and of its local arrays.
     """
 
     def __init__(self, op: ForOp, settings: Settings, sizes: Mapping[str, Dim]) -> None:
@@ -221,12 +226,13 @@ class _Vectorizer:
     def _leaf(self, expr: Expr) -> Expr:
         """A load or a test of the lane as a vector. Anything else is worked out lane by lane into an array."""
         dtype = self._type(expr.dtype)
-        if expr.op == "load" and expr.dtype in VECTOR_TYPES:
+        is_mask = expr.op == "load" and expr.dtype is BOOL and expr.buffer in self.sizes
+        if expr.op == "load" and (expr.dtype in VECTOR_TYPES or is_mask):
             if expr.buffer in self.private:
                 return scalar.load(expr.buffer, scalar.subscripts(expr), dtype)
             if self._is_contiguous(expr) and (loaded := self._contiguous_load(expr)) is not None:
                 return loaded
-            if (either := self._run_or_one(expr)) is not None:
+            if not is_mask and (either := self._run_or_one(expr)) is not None:
                 return self._vector(either)
         if expr.op == "nonneg" and isinstance(stride := index.stride(expr.args[0], self.lane), int) and not expr.reads:
             first = self._first(expr.args[0])
@@ -267,4 +273,7 @@ class _Vectorizer:
         mask = scalar.all_of([*uniform, *(condition for condition in others if condition not in varying)])
         loaded = scalar.vload(load.buffer, self._first(address), count, dtype, mask)
         loaded = scalar.cast(loaded, self._type(load.dtype))
-        return scalar.select(self._vector(scalar.all_of(varying)), loaded, 0) if varying else loaded
+        if not varying:
+            return loaded
+        inside = self._vector(scalar.all_of(varying))
+        return inside & loaded if load.dtype is BOOL else scalar.select(inside, loaded, 0)

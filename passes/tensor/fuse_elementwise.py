@@ -7,7 +7,7 @@ notes which of its loads stand for which formulas; its expression is put togethe
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
@@ -23,6 +23,7 @@ from onnx_strata.dialects.tensor import ComputeOp, axes_at, reduced_axes
 from onnx_strata.dialects.types import tensor_type
 from onnx_strata.passes.base import Pass, blocks_of, erase_dead, insert_for
 from onnx_strata.passes.tensor.caches import views_cache
+from onnx_strata.passes.tensor.decoders import sink_decoders
 from onnx_strata.passes.tensor.half_products import widens_for_matrix
 
 MOST_OPERANDS = 120
@@ -44,6 +45,7 @@ class FuseElementwise(Pass):
     Views go into every reader. Elementwise ops go into the op that reads them, as a further result of it where others
     need them too, and a reduction goes into the elementwise ops after it, which become its epilogue. One
     operation on a cache, such as scaling the keys, goes into every reader too, since its result would be a copy.
+    The decoding of narrow weights goes into the reductions that read them, so that no wide copy is stored.
     Several readers compute a cheap value for themselves only if all will get the same bits.
     """
 
@@ -52,8 +54,9 @@ class FuseElementwise(Pass):
 
     def run(self, module: ModuleOp) -> None:
         erase_dead(module)
+        decoders = sink_decoders(module)
         for block in blocks_of(graph_of(module)):
-            _Fusion(block, Settings.of(module)).run()
+            _Fusion(block, Settings.of(module), decoders).run()
         erase_dead(module)
 
 
@@ -164,9 +167,25 @@ def _folds(view: Expr) -> bool:
     return any(e.op in ("min", "max") and any(v.op == "var" for v in e.vars) for e in walk(indices))
 
 
+def _slows(view: ComputeOp, write: Expr, group: _Group) -> bool:
+    """Whether the view would burden a reduction that reads it many times, or hide its windows."""
+    value = view.results[0]
+    if not (group.reduces and group.repeats(value)):
+        return False
+    if _folds(write):
+        return True
+    if any(tensor_type(operand).capacity >= tensor_type(value).capacity for operand in view.operands):
+        return False
+    for load, around in group.loads[value].items():  # a window over repeated elements, as after a Resize
+        divisions = find(substitute(write.args[:1], axes_at(write, scalar.subscripts(load))), "floordiv")
+        if any(not each.vars.isdisjoint(around) and not each.vars.isdisjoint(group.axes) for each in divisions):
+            return True
+    return False
+
+
 class _Fusion:
-    def __init__(self, block: Block, settings: Settings) -> None:
-        self.block, self.settings = block, settings
+    def __init__(self, block: Block, settings: Settings, decoders: Container[Operation]) -> None:
+        self.block, self.settings, self.decoders = block, settings, decoders
         self.ops = list(block.ops)
         self.position = {inner: n for n, op in enumerate(self.ops) for inner in op.walk()}
         self.writes = {op: op.writes for op in self.ops if isinstance(op, ComputeOp)}
@@ -230,9 +249,9 @@ class _Fusion:
         work, chain = _work(write.args[0]), self.recomputed[value]
         cheap = work <= 2 and chain < MOST_RECOMPUTED and _rounds_alike(write, readers)
         if not work or (work == 1 and not op.reductions and any(map(views_cache, op.operands))):
-            folded = self.settings.machine.spends_memory and _folds(write)
-            takers = [group for group in roomy if not (folded and group.reduces and group.repeats(value))]
-        elif widens_for_matrix(op, self.settings):
+            is_stored = self.settings.machine.spends_memory
+            takers = [group for group in roomy if not (is_stored and _slows(op, write, group))]
+        elif widens_for_matrix(op, self.settings) or (op in self.decoders and self._only_reduced(op, readers)):
             takers = roomy
         elif len(readers) == 1 and not others:
             takers = [group for group in roomy if self._suits(group, op)]
@@ -245,6 +264,11 @@ class _Fusion:
             for operand in op.operands:
                 self.recomputed[operand] = max(self.recomputed[operand], chain)
         return len(takers) == len(readers) and not others
+
+    def _only_reduced(self, op: ComputeOp, readers: Sequence[_Group]) -> bool:
+        """Whether all reads of it are within reductions, and would agree."""
+        within = all(around for group in readers for around in group.loads[op.results[0]].values())
+        return within and _rounds_alike(self.writes[op][0], readers)
 
     def _add_as_result(self, op: ComputeOp, readers: Sequence[_Group], others: Sequence[int]) -> bool:
         """Has the first reader compute the op and store its result for the rest, if no other use comes before that."""

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.core import ShapeOp, constant_of
 from onnx_strata.dialects.expr import Expr, find, rewrite, walk
-from onnx_strata.dialects.tensor import ComputeOp, StatementsOp, flattened
+from onnx_strata.dialects.tensor import ComputeOp, FusedOp, StatementsOp, flattened
 from onnx_strata.dialects.types import TensorType, tensor_type
 
 
@@ -42,7 +42,7 @@ def _accumulate(total: Expr, name: str) -> tuple[list[loop.Statement], Expr]:
 
 
 def compute_body(op: ComputeOp) -> Body:
-    """Parallel loops around `_one_point`. The operands are called x or, if they are constants, w, and the results y."""
+    """The operands are called x or, if they are constants, w, and the results y."""
     writes = op.writes
     read = list(dict.fromkeys(load.tensor for load in find([arg for write in writes for arg in write.args], "load")))
     names = {value: f"{'x' if constant_of(value) is None else 'w'}{n}" for n, value in enumerate(read)}
@@ -57,12 +57,14 @@ def compute_body(op: ComputeOp) -> Body:
         read_elsewhere = {load.tensor for load in loads if scalar.address(load) is not place}
         reuses = [x for x, own in variables.items() if whole and own.dtype is result.dtype and x not in read_elsewhere]
         parameters.append(loop.Parameter(f"y{n}", result, written=True, reuses=tuple(reuses)))
-    nest = [] if 0 in index.extents(op.axes) else loop.nest(op.axes, _one_point(places, values), "parallel")
+    stores = [scalar.write(f"y{n}", [place], value) for n, (place, value) in enumerate(zip(places, values))]
+    nest = [] if 0 in index.extents(op.axes) else plain_nest(op.axes, stores)
     return Body(parameters, [*read, *op.results], nest, op.macs)
 
 
-def _one_point(places: Sequence[Expr], values: Sequence[Expr]) -> list[loop.Statement]:
-    """The loops of each reduction, and then a store for each result."""
+def plain_nest(axes: Sequence[Expr], writes: Sequence[Expr]) -> list[loop.Statement]:
+    """Parallel loops around the loops of each reduction, and then a store for each result."""
+    values = [write.args[0] for write in writes]
     statements: list[loop.Statement] = []
     known: dict[Expr, Expr] = {}
     for n, total in enumerate(find(values, "reduce")):
@@ -74,13 +76,18 @@ def _one_point(places: Sequence[Expr], values: Sequence[Expr]) -> list[loop.Stat
                 assignment, known[value] = loop.variable(f"r{values.index(value)}", rewrite([value], given=known)[0])
                 statements += assignment
     results = rewrite(values, given=known)
-    return statements + [loop.store(f"y{n}", [place], value) for n, (place, value) in enumerate(zip(places, results))]
+    statements += [loop.store(w.buffer, scalar.subscripts(w), value) for w, value in zip(writes, results)]
+    return loop.nest(axes, statements, "parallel")
 
 
 def routine_body(op: StatementsOp) -> Body:
     used = loop.buffers_in(op.statements())
     pairs = [(p, v) for p, v in zip(op.parameters(), [*op.operands, *op.results]) if p.name in used]
     return Body([parameter for parameter, _ in pairs], [value for _, value in pairs], loop.copied(op.statements()))
+
+
+def fused_body(op: FusedOp) -> Body:
+    return routine_body(op)._replace(macs=op.macs)
 
 
 def shape_body(op: ShapeOp) -> Body:

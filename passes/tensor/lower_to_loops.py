@@ -251,5 +251,6 @@ _BODIES = {
     tensor.ComputeOp: kernel_bodies.compute_body,
     tensor.RoutineOp: kernel_bodies.routine_body,
     tensor.ExternOp: kernel_bodies.routine_body,
+    tensor.FusedOp: kernel_bodies.fused_body,
     ShapeOp: kernel_bodies.shape_body,
 }

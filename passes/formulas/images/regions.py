@@ -24,7 +24,7 @@ from onnx_strata.passes.formulas.language import (
 from onnx_strata.passes.formulas.operands import chosen, require_all_below, require_choice, require_shape
 from onnx_strata.passes.formulas.registry import lowers
 from onnx_strata.passes.formulas.routine import Routine
-from onnx_strata.passes.formulas.structure.movement import take
+from onnx_strata.passes.formulas.structure.movement import channels_first, take
 
 
 def _require_images(x: Tensor, numbers: Tensor) -> None:
@@ -104,7 +104,7 @@ def roi_align(
     require_shape(rois, (*batch_indices.shape, 4), "rois")
     _require_images(x, batch_indices)
     r = Routine()
-    y = r.copy(full((rois.shape[0], x.shape[1], *cells), 0, x.dtype))
+    pixels, y = x.transpose([0, 2, 3, 1]), r.copy(full((rois.shape[0], *cells, x.shape[1]), 0, x.dtype))
 
     def span(roi: Expr, d: int, cell: Expr) -> _Span:
         start, end = (r.let(rois.at(roi, column - d) * spatial_scale - 0.5 * centred) for column in (1, 3))
@@ -113,18 +113,18 @@ def roi_align(
         return _Span(r.let(start + cast(cell, x.dtype) * width), width, count)
 
     for roi, i, j in r.ranges((rois.shape[0], *cells)):
-        down, across = span(roi, 0, i), span(roi, 1, j)
+        image, down, across = r.let(batch_indices.index_at(roi)), span(roi, 0, i), span(roi, 1, j)
         samples = cast(down.samples, x.dtype) * cast(across.samples, x.dtype)
         share, seen = (r.let(1 / samples), None) if mode == "avg" else (None, r.variable(False))
         for rows in _cell_samples(r, down, x.shape[2], not sampling_ratio):
             for columns in _cell_samples(r, across, x.shape[3], not sampling_ratio):
-                for c in r.range(x.shape[1]):
+                for c in r.range(x.shape[1], parallel=True):
                     corners = itertools.product(rows, columns)
-                    terms = [u * v * x[batch_indices.at(roi), c, row, column] for (row, u), (column, v) in corners]
+                    terms = [u * v * pixels[image, row, column, c] for (row, u), (column, v) in corners]
                     if share is not None:
-                        y[roi, c, i, j] += sum(terms[1:], terms[0]) * share
+                        y[roi, i, j, c] += sum(terms[1:], terms[0]) * share
                     if seen is not None:
-                        y[roi, c, i, j] = maximum(*terms, where(seen.get, y[roi, c, i, j], terms[0]))
+                        y[roi, i, j, c] = maximum(*terms, where(seen.get, y[roi, i, j, c], terms[0]))
                 if seen is not None:
                     seen.set(True)
-    return r.finish(y)[0]
+    return channels_first(r.finish(y)[0])

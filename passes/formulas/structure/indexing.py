@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnx_strata.dialects import index
 from onnx_strata.dialects.dtypes import BOOL, F64, I64, INDEX, U64
 from onnx_strata.dialects.expr import Dim, Expr, Op
-from onnx_strata.dialects.scalar import all_of
+from onnx_strata.dialects.scalar import all_of, subscripts
+from onnx_strata.dialects.tensor import formula_of
 from onnx_strata.passes.formulas.builder import current
 from onnx_strata.passes.formulas.language import (
     Formula,
@@ -41,11 +43,10 @@ from onnx_strata.passes.formulas.structure.movement import cut
 
 
 def _checked_axis(x: Tensor, indices: Tensor, axis: int) -> int:
-    """The axis along which `indices` addresses the elements of `x`, after checking that it can."""
+    """The axis along which `indices` addresses the elements of `x`, after checking that its shape allows it."""
     d = axis_of(axis, x.rank)
     fits = all_of(m <= n for m, n in zip(replaced(indices.shape, d), replaced(x.shape, d)))
     require(fits & (indices.rank == x.rank), f"the indices, {indices}, do not fit the other axes of {x}")
-    require_indices(indices, x.shape[d])
     return d
 
 
@@ -62,6 +63,7 @@ def _checked_depth(indices: Tensor, shape: Sequence[Dim]) -> int:
 @lowers("GatherElements", widen=False)
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     d = _checked_axis(x, indices, axis)
+    require_indices(indices, x.shape[d])
     return compute(indices.shape, lambda *i: x[replaced(i, d, wrapped(indices.at(*i), x.shape[d]))])
 
 
@@ -90,17 +92,21 @@ def _combined(op: Op, old: Expr, new: Expr) -> Expr:
     return primitive(op)(old, new)
 
 
-def scatter(x: Tensor, updates: Tensor, place: Formula, reduction: str = "none") -> Tensor:
-    """x with updates[i] combined into x[place(i)]. They apply in row-major order, so of several the last stays."""
+def scatter(x: Tensor, updates: Tensor, place: Formula, reduction: str = "none", runs: int = 0) -> Tensor:
+    """x with updates[i] combined into x[place(i)]. They apply in row-major order, so of several the last stays.
+
+    The last `runs` indices are their own places, and have no bearing on the others.
+    """
     require_choice("reduction", reduction, ("none", *_REDUCTIONS, "mean"))
     if reduction == "mean":
         return _scatter_mean(x, updates, place)
     r = Routine()
     y = r.copy(x)
-    for i in r.ranges(updates.shape):
-        target = place(*i)
-        update = updates.at(*i)
-        y[target] = update if reduction == "none" else _combined(_REDUCTIONS[reduction], y[target], update)
+    outer = updates.rank - runs
+    for i in r.ranges(updates.shape[:outer]):
+        for j in r.ranges(updates.shape[outer:], parallel=True):
+            target, update = place(*i, *j), updates.at(*i, *j)
+            y[target] = update if reduction == "none" else _combined(_REDUCTIONS[reduction], y[target], update)
     return r.finish(y)[0]
 
 
@@ -129,7 +135,22 @@ def _position(checked: Expr, extent: Dim) -> Expr:
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none") -> Tensor:
     d = _checked_axis(x, indices, axis)
     require_shape(updates, indices.shape, "the updates operand")
-    return scatter(x, updates, lambda *i: replaced(i, d, _position(indices.at(*i), x.shape[d])), reduction)
+    kept = max(_varying_axes(indices), d + 1)
+    places = compute(indices.shape[:kept], lambda *i: indices.at(*i, *[0] * (x.rank - kept)))
+    require_indices(places, x.shape[d])
+
+    def place(*i: Expr) -> list[Expr]:
+        return replaced(i, d, _position(places.at(*i[:kept]), x.shape[d]))
+
+    return scatter(x, updates, place, reduction, runs=x.rank - kept)
+
+
+def _varying_axes(x: Tensor) -> int:
+    """How many leading axes its elements depend on. Exporters expand a row's index to all its columns."""
+    write = formula_of(x.value)
+    if write is None or any(index.lift(extent).lo < 1 for extent in x.shape[1:]):
+        return x.rank
+    return max((d + 1 for d, i in enumerate(subscripts(write)) if i in write.args[0].vars), default=0)
 
 
 @lowers("ScatterND", widen=False)
@@ -140,7 +161,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     def place(*i: Expr) -> list[Expr]:
         return [*(_position(indices.at(*i[:outer], k), x.shape[k]) for k in range(depth)), *i[outer:]]
 
-    return scatter(x, updates, place, reduction)
+    return scatter(x, updates, place, reduction, runs=x.rank - depth)
 
 
 @lowers("TensorScatter", widen=False)

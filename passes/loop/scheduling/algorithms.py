@@ -15,10 +15,13 @@ from onnx_strata.passes.loop.scheduling.choices import Choices
 from onnx_strata.passes.loop.scheduling.formulas import (
     choose_direct,
     choose_partial_sums,
+    choose_transposed,
     direct_applies,
     direct_pays,
     partial_sums_apply,
     partial_sums_pay,
+    transposed_applies,
+    transposed_pays,
 )
 from onnx_strata.passes.loop.scheduling.products import (
     choose_dot,
@@ -36,6 +39,7 @@ from onnx_strata.passes.loop.tiling.nests import Nest, Replacement
 from onnx_strata.passes.loop.tiling.nibbles import build_packed
 from onnx_strata.passes.loop.tiling.partial_sums import build_partial_sums
 from onnx_strata.passes.loop.tiling.tiler import counter_of
+from onnx_strata.passes.loop.tiling.transposed import build_transposed
 from onnx_strata.passes.loop.winograd.kernel import build_winograd
 
 
@@ -98,6 +102,13 @@ ALGORITHMS = {
         partial_sums_pay,
         choose_partial_sums,
         build_partial_sums,
+    ),
+    "transposed": Algorithm(
+        "no reduction, a target with vectors, and operands that are contiguous along another axis than the result",
+        transposed_applies,
+        transposed_pays,
+        choose_transposed,
+        build_transposed,
     ),
     "direct": Algorithm(
         "an axis, and types that the target's vectors hold", direct_applies, direct_pays, choose_direct, build_direct

@@ -32,6 +32,11 @@ _TRANSFORM_CYCLES = 3.0
 """To take a vector to or from one of Winograd's points."""
 _WINOGRAD_MARGIN = 0.85
 """The share of the direct form's time that Winograd must stay under, since it rounds more and has more weights."""
+_SHARING_ROWS = 192
+"""So many rows hide the time in which a panel comes from memory."""
+_DECODING_TILES = 6
+_WAYS = 8
+"""Of the first cache."""
 _SHARES = (USUAL_SHARE, 1)
 
 
@@ -85,11 +90,12 @@ def with_weights_of(target: Target, weight_bytes: float, vectors: int) -> Target
     return replace(target, costs=replace(target.costs, weight_load=target.costs.activation_load))
 
 
-def product_shapes(target: Target, rows: Dim, vectors: int, slides: bool = False) -> list[Shape]:
+def product_shapes(target: Target, rows: Dim, vectors: int, slides: bool = False, row_bytes: int = 1) -> list[Shape]:
     """For an outer product, where each loaded vector serves every row. An unknown processor's vectors are scalars.
 
     Where a short window `slides` along the rows, C compilers keep about half of them in registers from tap to tap,
-    and more if the tile is so small that the taps are unrolled.
+    and more if the tile is so small that the taps are unrolled. Rows that are `row_bytes` apart may all fall into one
+    set of the first cache.
     """
     if target.portable:  # tiles that C compilers turn into vectors where the machine has them
         height, lanes = max(min(likely_values(rows)[0], 4), 1), PORTABLE_LANES
@@ -100,7 +106,8 @@ def product_shapes(target: Target, rows: Dim, vectors: int, slides: bool = False
     def drawbacks(shape: Shape) -> tuple[bool, ...]:
         height, across = shape
         spills = slides and height * across + height // 2 + across >= target.registers
-        return spills, slides and height * across <= MOST_UNROLLED_SUMS
+        evicts = bool(target.caches) and row_bytes % max(target.first_cache // _WAYS, 1) == 0 and height > _WAYS
+        return spills or evicts, slides and height * across <= MOST_UNROLLED_SUMS
 
     return sorted(ranked_shapes(target, rows, vectors, fitting or [(1, 1)]), key=drawbacks)
 
@@ -136,18 +143,33 @@ def decoding_shapes(target: Target, vectors: int) -> list[Shape]:
     return [(max(target.registers // 2 // max(v, 2) // share, 1), v) for v in widths for share in (1, 2)]
 
 
+def depth_blocks(target: Target, panel_bytes: float, row_bytes: float, rows: Dim) -> int:
+    """Into how many the depth is cut, where a panel, or the rows that should share it, would leave the last cache."""
+    count, cache = min(at_share(rows, 1), _SHARING_ROWS), target.last_cache
+    if not (target.caches and target.spends_memory) or count < _TALLEST:
+        return 1
+    if max(panel_bytes, row_bytes * min(count, _SHARING_ROWS // 3)) <= cache * 3 // 4:
+        return 1
+    return math.ceil(max(4 * panel_bytes, 2 * row_bytes * count) / cache)
+
+
+def decoding_pays(target: Target, rows: Dim, height: int) -> bool:
+    """Whether enough tiles share a panel. Without vectors, decoding costs far more than storing."""
+    return at_share(rows, 1) >= (_DECODING_TILES if target.lanes > 1 else 2) * height
+
+
 def rows_per_panel(
-    target: Target, weight_bytes: float, activation_bytes: float, rows: Sequence[Dim], height: int
+    target: Target, weight_bytes: float, activation_bytes: float, rows: Sequence[Dim], height: int, least: int = 1
 ) -> tuple[int, int]:
     """How many of the innermost rows' loops go inside the loop over panels, and the `block` of the first of them.
 
     Weights that stay in the first caches are gone through by each tile. Otherwise a panel meets as many rows as stay
-    in the last.
+    in the last. The number of blocks is a multiple of `least`.
     """
-    if not target.caches or weight_bytes <= 2 * target.first_cache:
-        return 0, 0
+    if weight_bytes <= 2 * target.first_cache or not target.caches:
+        return (len(rows) if math.isinf(weight_bytes) else 0), 0
     for n, extent in enumerate(map(index.largest, rows)):
-        blocks, is_last = math.ceil(activation_bytes / (target.last_cache * 3 // 4)), n == len(rows) - 1
+        blocks, is_last = math.ceil(activation_bytes / (target.last_cache * 3 // 4) / least) * least, n == len(rows) - 1
         if blocks <= 1:
             return len(rows) - n, 0
         if is_last or 2 * blocks <= extent:

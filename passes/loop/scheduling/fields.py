@@ -58,22 +58,33 @@ def rows_along(contraction: Contraction, name: str) -> Dim:
 def pick_loops(
     nest: Nest, choices: Choices, contraction: Contraction, outer: Sequence[Expr], weight_bytes: float
 ) -> None:
-    """Picks the order and the cache block. The loops are the rows', the column's and those of `outer`."""
+    """Picks the order and the cache block. The loops are the rows', the column's and those of `outer`.
+
+    With an infinite `weight_bytes`, rows share each panel on any target.
+    """
     along, height, column = choices.made["along"], choices.made["tile"][0], contraction.column.name
     cut = row_axes(contraction, along)
     others = [axis for axis in contraction.axes if axis not in cut and axis in [*outer, *contraction.rows]]
     rows = {axis.name: index.extent(axis) for axis in others if axis in contraction.rows}
     rows |= {along: index.points(cut)} if along else {}
     is_nearest = [axis.name for axis in contraction.rows[-1:]] == [along]
-    loaded = _activation_bytes(nest, contraction)
-    count, block = costs.rows_per_panel(nest.settings.machine, weight_bytes, loaded, list(rows.values()), height)
+    loaded, least = activation_bytes(nest, contraction), 1
+    if steps := choices.made.get("depth_block"):  # threads can then share only the blocks of rows
+        loaded, least = loaded * steps / index.most_points(contraction.depth[:1]), nest.settings.threads
+    count, block = costs.rows_per_panel(nest.settings.machine, weight_bytes, loaded, [*rows.values()], height, least)
     names, inner = list(dict.fromkeys([*(axis.name for axis in others), *rows])), list(rows)[len(rows) - count :]
     # Where the tile's rows are the nearest, the loops go through the result as it is stored.
     stored = [axis.name for axis in contraction.axes if axis in others or axis in cut]
     usual = (*(name for name in (stored if is_nearest else names) if name not in inner), column, *inner)
     orders = [usual, *((*names[:n], column, *names[n:]) for n in range(len(names), -1, -1))]
     rule = f"it names each of {', '.join(usual)} once"
-    order = choices.pick("order", orders, rule, lambda order: sorted(order) == sorted(usual))
+    before = [name for name in names if name not in rows] if choices.made.get("decode") else []
+    rule += f", with {', '.join(before)} before {column} since the weights are decoded" if before else ""
+
+    def allows(order: tuple[str, ...]) -> bool:
+        return sorted(order) == sorted(usual) and set(before) <= set(order[: order.index(column)])
+
+    order = choices.pick("order", filter(allows, orders), rule, allows)
     if order[-1] != column:
         blocked = order[order.index(column) + 1]
         unit = height if blocked == along else 1
@@ -83,7 +94,7 @@ def pick_loops(
         choices.pick("block", [block if order == usual else 0, 0, *options], rule, lambda steps: 0 <= steps < 1 << 24)
 
 
-def _activation_bytes(nest: Nest, contraction: Contraction) -> float:
+def activation_bytes(nest: Nest, contraction: Contraction) -> float:
     """For one step of the batch."""
     loads = contraction.activations
     batch = [axis for axis in contraction.batch if any(axis in load.vars for load in loads)]

@@ -1,19 +1,23 @@
-"""When the direct algorithm and partial sums apply and pay, and their fields. They take any formula."""
+"""When the algorithms that take any formula apply and pay, and their fields."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.dtypes import F32
 from onnx_strata.dialects.expr import Expr
+from onnx_strata.dialects.loop import ForOp
 from onnx_strata.dialects.primitives import REDUCERS
 from onnx_strata.dialects.targets import PORTABLE_LANES
+from onnx_strata.passes.contraction import Contraction
 from onnx_strata.passes.loop.scheduling import costs
 from onnx_strata.passes.loop.scheduling.choices import Choices
 from onnx_strata.passes.loop.scheduling.costs import Shape
 from onnx_strata.passes.loop.scheduling.fields import (
     MOST_VECTORS,
+    activation_bytes,
     has_vectors,
     is_rectangular,
     pick_loops,
@@ -23,8 +27,9 @@ from onnx_strata.passes.loop.scheduling.fields import (
     rows_along,
     vectors_of,
 )
-from onnx_strata.passes.loop.tiling.direct import packed_load
+from onnx_strata.passes.loop.tiling.direct import encoded_weight, packed_load
 from onnx_strata.passes.loop.tiling.nests import Nest
+from onnx_strata.passes.loop.tiling.transposed import crossing_of
 from onnx_strata.passes.loop.unroll_and_jam import MOST_TAPS
 
 
@@ -65,7 +70,8 @@ def choose_direct(nest: Nest, choices: Choices) -> None:
         ]
 
         def shapes_along(name: str) -> list[Shape]:
-            return costs.product_shapes(core, rows_along(contraction, name), vectors, name in sliding)
+            apart = _row_bytes(contraction, name)
+            return costs.product_shapes(core, rows_along(contraction, name), vectors, name in sliding, apart)
 
         def cycles(name: str) -> float:
             best = shapes_along(name)[0]
@@ -81,9 +87,35 @@ def choose_direct(nest: Nest, choices: Choices) -> None:
         tiles = [(1, n * target.lanes) for _, n in shapes]
         rule = f"it has one row, and up to {MOST_VECTORS} vectors of {target.lanes} columns"
         choices.pick("tile", tiles, rule, [(1, (n + 1) * target.lanes) for n in range(MOST_VECTORS)].__contains__)
+    if nest.is_one_sum and nest.is_whole_kernel and contraction.is_outer_product and choices.made["along"]:
+        _pick_depth_block(nest, choices)
+        if encoded_weight(nest) is not None and not nest.settings.compact:
+            pays = costs.decoding_pays(target, index.points(contraction.rows), choices.made["tile"][0])
+            weight_bytes = math.inf if choices.pick("decode", [int(pays), 0, 1]) else weight_bytes
     pick_loops(nest, choices, contraction, contraction.batch, weight_bytes)
     is_one_row = contraction.is_outer_product and not contraction.rows and not nest.settings.compact
     pick_unroll(choices, index.extents(contraction.depth), costs.single_row_unroll(target) if is_one_row else 1)
+
+
+def _row_bytes(contraction: Contraction, name: str) -> int:
+    """From one row's activations to the next's, or 1 if that is not fixed."""
+    load, axis = contraction.activations[0], next((axis for axis in contraction.rows if axis.name == name), None)
+    stride = axis is not None and index.stride(scalar.address(load), axis)
+    return max(stride * load.dtype.bits // 8, 1) if isinstance(stride, int) else 1
+
+
+def _pick_depth_block(nest: Nest, choices: Choices) -> None:
+    contraction, target = nest.contraction, nest.settings.machine
+    steps, rows = index.extent(contraction.depth[0]), index.points(contraction.rows)
+    if not (target.caches and isinstance(nest.body[2], ForOp) and isinstance(steps, int) and steps > 1):
+        return
+    panel_bytes = 4 * index.most_points(contraction.depth) * choices.made["tile"][1]
+    row_bytes = activation_bytes(nest, contraction) / max(index.largest(rows), 1)
+    usual = 1 if nest.settings.ram_limit else min(costs.depth_blocks(target, panel_bytes, row_bytes, rows), steps)
+    even = next((n for n in range(usual, 2 * usual) if steps % n == 0), usual)
+    options = [math.ceil(steps / n) if n > 1 else 0 for n in (even, 1, 2 * even, even // 2)]
+    rule = f"it counts steps of {contraction.depth[0].name}, and is below {steps}; 0 is for all"
+    choices.pick("depth_block", options, rule, lambda count: 0 <= count < steps)
 
 
 def partial_sums_apply(nest: Nest) -> bool:
@@ -120,3 +152,24 @@ def choose_partial_sums(nest: Nest, choices: Choices) -> None:
     lanes = PORTABLE_LANES if target.portable else target.lanes
     choices.pick("tile", [(int(min(rows, height)), lanes) for height in (4, 1, 2, 3, 6, 8)])
     choices.pick("order", [names])
+
+
+def transposed_applies(nest: Nest) -> bool:
+    return has_vectors(nest) and is_rectangular(nest) and crossing_of(nest) is not None
+
+
+def transposed_pays(nest: Nest) -> bool:
+    """If a tile is at least a quarter full. It is much code."""
+    crossing, settings = crossing_of(nest), nest.settings
+    assert crossing is not None
+    lanes, axes = settings.machine.lanes, (crossing.row, crossing.column)
+    filled = math.prod(min(index.most_points([axis]), lanes) for axis in axes)
+    return settings.machine.spends_memory and not settings.compact and 4 * filled >= lanes * lanes
+
+
+def choose_transposed(nest: Nest, choices: Choices) -> None:
+    crossing = crossing_of(nest)
+    assert crossing is not None
+    outer = [axis.name for axis in nest.axes if axis not in (crossing.row, crossing.column)]
+    longer, shorter = sorted((crossing.row, crossing.column), key=lambda axis: -axis.hi)
+    choices.pick("order", [(*outer, longer.name, shorter.name), (*outer, shorter.name, longer.name)])

@@ -16,7 +16,7 @@ from onnx_strata.passes.loop.plan_buffers import PlanBuffers
 from onnx_strata.passes.loop.scheduling.algorithms import ALGORITHMS, all_algorithms, schedule_for
 from onnx_strata.passes.loop.scheduling.choices import Choices
 from onnx_strata.passes.loop.scheduling.files import take_schedule
-from onnx_strata.passes.loop.tiling.nests import Nest, Program
+from onnx_strata.passes.loop.tiling.nests import TILED, Nest, Program
 
 
 @dataclass(frozen=True)
@@ -127,5 +127,5 @@ class Tile(_Build):
     """Builds the other nests, in tiles whose loops are marked `jam` and `vector`, and packs their weights."""
 
     name = "tile"
-    algorithms = ("direct", "partial-sums", "plain")
+    algorithms = TILED
     is_last = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,9 @@ from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import erase, insert_before
 from onnx_strata.passes.contraction import Contraction, Product, as_product, spell_axes
 from onnx_strata.passes.loop.rewriting import loops_of, perfect_nest
+
+TILED = ("direct", "partial-sums", "transposed", "plain")
+"""The algorithms that take any formula, and that `tile` builds. The others need a whole kernel."""
 
 
 class Replacement(NamedTuple):
@@ -47,10 +51,11 @@ class Program:
         """The new constants by the weights that they come from, so that layers that share those share them too."""
 
     def nests(self, kernel: KernelOp) -> list[Nest]:
-        """The whole kernel, or the nests that stand side by side in it, as `fuse-rows` leaves them."""
+        """The whole kernel, or the parallel nests within it, as `fuse-rows`, attention and some routines have."""
         if _is_plain(perfect_nest(kernel.statements(), "parallel")[1]):
             return [Nest(self, kernel, kernel.statements(), kernel.symbol)]
-        roots = _inner_nests(kernel.statements())
+        is_built = any(each["algorithm"] not in TILED for each in kernel.schedules if "algorithm" in each)
+        roots = () if is_built else _inner_nests(kernel.statements())
         return [Nest(self, kernel, [root], f"{kernel.symbol}/{n}") for n, root in enumerate(roots, 1)]
 
     def install(self, nest: Nest, builds: Sequence[Replacement]) -> None:
@@ -62,14 +67,16 @@ class Program:
         if not (new.constants or new.scratch):
             return
         used = loop.buffers_in(kernel.statements())
-        for call, build in zip(self.calls[kernel.symbol], builds, strict=True):
+        for n, (call, build) in enumerate(zip(self.calls[kernel.symbol], cycle(builds))):
             pairs = [(p, buffer) for p, buffer in kernel.arguments(call) if p.name in used]
-            old = max((self.weights[b] for b in call.buffers if b in self.weights), key=lambda op: op.type.capacity)
+            given = [self.weights[buffer] for buffer in call.buffers if buffer in self.weights]
             for name, array in build.constants.items():
+                old = max(given, key=lambda op: op.type.capacity)
                 weight = self._declare(f"{kernel.symbol}_{name}", Constant(array), old)
                 pairs.append((loop.Parameter(name, weight.type), weight.buffer))
             for name in filter(used.__contains__, build.scratch):
-                insert_before(call, scratch := loop.BufferOp.of(f"{kernel.symbol}_{name}", build.scratch[name]))
+                scratch = loop.BufferOp.of(f"{kernel.symbol}_{name}{n or ''}", build.scratch[name])
+                insert_before(call, scratch)
                 pairs.append((loop.Parameter(name, scratch.type, written=True, scratch=True), scratch.buffer))
             call.redirect(call.callee, (buffer for _, buffer in pairs))
         kernel.set_parameters(replace(p, reuses=tuple(filter(used.__contains__, p.reuses))) for p, _ in pairs)
@@ -96,12 +103,11 @@ def _is_plain(body: Sequence[Statement]) -> bool:
 
 
 def _inner_nests(statements: Sequence[Statement]) -> Iterator[Statement]:
-    if all(isinstance(op, IfOp) or (isinstance(op, ForOp) and op.kind == "parallel") for op in statements):
-        for op in statements:
-            if isinstance(op, ForOp) and _is_plain(perfect_nest([op], "parallel")[1]):
-                yield op
-            else:
-                yield from (nest for branch in op.branches() for nest in _inner_nests(branch))
+    for op in statements:
+        if isinstance(op, ForOp) and op.kind == "parallel" and _is_plain(perfect_nest([op], "parallel")[1]):
+            yield op
+        else:
+            yield from (nest for branch in op.branches() for nest in _inner_nests(branch))
 
 
 @dataclass(frozen=True)
@@ -141,9 +147,8 @@ class Nest:
     @cached_property
     def constants(self) -> dict[str, Any]:
         """The flat arrays of the parameters for which every call passes weights, if the nest is the whole kernel."""
-        weights, is_whole = self.program.weights, self.statements[0].parent_op() is self.kernel
-        is_whole &= len(self.statements) == len(self.kernel.statements())
-        passed = zip(self.kernel.parameters, *(call.buffers for call in self.calls)) if is_whole and self.calls else ()
+        weights, is_known = self.program.weights, self.is_whole_kernel and self.calls
+        passed = zip(self.kernel.parameters, *(call.buffers for call in self.calls)) if is_known else ()
         return {
             p.name: weights[names[self.call]].constant.array.reshape(-1)
             for p, *names in passed
@@ -168,18 +173,26 @@ class Nest:
         return Contraction(axes, axes[-1], depth, guard, list(map(_term, self.writes)), operands)
 
     @cached_property
-    def product(self) -> Product | None:
-        """If its body is:  local total; total = 0; for depth { if guard { total += x * weight } }; epilogue"""
-        if len(self.body) < 4 or len(self.writes) != 1 or len(self.calls) != 1 or not self.reductions:
-            return None
+    def is_one_sum(self) -> bool:
+        """Whether its body is:  local total; total = 0; for depth { if guard { total += term } }; epilogue"""
+        if len(self.body) < 4 or len(self.writes) != 1 or not self.reductions:
+            return False
         (_, start, total, *epilogue), (write,) = self.body, self.writes
         nested = all(len(op.regions) == 1 == len(op.statements()) for op in loop.descend([total]) if op.regions)
         starts_at_zero = list(start.expressions()) == [scalar.write(write.buffer, (), scalar.zero(write.dtype))]
         adds = write.args[0].op == "add" and write.args[0].args[0] is self.total
         if not (nested and starts_at_zero and adds) or any(op.regions for op in epilogue):
-            return None
-        reads_total = any(expr is self.total for expr in walk([*self.contraction.terms, self.contraction.guard]))
-        return None if reads_total else as_product(self.contraction)
+            return False
+        return not any(expr is self.total for expr in walk([*self.contraction.terms, self.contraction.guard]))
+
+    @cached_property
+    def product(self) -> Product | None:
+        """If it is one sum of activations times constant weights, in a kernel with one call."""
+        return as_product(self.contraction) if self.is_one_sum and len(self.calls) == 1 else None
+
+    @property
+    def is_whole_kernel(self) -> bool:
+        return self.statements[0].parent_op() is self.kernel and len(self.statements) == len(self.kernel.statements())
 
     @property
     def total(self) -> Expr:

@@ -67,8 +67,12 @@ def tiled(
     micro_kernel: MicroKernel,
     prologues: Mapping[str, MicroKernel] = {},
     kind: loop.Kind = "parallel",
+    slabs: Sequence[Expr] = (),
 ) -> list[Statement]:
-    """The loops of `schedule.order`. Each step of a loop starts with its prologue, if it has one."""
+    """The loops of `schedule.order`. Each step of a loop starts with its prologue, if it has one.
+
+    The loops of `slabs`, which count blocks of the depth, stand just outside the column's.
+    """
     axes, column = {axis.name: axis for axis in contraction.axes}, contraction.column.name
     rows, (height, width) = row_axes(contraction, schedule.along), schedule.tile
     extents = {name: index.extent(axis) for name, axis in axes.items()} | {schedule.along: index.points(rows)}
@@ -92,7 +96,7 @@ def tiled(
         if name != column or name == schedule.along:
             size = height if name == schedule.along else 1
             return cut(counter_of(contraction, name), extents[name], size, 1, step, kind, blocks.get(name))
-        panels = cut(name, extents[name], width, lanes, step, kind)
+        panels = loop.nest(slabs, cut(name, extents[name], width, lanes, step, kind), "serial")
         return loop.nest([block.number for block in blocks.values()], panels, kind)
 
     return loops(schedule.order, Tile({}, rows, contraction.column))

@@ -16,14 +16,21 @@ from xdsl.ir import Operation, SSAValue
 from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.expr import Expr, rewrite
 from onnx_strata.dialects.settings import Settings
-from onnx_strata.dialects.targets import PORTABLE_LANES, Target
+from onnx_strata.dialects.targets import PORTABLE_LANES
 from onnx_strata.dialects.tensor import ComputeOp
 from onnx_strata.dialects.types import TensorType, tensor_type
 from onnx_strata.passes.base import Pass, erase, erase_dead, insert_for
 from onnx_strata.passes.tensor.axes import Nest, position_of
 from onnx_strata.passes.tensor.caches import is_cache
-from onnx_strata.passes.tensor.layouts.layout import Layout, contiguous_dimension, in_axis_order, with_last
-from onnx_strata.passes.tensor.layouts.operands import can_transpose, prepare_operands
+from onnx_strata.passes.tensor.layouts.layout import (
+    Layout,
+    contiguous_dimension,
+    in_axis_order,
+    order_for_reader,
+    with_last,
+)
+from onnx_strata.passes.tensor.layouts.operands import can_expand, can_transpose, pad_operands, prepare_operands
+from onnx_strata.passes.tensor.layouts.short_axes import join_short_axis
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class AssignLayouts(Pass):
 
     def run(self, module: ModuleOp) -> None:
         ops = [op for op in module.walk() if isinstance(op, ComputeOp)]
-        assignment = _Assignment(Settings.of(module).machine, _free_values(ops))
+        assignment = _Assignment(Settings.of(module), _free_values(ops))
         for op in ops:
             assignment.rearrange(op)
         for op in reversed(ops):
@@ -65,15 +72,19 @@ def _free_values(ops: Sequence[ComputeOp]) -> set[SSAValue]:
 class _Assignment:
     """Goes through the ops in order. `moved` has each old value whose layout has changed, with its new value."""
 
-    def __init__(self, target: Target, free: set[SSAValue]) -> None:
-        self.target, self.free = target, free
-        self.lanes = target.lanes if target.lanes > 1 else PORTABLE_LANES
+    def __init__(self, settings: Settings, free: set[SSAValue]) -> None:
+        self.settings, self.target, self.free = settings, settings.machine, free
+        self.lanes = self.target.lanes if self.target.lanes > 1 else PORTABLE_LANES
+        self.copies = self.target.spends_memory and self.target.lanes > 1 and settings.ram_limit is None
+        """Whether operands may be copied just so that vectors can read them."""
         self.moved: dict[SSAValue, tuple[SSAValue, Layout]] = {}
 
     def rearrange(self, op: ComputeOp) -> None:
         """Puts an op with the chosen layouts before `op`."""
         nest = Nest(op.axes, rewrite(op.writes, self._relocated))
         nest.split_divided_axes()
+        if self.copies:
+            join_short_axis(op, nest, self.settings)
         self._choose_vector_axis(op, nest)
         writes, types, layouts = [], [], []
         for n, (write, result) in enumerate(zip(nest.writes, op.results)):
@@ -109,7 +120,9 @@ class _Assignment:
             if best in nest.axes:
                 siblings = {v for i in scalar.subscripts(nest.writes[0]) if best in i.vars for v in i.vars}
                 nest.axes.sort(key=lambda axis: (axis is best, axis in siblings))
-            prepare_operands(op, nest, best)
+            if self.copies:
+                pad_operands(op, nest, best)
+            prepare_operands(op, nest, best, self.copies)
 
     def _layout(self, nest: Nest, write: Expr, result: SSAValue, start: SSAValue | None) -> Layout | None:
         """None keeps the result as it is. Every op that writes into a tensor follows the first."""
@@ -119,21 +132,11 @@ class _Assignment:
             return None
         indices, shape = scalar.subscripts(write), tensor_type(result).shape
         updated = any(_written_into(use.operation, result) for use in result.uses)
-        if not updated and (layout := in_axis_order(self._stored_order(nest, indices, result), indices, shape)):
+        order = order_for_reader(nest.axes, indices, result) if self.target.caches else nest.axes
+        if not updated and (layout := in_axis_order(order, indices, shape)):
             return layout
         dimension = contiguous_dimension(indices, nest.axes[-1])
         return None if dimension is None else with_last(shape, dimension)
-
-    def _stored_order(self, nest: Nest, indices: Sequence[Expr], result: SSAValue) -> list[Expr]:
-        """The op's axes, with those last that its only reader sums over, if the very last is one of them."""
-        reader = result.get_user_of_unique_use()
-        if not self.target.caches or not isinstance(reader, ComputeOp) or not reader.reductions:
-            return nest.axes
-        theirs = Nest.of(reader)
-        loads = [scalar.subscripts(load) for load in theirs.hot_loads() if load.tensor is result]
-        unsummed = [own for load in loads for own, i in zip(indices, load) if not i.vars.isdisjoint(theirs.axes)]
-        kept = {axis for own in unsummed for axis in own.vars}
-        return nest.axes if nest.axes[-1] in kept else sorted(nest.axes, key=lambda axis: axis not in kept)
 
     def _fitness(self, nest: Nest, axis: Expr, fixed: Sequence[Expr]) -> float:
         """Roughly the share of the machine's peak that vectors along `axis` would reach.
@@ -153,7 +156,7 @@ class _Assignment:
             stride = index.usual_stride(position_of(load), axis)
             if stride != 0 and nest.can_pack(load):
                 score *= 1.5 if nest.reduced and axis in nest.axes else 1
-            elif stride not in (0, 1):
+            elif stride not in (0, 1) and not (self.copies and can_expand(nest, load, axis)):
                 score *= self._after_copy(nest, load) if can_transpose(nest, load, axis) else 0.05
         return score
 

@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from onnx_strata.dialects import index
+from xdsl.ir import SSAValue
+
+from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.dialects.tensor import ComputeOp
+from onnx_strata.passes.tensor.axes import Nest
 
 
 class Layout(NamedTuple):
@@ -48,3 +52,15 @@ def contiguous_dimension(indices: Sequence[Expr], axis: Expr) -> int | None:
     """The dimension along which the axis steps by one, if it appears in no other."""
     used = [d for d, position in enumerate(indices) if axis in position.vars]
     return used[0] if len(used) == 1 and index.usual_stride(indices[used[0]], axis) == 1 else None
+
+
+def order_for_reader(axes: Sequence[Expr], indices: Sequence[Expr], result: SSAValue) -> list[Expr]:
+    """An op's axes, with those last that its result's only reader sums over, if the very last is one of them."""
+    reader = result.get_user_of_unique_use()
+    if not isinstance(reader, ComputeOp) or not reader.reductions:
+        return list(axes)
+    theirs = Nest.of(reader)
+    loads = [scalar.subscripts(load) for load in theirs.hot_loads() if load.tensor is result]
+    unsummed = [own for load in loads for own, i in zip(indices, load) if not i.vars.isdisjoint(theirs.axes)]
+    kept = {axis for own in unsummed for axis in own.vars}
+    return list(axes) if axes[-1] in kept else sorted(axes, key=lambda axis: axis not in kept)

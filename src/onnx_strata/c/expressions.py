@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from onnx_strata.c.text import c_type, literal
 from onnx_strata.dialects import index, scalar
-from onnx_strata.dialects.dtypes import BOOL, F32, F64, I32, I64, INDEX, U32, U64, DType
+from onnx_strata.dialects.dtypes import BOOL, F32, F64, I32, I64, INDEX, U16, U32, U64, DType
 from onnx_strata.dialects.expr import Expr, walk
 from onnx_strata.dialects.expr_printer import ATOM, Spelling, bound, comparison, polynomial, temporaries
 from onnx_strata.dialects.primitives import INDEX_LIMIT, MATH, PRIMITIVES, truncated_via
@@ -53,6 +53,11 @@ def _suffix(dtype: DType) -> str:
     return f"{dtype.element}v" if dtype.lanes > 1 else dtype.name
 
 
+def _as_bits(dtype: DType, integer: DType) -> DType:
+    """The vector type whose helper functions move this one. A narrow float moves as its bits."""
+    return integer.vector(dtype.lanes) if dtype.is_storage_only else dtype
+
+
 def _carrier(dtype: DType) -> DType:
     """The integer type whose helper functions serve this one."""
     return dtype if dtype in (I64, U64, INDEX) or dtype.is_float else U64 if dtype is U32 else I32
@@ -81,6 +86,13 @@ def _set_apart(exprs: Sequence[Expr]) -> Iterator[Expr]:
                 yield operand
 
 
+def _taken_by_address(exprs: Sequence[Expr]) -> Iterator[Expr]:
+    """The loads that their readers do themselves, so that a name for one would go unused."""
+    for expr in exprs:
+        if expr.op == "dot" or (expr.op == "cast" and expr.args[0].dtype.is_storage_only):
+            yield from (arg for arg in expr.args if arg.op == "vload")
+
+
 def _bound_one_value(a: Expr, b: Expr) -> bool:
     """Whether both compare the same data. Clang warns of && and || on ranges that leave nothing, or everything."""
     return a.op in _COMPARISONS and b.op in _COMPARISONS and any(x.op != "const" and x in {*b.args} for x in a.args)
@@ -100,7 +112,7 @@ class ExprWriter:
         self._spelt: dict[Expr, Spelling] = {}
         self.lines: list[str] = []
         exprs = list(walk(roots, lambda expr: expr.op != "var"))
-        named = {*temporaries(roots), *_set_apart(exprs)}
+        named = {*temporaries(roots), *_set_apart(exprs)} - {*_taken_by_address(exprs)}
         for expr in exprs:
             self._spelt[expr] = self._spell(expr)
             if expr in named:
@@ -133,6 +145,8 @@ class ExprWriter:
                 return comparison(expr, self._get)
             case "load" | "write" | "vload" | "vwrite":
                 return self._access(expr, args)
+            case "cast" if expr.args[0].op == "vload" and expr.args[0].dtype.is_storage_only:
+                return self._access(expr.args[0], [self._get(arg) for arg in expr.args[0].args], expr.dtype)
             case "cast":
                 return _cast(expr.args[0], expr.dtype, args[0])
             case "bitcast":
@@ -148,8 +162,8 @@ class ExprWriter:
             case "select" if expr.dtype.lanes == 1:
                 choice = f"{bound(args[0], 1)} ? {bound(args[1], 1)} : {bound(args[2], 1)}", 0
                 return _as(expr.dtype, choice) if 0 < expr.dtype.bits < 32 else choice
-            case "select" | "splat" | "iota":
-                return _call(f"strata_{expr.op}_{_suffix(expr.dtype)}", args)
+            case "select" | "splat" | "iota" | "zip_low" | "zip_high":
+                return _call(f"strata_{expr.op}_{_suffix(_as_bits(expr.dtype, I32))}", args)
         return _primitive(expr, args)
 
     def _address(self, access: Expr) -> Spelling:
@@ -163,13 +177,15 @@ class ExprWriter:
             return None
         return polynomial(index.terms(indices[0] - lane), self._get)
 
-    def _access(self, expr: Expr, args: Sequence[Spelling]) -> Spelling:
+    def _access(self, expr: Expr, args: Sequence[Spelling], widened: DType | None = None) -> Spelling:
+        """A vector of narrow floats can be `widened` as it is loaded."""
         buffer, vector = self._name(expr), expr.op.startswith("v")
         if vector:
-            address = self._address(expr)
+            address, stored = self._address(expr), _suffix(_as_bits(expr.dtype, U16))
             if expr.op == "vwrite":
-                return _call(f"strata_store_{_suffix(expr.dtype)}", [address, args[0], args[2]])
-            place = _call(f"strata_load_{_suffix(expr.dtype)}", [address, args[1]])[0]
+                return _call(f"strata_store_{stored}", [address, args[0], args[2]])
+            function = f"strata_widen_{_suffix(expr.dtype)}" if widened else f"strata_load_{stored}"
+            place = _call(function, [address, args[1]])[0]
         elif expr.dtype.is_packed and len(indices := scalar.subscripts(expr)) == 1:
             element = f"{buffer}, {self(indices[0])}, {expr.dtype.bits}"
             if expr.op == "write":
@@ -184,7 +200,8 @@ class ExprWriter:
             return f"{place} = {_as_stored(expr.args[0], args[0])}", 0
         if expr.args[-1] is index.TRUE:
             return place, ATOM
-        nothing = f"({c_type(expr.dtype)}){{0}}" if vector else literal(scalar.zero(expr.dtype).value, expr.dtype)
+        dtype = widened or expr.dtype
+        nothing = f"({c_type(dtype)}){{0}}" if vector else literal(scalar.zero(dtype).value, dtype)
         return f"{bound(args[-1], 1)} ? {place} : {nothing}", 0
 
 
@@ -241,7 +258,7 @@ def _wrapping(expr: Expr, args: Sequence[Spelling]) -> Spelling:
 
 def _cast(value: Expr, target: DType, spelt: Spelling) -> Spelling:
     source = value.dtype
-    if source.is_storage_only or target.is_storage_only:
+    if target.lanes == 1 and (source.is_storage_only or target.is_storage_only):
         return _narrow_cast(source, target, spelt)
     if target.lanes > 1 and (target.bits < 32 or value.op == "vload") and source.is_integer and target.is_integer:
         return spelt  # a narrow vector is held in 32-bit lanes, and loading one extends it

@@ -45,6 +45,7 @@ class Expr:
         vwrite                 (value, address, count)        `buffer`
         reduce                 (body, *axes)                  `reducer`
         across                 (vector,)                      `reducer`
+        dot                    (sums, activations, weights)   `name`, which is its matrix's signature
         select                 (condition, then, otherwise)
         cast, or a primitive   its operands
     """

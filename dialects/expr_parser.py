@@ -252,7 +252,8 @@ class ExprParser:
             case "lane", 2:
                 return scalar.vector_op(name, args, None, args[0].dtype.element)
             case "dot", 3 if args[1].op == args[2].op == "vload":
-                return scalar.vector_op(name, args, None, args[0].dtype)
+                signature = "".join(parameter) or scalar.dot_signature(*args[1:])
+                return scalar.vector_op(name, args, signature, args[0].dtype)
             case "zip_low" | "zip_high", 2 if args[0].dtype is args[1].dtype and args[0].dtype.lanes > 1:
                 return scalar.vector_op(cast(Op, name), args, None, args[0].dtype)
             case "across", 1 if "".join(parameter) in REDUCERS:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from xdsl.printer import Printer
 
-from onnx_strata.dialects import index
+from onnx_strata.dialects import index, scalar
 from onnx_strata.dialects.dtypes import BOOL, F32, F64, INDEX, DType
 from onnx_strata.dialects.expr import Algebra, Dim, Expr, Op, walk
 
@@ -166,7 +166,9 @@ class Speller:
             return f"{REDUCTIONS[expr.reducer]}({', '.join(texts[1:])}: {texts[0]})", ATOM
         if op in ("cast", "splat"):
             return f"{expr.dtype}({texts[0]})", ATOM
-        parameter = {"bitcast": expr.dtype, "iota": expr.dtype, "across": expr.reducer}.get(op)
+        parameter: object = {"bitcast": expr.dtype, "iota": expr.dtype, "across": expr.reducer}.get(op)
+        if op == "dot" and expr.name != scalar.dot_signature(*expr.args[1:]):
+            parameter = expr.name
         return f"{op}{'' if parameter is None else f'<{parameter}>'}({', '.join(texts)})", ATOM
 
     @staticmethod

@@ -103,7 +103,7 @@ def _verify_block(
             if expr.op == "reduce" or (expr.op == "var" and expr not in inner):
                 raise VerifyException(f"{op.name} uses '{expr}' outside a loop over it")
             if expr.op in ACCESSES:
-                _verify_access(expr, buffers, always)
+                _verify_access(expr, buffers, always and not isinstance(op, loop.PrefetchOp))
         sure = always and isinstance(op, loop.ForOp) and index.lift(op.extent).lo > 0
         for branch in op.branches():
             _verify_block(branch, buffers.new_child(), inner, kernels, sure)

@@ -411,11 +411,17 @@ def vector_op(op: Op, args: Sequence[Expr], attr: Any, dtype: DType) -> Expr:
 
     iota() counts the lanes, lane(vector, i) picks one, and across(vector) combines all with the primitive `attr`.
     zip_low(a, b) interleaves the lanes of the first halves of a and b, and zip_high those of their second halves.
-    dot(sums, x, w) adds to each sum the products of the vload x with that sum's share of the vload w.
+    dot(sums, x, w) adds to each sum the products of the vload x with that sum's share of the vload w. Its
+    `attr` is the signature of the target's matrix.
     """
     if op == "vload" and args[2] is FALSE:
         return zero(dtype)
     return node(op, tuple(args), attr, dtype)
+
+
+def dot_signature(x: Expr, w: Expr) -> str:
+    """What the IR leaves out, since it follows from the operands."""
+    return f"{x.dtype.element}_{w.dtype.element}"
 
 
 def vload(buffer: Any, first: Dim, count: Dim, dtype: DType, mask: Expr = TRUE) -> Expr:

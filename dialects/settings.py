@@ -17,6 +17,7 @@ from onnx_strata.dialects.targets import TARGETS, Target, find_target
 KEY = "strata.settings"
 WEIGHT_MODES = ("auto", "inline", "source", "incbin", "external")
 GOALS = ("speed", "size")
+WEIGHT_TYPES = ("float16", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Settings:
     """The inputs that were fixed, each with its value as text."""
     state: dict[str, str] = field(default_factory=dict)
     """Outputs, each with the input that it is fed back into. Both may be patterns."""
+    keep_last: dict[str, int] = field(default_factory=dict)
+    """The outputs that were cut down to their last step, each with its axis."""
+    quantize_weights: str | None = None
+    """The type that the model's weights were rounded to."""
     description: Target | None = None
     """The target whole, unless it is a built-in one. It is dropped if `target` names another."""
 
@@ -63,6 +68,13 @@ class Settings:
             raise CompileError("outputs must be a list of names, and state a dictionary from outputs to inputs")
         if self.weights not in WEIGHT_MODES:
             raise CompileError(f"unknown weights mode '{self.weights}'", help=suggest(self.weights, WEIGHT_MODES))
+        if self.quantize_weights not in (None, *WEIGHT_TYPES):
+            raise CompileError(
+                f"cannot quantise weights to '{self.quantize_weights}'", help=f"use {', '.join(WEIGHT_TYPES)}"
+            )
+        cuts = self.keep_last.items() if isinstance(self.keep_last, dict) else [(None, None)]
+        if not all(isinstance(name, str) and isinstance(axis, int) and abs(axis) < INDEX_LIMIT for name, axis in cuts):
+            raise CompileError("keep_last must be a dictionary from outputs to axes")
         if self.optimize not in GOALS:
             raise CompileError(f"cannot optimise for '{self.optimize}'", help=suggest(self.optimize, GOALS))
         if not isinstance(self.threads, int) or self.threads < 1:

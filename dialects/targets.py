@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 from onnx_strata.dialects.diagnostics import CompileError, suggest
-from onnx_strata.dialects.dtypes import BF16, F16, F32, I8, I16, I32, U8, DType
+from onnx_strata.dialects.dtypes import BF16, F16, F32, I8, I16, I32, U4, U8, DType
 from onnx_strata.dialects.platforms import AARCH64_LINUX, X86_64_LINUX, Platform, mps_board
 from onnx_strata.dialects.records import check_fields, require_range
 from onnx_strata.dialects.source_files import FileLike, source_file, without_paths
@@ -26,7 +26,7 @@ PORTABLE_LANES = 8
 """The floats that the vectors of an unknown processor are taken to hold."""
 _VECTOR_BITS = (0, 128, 256, 512)
 _OPERATIONS = ("add_pairs",)
-_OPERANDS = {I32: (I8, U8, I16), F32: (F16, BF16)}
+_OPERANDS = {I32: (I8, U8, I16, U4), F32: (F16, BF16)}
 """What a matrix instruction may multiply, by the type of its sums."""
 
 
@@ -54,19 +54,36 @@ class Matrix:
     """Where it wants its weights, if not in the activations' order: weight `order[n]` is stored n-th."""
     reach: int = 0
     """If it needs aligned activations: how many bytes past a register it can load them from."""
+    turn: int = 0
+    """If the columns take turns before all `depth` weights of one are stored: after how many."""
+    short_sums: bool = False
+    """Whether it adds up the first two of each four products in 16 bits, and likewise the other two.
+
+    It then only gets weights for which neither sum can overflow.
+    """
+    instructions: int = 1
+    """How many it stands for, which is its cost beside the target's other matrices."""
+    suffix: str = ""
+    """Ends the name of its function, where another matrix of the target has the same types."""
 
     def __post_init__(self) -> None:
         check_fields(self)
-        for name in ("depth", "columns", "rows", "registers", "tile", "unroll"):
+        for name in ("depth", "columns", "rows", "registers", "tile", "unroll", "instructions"):
             require_range(self, name, 1, 1 << 16)
         require_range(self, "reach", 0, 1 << 30)
         if self.order and sorted(self.order) != list(range(self.depth)):
             raise CompileError(f"Matrix.order must have each of 0 to {self.depth - 1} once, not {self.order}")
+        if not re.fullmatch(r"[A-Za-z0-9_]*", self.suffix):
+            raise CompileError(f"Matrix.suffix must be letters, digits and _, not {self.suffix!r}")
+
+    @property
+    def signature(self) -> str:
+        return f"{self.activations}_{self.weights}{self.suffix}"
 
     @property
     def function(self) -> str:
         """The C function that stands for it."""
-        return f"strata_dot_{self.activations}_{self.weights}"
+        return f"strata_dot_{self.signature}"
 
 
 @dataclass(frozen=True)
@@ -170,15 +187,27 @@ class Target:
             yield f"a Matrix has one sum, or one in each of a vector's {self.lanes} lanes, and not {shape}"
         if matrix.depth == 1 and sums > 1:
             yield "a Matrix of depth 1 stands for plain C, so it has one row and one column"
+        if matrix.turn < 0 or (matrix.turn and matrix.depth % matrix.turn):
+            yield "a Matrix's turn must divide its depth"
+        if matrix.short_sums and (matrix.activations is not U8 or matrix.weights is not I8 or matrix.columns == 1):
+            yield "a Matrix with short sums multiplies u8 by i8, in several columns"
+        is_for_nibbles = matrix.activations is I8 and matrix.turn == 8 and matrix.columns == self.lanes > 1
+        if U4 in (matrix.activations, matrix.weights) and not is_for_nibbles:
+            yield "a Matrix multiplies only i8 by u4, in turns of 8, with a column in each lane"
         if max(matrix.depth, matrix.registers, matrix.unroll) > 64 or max(matrix.tile) > 32:
             yield "a Matrix has a depth, registers and unroll of up to 64, and a tile of up to 32 each way"
         if sum(each.function == matrix.function and each.depth > 1 for each in self.matrices) > 1:
-            yield f"two of its matrices multiply {operands}"
+            yield f"two of its matrices multiply {operands}, and need a suffix to tell them apart"
 
     @property
     def lanes(self) -> int:
         """Of float32 or int32 in a vector; 1 where there are no vectors."""
         return max(self.vector_bits // 32, 1)
+
+    @property
+    def nibble_matrix(self) -> Matrix | None:
+        """The one whose weights have 4 bits. It reads them as words of 32 bits, the lowest nibble first."""
+        return next((each for each in self.matrices if each.weights is U4), None)
 
     @property
     def first_cache(self) -> int:
@@ -209,8 +238,19 @@ _AVX512 = ("__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__")
 _NEON = ("__AARCH64EL__", "__ARM_NEON")
 _NEON_HALFWORDS = Matrix(I16, I16, depth=2, columns=4, registers=20, tile=(10, 2))
 _NEON_BYTES = Matrix(I8, I8, depth=2, columns=4, registers=20, tile=(10, 4))
+_NIBBLES = Matrix(I8, U4, depth=8, columns=4, order=(0, 4, 1, 5, 2, 6, 3, 7), turn=8)
 _IN_ORDER = Costs(multiply_adds=1, loads=1, latency=0, weight_load=1, activation_load=1, cached_vector=0)
 _ARM = ("-mthumb", "-mfloat-abi=hard")
+
+
+def _x86_matrices(lanes: int, registers: int, tile: tuple[int, int]) -> tuple[Matrix, ...]:
+    """Those of a processor without VNNI."""
+    pairs = Matrix(I16, I16, depth=2, columns=lanes, registers=registers, tile=tile, instructions=2)
+    fours = replace(pairs, activations=U8, weights=I8, depth=4, short_sums=True, instructions=3)
+    eights = replace(fours, depth=8, registers=registers * 2 // 3, turn=4, instructions=5, suffix="_by8")
+    order = (*_NIBBLES.order, *(8 + n for n in _NIBBLES.order))
+    return eights, fours, replace(pairs, weights=I8), pairs, replace(_NIBBLES, depth=16, columns=lanes, order=order)
+
 
 _X86_V4 = Target(
     "x86-64-v4",
@@ -221,7 +261,7 @@ _X86_V4 = Target(
     cflags=("-march=x86-64-v4",),
     headers=("avx512.h", "x86.h"),
     macros=_AVX2 + _AVX512,
-    matrices=(Matrix(I16, I16, depth=2, columns=16, registers=24, tile=(12, 4)),),
+    matrices=_x86_matrices(16, registers=24, tile=(16, 4)),
     operations=("add_pairs",),
     platform=X86_64_LINUX,
 )
@@ -234,7 +274,7 @@ _X86_V3 = Target(
     cflags=("-march=x86-64-v3",),
     headers=("avx2.h", "x86.h"),
     macros=_AVX2,
-    matrices=(Matrix(I16, I16, depth=2, columns=8, registers=12, tile=(8, 2)),),
+    matrices=_x86_matrices(8, registers=12, tile=(8, 2)),
     operations=("add_pairs",),
     platform=X86_64_LINUX,
 )
@@ -245,7 +285,7 @@ _AARCH64 = Target(
     caches=(32 << 10, 1 << 19),
     priority="speed",
     costs=Costs(multiply_adds=4, loads=4, weight_load=0.25, activation_load=0.25, cached_vector=0),
-    matrices=(_NEON_BYTES, _NEON_HALFWORDS),
+    matrices=(_NEON_BYTES, _NEON_HALFWORDS, _NIBBLES),
     by_element=True,
     headers=("neon.h", "arm_vectors.h"),
     macros=_NEON,
@@ -255,15 +295,37 @@ _AARCH64 = Target(
 
 def _with_vnni(base: Target, flag: str, macro: str, header: str) -> Target:
     """The same processor with a dot product of bytes, and with that of 16-bit pairs as one instruction."""
-    (pairs,) = base.matrices
+    pairs = replace(next(each for each in base.matrices if each.weights is I16), instructions=1)
     return replace(
         base,
         name=f"{base.name}-vnni",
         cflags=(*base.cflags, flag),
         headers=(header, "vnni.h", *base.headers),
         macros=(*base.macros, macro),
-        matrices=(replace(pairs, activations=U8, weights=I8, depth=4), pairs),
+        matrices=(replace(pairs, activations=U8, weights=I8, depth=4), pairs, replace(_NIBBLES, columns=base.lanes)),
     )
+
+
+_AARCH64_DOTPROD = replace(
+    _AARCH64,
+    name="aarch64-dotprod",
+    matrices=(replace(_NEON_BYTES, depth=4), *_AARCH64.matrices[1:]),
+    cflags=("-march=armv8.2-a+dotprod",),
+    headers=("neon_dot.h", *_AARCH64.headers),
+    macros=(*_NEON, "__ARM_FEATURE_DOTPROD"),
+)
+_AARCH64_I8MM = replace(
+    _AARCH64_DOTPROD,
+    name="aarch64-i8mm",
+    matrices=(
+        Matrix(I8, I8, depth=8, rows=2, columns=2, registers=20, tile=(5, 4), suffix="_2x2"),
+        *_AARCH64_DOTPROD.matrices,
+        Matrix(F16, F16, depth=2, columns=4, sums=F32, turn=1, registers=20, tile=(10, 4)),
+    ),
+    cflags=("-march=armv8.2-a+dotprod+i8mm+fp16fml",),
+    headers=("neon_matrices.h", *_AARCH64_DOTPROD.headers),
+    macros=(*_AARCH64_DOTPROD.macros, "__ARM_FEATURE_MATMUL_INT8", "__ARM_FEATURE_FP16_FML"),
+)
 
 
 TARGETS = {
@@ -273,14 +335,8 @@ TARGETS = {
         _X86_V4,
         _with_vnni(_X86_V3, "-mavxvnni", "__AVXVNNI__", "avx_vnni.h"),
         _X86_V3,
-        replace(
-            _AARCH64,
-            name="aarch64-dotprod",
-            matrices=(replace(_NEON_BYTES, depth=4), _NEON_HALFWORDS),
-            cflags=("-march=armv8.2-a+dotprod",),
-            headers=("neon_dot.h", *_AARCH64.headers),
-            macros=(*_NEON, "__ARM_FEATURE_DOTPROD"),
-        ),
+        _AARCH64_I8MM,
+        _AARCH64_DOTPROD,
         _AARCH64,
         Target(
             "generic",

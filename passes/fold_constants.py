@@ -52,8 +52,8 @@ class FoldConstants(Pass):
     """Replaces each op on constants by its value, unless that is more than `growth` bytes larger than its operands.
 
     So a large broadcast stays a formula, and a large int8 weight stays int8. At the `onnx` level every quantised weight
-    stays, for `lower-quantized`. Narrow floats may grow only by the default, so float16 weights stay float16. Work past
-    the `folding` limit is left to the C.
+    stays, for `lower-quantized`. Narrow floats may grow only by the default, so float16 weights stay float16, and
+    so may all under `--quantize-weights`. Work past the `folding` limit is left to the C.
     """
 
     name = "fold-constants"
@@ -65,7 +65,7 @@ class FoldConstants(Pass):
         settings, opsets = Settings.of(module), opsets_of(module)
         erase_dead(module)
         for op in list(module.walk()):
-            if not self._is_worth_folding(op):
+            if not self._is_worth_folding(op, settings):
                 continue
             if not isinstance(op, OnnxOp):
                 self._fold(op, [*(operand.owner for operand in op.operands), op], op.results)  # type: ignore[list-item]
@@ -75,13 +75,14 @@ class FoldConstants(Pass):
                     self._fold(op, list(builder.block.ops), [result.value for result in results])
         erase_dead(module)
 
-    def _is_worth_folding(self, op: Operation) -> bool:
+    def _is_worth_folding(self, op: Operation, settings: Settings) -> bool:
         if not isinstance(op, OnnxOp | tensor.TensorOp) or any(constant_of(each) is None for each in op.operands):
             return False
         if not _is_closed(op) or dequantizes_weight(op):
             return False
         grows = _bytes(op.result_types) - _bytes(operand.type for operand in set(op.operands))
-        allowed = min(self.growth, FoldConstants.growth) if _reads_narrow_floats(op) else self.growth
+        stays_narrow = settings.quantize_weights or _reads_narrow_floats(op)
+        allowed = min(self.growth, FoldConstants.growth) if stays_narrow else self.growth
         return not grows > allowed or is_op(op, "Constant")
 
     def _fold(self, op: Operation, steps: Sequence[Operation], results: Sequence[SSAValue]) -> None:

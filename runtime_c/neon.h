@@ -99,3 +99,13 @@ STRATA_INLINE strata_i32v strata_dot_i16_i16(strata_i32v sums, const int16_t *x,
     const int16x4_t even = vmovn_s32((int32x4_t)both), odd = vshrn_n_s32((int32x4_t)both, 16);
     return (strata_i32v)vmlal_n_s16(vmlal_n_s16((int32x4_t)sums, even, x[0]), odd, x[1]);
 }
+
+/* Adds 8 products to each lane. In its word, the bytes' low nibbles come before their high ones. */
+STRATA_INLINE strata_i32v strata_dot_i8_u4(strata_i32v sums, const int8_t *x, const int32_t *w) {
+    const uint8x16_t bytes = (uint8x16_t)vld1q_s32(w);
+    const int8x16_t low = (int8x16_t)vandq_u8(bytes, vdupq_n_u8(15)), high = (int8x16_t)vshrq_n_u8(bytes, 4);
+    const int32x2_t both = (int32x2_t)vld1_s8(x);
+    const int8x16_t first = (int8x16_t)vdupq_lane_s32(both, 0), second = (int8x16_t)vdupq_lane_s32(both, 1);
+    const int16x8_t left = vmlal_s8(vmull_s8(vget_low_s8(low), vget_low_s8(first)), vget_low_s8(high), vget_low_s8(second));
+    return (strata_i32v)vpadalq_s16((int32x4_t)sums, vpaddq_s16(left, vmlal_high_s8(vmull_high_s8(low, first), high, second)));
+}

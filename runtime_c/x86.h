@@ -80,7 +80,55 @@ STRATA_INLINE strata_i32v strata_splat_bytes(const void *p) {
     return strata_splat_i32v(bytes);
 }
 
+STRATA_INLINE strata_i32v strata_load_words(const void *p) { return strata_load_i32v((const int32_t *)p, STRATA_LANES); }
+
 /* Adds x[0] w[2 l] + x[1] w[2 l + 1] to each lane l. */
 STRATA_INLINE strata_i32v strata_dot_i16_i16(strata_i32v sums, const int16_t *x, const int16_t *w) {
-    return strata_add_pairs_i32v(sums, strata_splat_bytes(x), strata_load_i32v((const int32_t *)(const void *)w, STRATA_LANES));
+    return strata_add_pairs_i32v(sums, strata_splat_bytes(x), strata_load_words(w));
+}
+
+/* The same with weights of one byte. */
+STRATA_INLINE strata_i32v strata_dot_i16_i8(strata_i32v sums, const int16_t *x, const int8_t *w) {
+    strata_i32v pairs;
+    __asm__("vpmovsxbw" STRATA_UNARY : "=v"(pairs) : "m"(*(const int8_t(*)[2 * STRATA_LANES])w));
+    return strata_add_pairs_i32v(sums, strata_splat_bytes(x), pairs);
+}
+
+/* In each int16, the products of its two unsigned bytes in a with the signed ones in b. The sum saturates. */
+STRATA_INLINE strata_i32v strata_byte_pairs(strata_i32v a, strata_i32v b) {
+    strata_i32v shorts;
+    __asm__("vpmaddubsw" STRATA_BINARY : "=v"(shorts) : "v"(a), "v"(b));
+    return shorts;
+}
+
+STRATA_INLINE strata_i32v strata_add_byte_pairs(strata_i32v shorts, strata_i32v a, strata_i32v b) {
+    strata_i32v more;
+    __asm__("vpmaddubsw {%3, %2, %1|%1, %2, %3}\n\tvpaddw {%1, %0, %0|%0, %0, %1}" : "+v"(shorts), "=&v"(more) : "v"(a), "v"(b));
+    return shorts;
+}
+
+/* Adds to each lane its two int16 in `shorts`. */
+STRATA_INLINE strata_i32v strata_add_shorts(strata_i32v sums, strata_i32v shorts) {
+    __asm__("vpmaddwd {%2, %1, %1|%1, %1, %2}\n\tvpaddd {%1, %0, %0|%0, %0, %1}" : "+v"(sums), "+v"(shorts) : "vm"(strata_splat_i32v(0x10001)));
+    return sums;
+}
+
+/* Adds x[0] w[4 l] + ... + x[3] w[4 l + 3] to each lane l, for weights whose pairs cannot saturate. */
+STRATA_INLINE strata_i32v strata_dot_u8_i8(strata_i32v sums, const uint8_t *x, const int8_t *w) {
+    return strata_add_shorts(sums, strata_byte_pairs(strata_splat_bytes(x), strata_load_words(w)));
+}
+
+/* Two of those steps, for weights whose pairs can also be added in 16 bits. */
+STRATA_INLINE strata_i32v strata_dot_u8_i8_by8(strata_i32v sums, const uint8_t *x, const int8_t *w) {
+    const strata_i32v shorts = strata_byte_pairs(strata_splat_bytes(x), strata_load_words(w));
+    return strata_add_shorts(sums, strata_add_byte_pairs(shorts, strata_splat_bytes(x + 4), strata_load_words(w + 4 * STRATA_LANES)));
+}
+
+/* Adds 16 products to each lane. In each of its two words, the bytes' low nibbles come before their high ones. */
+STRATA_INLINE strata_i32v strata_dot_i8_u4(strata_i32v sums, const int8_t *x, const int32_t *w) {
+    const strata_i32v first = strata_load_words(w), second = strata_load_words(w + STRATA_LANES);
+    strata_i32v shorts = strata_byte_pairs(first & 0x0f0f0f0f, strata_splat_bytes(x));
+    shorts = strata_add_byte_pairs(shorts, first >> 4 & 0x0f0f0f0f, strata_splat_bytes(x + 4));
+    shorts = strata_add_byte_pairs(shorts, second & 0x0f0f0f0f, strata_splat_bytes(x + 8));
+    return strata_add_shorts(sums, strata_add_byte_pairs(shorts, second >> 4 & 0x0f0f0f0f, strata_splat_bytes(x + 12)));
 }

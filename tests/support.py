@@ -45,10 +45,12 @@ HOST_TARGETS = [
 BOARD_TARGETS = [name for name, target in TARGETS.items() if target.counts_instructions]
 EMULATED_TARGETS = [name for name, each in TARGETS.items() if each.platform is AARCH64_LINUX and not runs_here(each)]
 NEON = [name for name in EMULATED_TARGETS if name == "aarch64"]
-"""Enough for tests of floats, which the dot-product extension does not touch."""
+"""Enough for tests of float32, which the extensions do not touch."""
 VECTOR_TARGETS = [name for name in HOST_TARGETS + NEON + BOARD_TARGETS if TARGETS[name].lanes > 1]
 TUNED = [name for name in HOST_TARGETS if TARGETS[name].caches]
 """The targets with a cache that this host runs."""
+FLOAT_HOSTS, FLOAT_TUNED = ([name for name in names if "vnni" not in name] for names in (HOST_TARGETS, TUNED))
+"""Without those whose C for floats is the same as another's."""
 EVERYWHERE = {"disable_pass": "use-threads", "insert_pass_before": {"plan-buffers": "use-threads{cycles=0}"}}
 """Options with which threads share even the smallest kernels."""
 

@@ -5,6 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
+import onnx_strata
+from onnx_strata.dialects import loop
 from onnx_strata.dialects.targets import TARGETS
 from support import EMULATED_TARGETS, HOST_TARGETS, NodeLines, load, parse, require
 
@@ -55,10 +57,12 @@ class Products(NodeLines):
         self.lines.append(f"y{len(self.expected)} = {text}")
         self.expected.append(expected)
 
-    def check(self, target, **options):
+    def model(self):
         outputs = ", ".join(f"int32 y{n}" for n in range(len(self.expected)))
-        model = parse(f"({', '.join(self.inputs)}) => ({outputs}) {{ {' '.join(self.lines)} }}", 21, **self.weights)
-        for n, ours in enumerate(load(model, target, **options).run(None, self.feeds)):
+        return parse(f"({', '.join(self.inputs)}) => ({outputs}) {{ {' '.join(self.lines)} }}", 21, **self.weights)
+
+    def check(self, target, **options):
+        for n, ours in enumerate(load(self.model(), target, **options).run(None, self.feeds)):
             np.testing.assert_array_equal(ours, self.expected[n], f"output {n}")
 
 
@@ -162,3 +166,38 @@ def test_dynamic_quantisation_gives_the_plain_result_for_any_float(target):
         x[3, 130] = odd
         for ours, theirs in zip(fast.run(None, {"x": x}), plain.run(None, {"x": x}), strict=True):
             np.testing.assert_array_equal(ours, theirs)
+
+
+def near_saturation(rng, share, *shape):
+    """Small weights, with a share of neighbours whose products just reach or just pass the limit of 16 bits."""
+    pairs = rng.integers(-15, 16, (np.prod(shape) // 2, 2))
+    edges = [(64, 64), (64, 65), (-64, -64), (-64, -65), (127, 127), (-128, -128), (127, -128), (1, 127), (2, 127)]
+    chosen = rng.random(len(pairs)) < share
+    pairs[chosen] = rng.choice(edges, chosen.sum())
+    return pairs.reshape(shape).astype(np.int8)
+
+
+@pytest.mark.parametrize("target", [name for name in TUNED if name in ("x86-64-v3", "x86-64-v4")])
+@pytest.mark.parametrize("share", [0, 0.002, 0.02])
+def test_pairs_that_could_saturate_take_extra_steps_and_one_byte_a_weight(share, target):
+    m = Products()
+    a, b = extreme(m.rng, np.uint8, 21, 392), near_saturation(m.rng, share, 150, 392).T
+    a[:3] = 255
+    m.output(f"MatMulInteger({m.input(a)}, {m.constant(b)})", a.astype(int) @ b.astype(int))
+    assert onnx_strata.compile(m.model(), target=target).summary.weight_bytes < 1.5 * b.size
+    m.check(target)
+
+
+@pytest.mark.parametrize("target", [name for name in TUNED if name in ("x86-64-v3", "x86-64-v4", "aarch64")])
+@pytest.mark.parametrize("weights", ["random", "all the lowest"])
+def test_winograd_is_exact_in_integers(weights, target):
+    m = Products()
+    x, w = extreme(m.rng, np.uint8, 1, 64, 23, 26), extreme(m.rng, np.int8, 70, 64, 3, 3)
+    x[0, :, :8], w[:2] = 255, -128 if weights != "random" else w[:2]
+    name = m.node(f"Transpose<perm=[0,3,1,2]>({m.input(x.transpose(0, 2, 3, 1).copy())})")
+    result = m.node(f"ConvInteger<pads=[1,0,1,2]>({name}, {m.constant(w)}, {m.constant(np.uint8(3))})")
+    expected = convolved(x.astype(int) - 3, w.astype(int), (1, 1), (1, 1), (1, 0, 1, 2), 1)
+    m.output(f"Transpose<perm=[0,2,3,1]>({result})", expected.transpose(0, 2, 3, 1))
+    kernels = loop.kernels_of(onnx_strata.compile(m.model(), target="x86-64-v3").module)
+    assert "winograd" in [each["algorithm"] for kernel in kernels for each in kernel.schedules]
+    m.check(target)

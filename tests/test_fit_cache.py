@@ -10,7 +10,7 @@ from support import assert_matches, assert_same, load, parse, program_ops, rando
 def bottleneck(outputs="float y"):
     return parse(
         f"""(float[1, 5, 101, 93] x) => ({outputs}) {{
-            a = Conv(x, expand)  wide = Relu(a)
+            a = Conv(x, expand)  wide = Relu(a)  turned = Transpose<perm = [0, 2, 3, 1]>(wide)
             b = Conv<group = 70, pads = [1, 1, 1, 1]>(wide, depthwise)
             p = MaxPool<kernel_shape = [3, 3], strides = [2, 2]>(b)
             y = Conv(p, project)
@@ -25,7 +25,7 @@ def is_streamed(model, **options):
     return bool(program_ops(model, loop.WhileOp, **options))
 
 
-@pytest.mark.parametrize("outputs", ["float y", "float y, float wide"])
+@pytest.mark.parametrize("outputs", ["float y", "float y, float turned"])
 def test_strips_give_the_bits_of_whole_tensors_on_threads(outputs):
     model = bottleneck(outputs)
     assert is_streamed(model) and not is_streamed(model, threads=2)

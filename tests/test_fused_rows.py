@@ -8,7 +8,7 @@ import onnx_strata
 from onnx_strata.dialects import loop
 from support import (
     EVERYWHERE,
-    TUNED,
+    FLOAT_TUNED,
     assert_matches,
     assert_same,
     load,
@@ -56,10 +56,10 @@ def causal(model, n):
 @pytest.mark.parametrize("body", ROWS.values(), ids=ROWS)
 def test_rows_take_one_kernel(body):
     assert len(program_ops(rows(body), loop.CallOp)) == 1
-    assert_matches(rows(body), targets=TUNED)
+    assert_matches(rows(body), targets=FLOAT_TUNED)
 
 
-@pytest.mark.parametrize("target", TUNED)
+@pytest.mark.parametrize("target", FLOAT_TUNED)
 def test_bounded_rows_and_columns(target):
     model = rows("a = Softmax(x)  y = LogSoftmax(a)", "2, m, n")
     options = {"dims": {"m": (1, 90), "n": (1, 300)}}
@@ -79,16 +79,16 @@ def test_bounded_rows_and_columns(target):
     ],
 )
 def test_rows_that_need_other_rows(body):
-    assert_matches(rows(body), targets=TUNED)
+    assert_matches(rows(body), targets=FLOAT_TUNED)
 
 
 @pytest.mark.parametrize("outputs", ["float y", "float y, float scores", "float y, float weights, float mixed"])
 def test_attention_with_masks_and_with_intermediates_that_are_outputs(outputs):
     model = attention(107, outputs)
-    assert_matches(model, causal(model, 107), targets=TUNED)
+    assert_matches(model, causal(model, 107), targets=FLOAT_TUNED)
 
 
-@pytest.mark.parametrize("target", TUNED)
+@pytest.mark.parametrize("target", FLOAT_TUNED)
 def test_attention_at_run_time_lengths(target):
     session = load(model := attention("n"), target, dims={"n": (1, 200)})
     for n in (1, 47, 48, 49, 96, 200):
@@ -139,7 +139,7 @@ def test_a_result_takes_its_operands_memory():
 def test_a_subnormal_sum_still_divides():
     model = parse("(float[4, 40] x) => (float y) { s = ReduceSum(x, axes)  y = Div(x, s) }", axes=np.array([1]))
     x = np.abs(random_inputs(model)["x"]) * np.array([[1e-42], [1], [1e36], [0]], np.float32)
-    assert_matches(model, {"x": x}, targets=TUNED)
+    assert_matches(model, {"x": x}, targets=FLOAT_TUNED)
 
 
 def test_quotients_that_are_rounded_stay_exact():
@@ -148,4 +148,4 @@ def test_quotients_that_are_rounded_stay_exact():
     )
     x = np.zeros((200, 16), np.float32)
     x[:, 0] = np.arange(1, 201)
-    assert_matches(model, {"x": x}, targets=TUNED, tolerance=0)
+    assert_matches(model, {"x": x}, targets=FLOAT_TUNED, tolerance=0)

@@ -5,9 +5,11 @@ import random
 import numpy as np
 import pytest
 
+import onnx_strata
+from onnx_strata.dialects import loop
 from support import (
     BOARD_TARGETS,
-    HOST_TARGETS,
+    FLOAT_HOSTS,
     NEON,
     assert_matches,
     assert_same,
@@ -17,7 +19,7 @@ from support import (
     run_onnx_runtime,
 )
 
-TARGETS = HOST_TARGETS + NEON + BOARD_TARGETS
+TARGETS = FLOAT_HOSTS + NEON + BOARD_TARGETS
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -40,7 +42,7 @@ def test_convolutions(seed):
         b=(filters * group,),
         last=(rng.choice([2, 20]), filters * group, *[1] * rank),
     )
-    assert_matches(model, targets=TARGETS if seed % 2 else HOST_TARGETS + BOARD_TARGETS)
+    assert_matches(model, targets=TARGETS if seed % 2 else FLOAT_HOSTS + BOARD_TARGETS)
 
 
 @pytest.mark.parametrize(
@@ -60,11 +62,11 @@ def test_matrix_products(a, b, constant):
     shapes = {"a": a, "b": b}
     inputs = ", ".join(f"float{list(shape)} {name}" for name, shape in shapes.items() if name != constant)
     weights = {constant: shapes[constant]} if constant else {}
-    targets = TARGETS if constant == "b" else HOST_TARGETS + BOARD_TARGETS
+    targets = TARGETS if constant == "b" else FLOAT_HOSTS + BOARD_TARGETS
     assert_matches(parse(f"({inputs}) => (float y) {{ y = MatMul(a, b) }}", **weights), targets=targets)
 
 
-@pytest.mark.parametrize("target", HOST_TARGETS)
+@pytest.mark.parametrize("target", FLOAT_HOSTS)
 def test_products_past_the_cache_at_any_number_of_rows(target):
     model = parse("(float[n, 600] x) => (float y) { y = MatMul(x, w) }", w=(600, 450))
     assert_matches(model, random_inputs(model, n=701), [target], dims={"n": 701})
@@ -80,7 +82,7 @@ def test_a_convolution_past_the_cache():
         v=(80, 3, 1, 1),
         w=(40, 80, 2, 5),
     )
-    assert_matches(model, targets=HOST_TARGETS)
+    assert_matches(model, targets=FLOAT_HOSTS)
 
 
 @pytest.mark.parametrize(
@@ -179,3 +181,49 @@ def test_convolutions_at_every_size_within_their_bounds(target):
     for w in range(1, 46):
         feeds = random_inputs(model, h=w % 4 + 1, w=w)
         assert_same(session.run(None, feeds), run_onnx_runtime(model, feeds))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = GroupNormalization<num_groups = 8>(c, scale, bias)",
+        "r = Reshape(c, groups) n = InstanceNormalization(r, eight, eight) b = Reshape(n, whole) y = Conv(b, w)",
+        'y = Resize<mode = "linear">(c, , by)',
+        'r = Resize<mode = "nearest">(c, , by) y = Conv<pads = [1, 1, 1, 1]>(r, w)',
+        "t = Tanh(grid) y = GridSample(c, t)",
+        "y = RoiAlign<output_height = 3, output_width = 2>(c, boxes, images)",
+        'y = RoiAlign<sampling_ratio = 2, mode = "max">(c, boxes, images)',
+    ],
+)
+def test_images_with_their_channels_last(body):
+    constants = {"v": (24, 3, 1, 1), "w": (5, 24, 3, 3), "scale": (24,), "bias": (24,), "eight": (8,)}
+    constants |= {"groups": [2, 8, -1], "whole": [2, 24, 11, 19], "by": np.float32([1, 1, 3, 2]), "images": [1, 0, 1]}
+    boxes = np.float32([[0, 0, 18, 10], [-4, 2.5, 7, 30], [3, 3, 3, 3]])
+    graph = f"(float[2,3,11,19] x, float[2,7,9,2] grid) => (float y) {{ c = Conv(x, v) {body} }}"
+    assert_matches(parse(graph, 21, boxes=boxes, **constants), targets=FLOAT_HOSTS + NEON)
+
+
+@pytest.mark.parametrize("reduction", ["none", "add", "max"])
+def test_a_scatter_of_whole_rows_keeps_the_order_of_repeated_indices(reduction):
+    graph = f"""(float[6,37] x, int64[20,1] rows, float[20,37] new) => (float y) {{
+        wide = Expand(rows, shape)
+        y = ScatterElements<reduction = "{reduction}">(x, wide, new)
+    }}"""
+    assert_matches(parse(graph, 18, shape=[20, 37]), targets=FLOAT_HOSTS)
+
+
+@pytest.mark.parametrize("target", FLOAT_HOSTS)
+def test_a_depth_past_the_cache(target):
+    graph = "(float[67, 9001] x) => (float y) { p = Gemm<transB = 1>(x, w, b) y = Relu(p) }"
+    assert_matches(parse(graph, w=(70, 9001), b=(70,)), targets=[target])
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
+def test_vnni_changes_no_float_kernel(target):
+    model = parse(
+        "(float[1,3,20,20] x) => (float y) { a = Conv(x, v) y = Conv(a, w) }", v=(40, 3, 3, 3), w=(50, 40, 3, 3)
+    )
+    plain, vnni = (
+        loop.kernels_of(onnx_strata.compile(model, target=name).module) for name in (target, f"{target}-vnni")
+    )
+    assert list(map(str, plain)) == list(map(str, vnni))

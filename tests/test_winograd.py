@@ -5,7 +5,7 @@ import pytest
 
 import onnx_strata
 from onnx_strata.dialects import loop
-from support import NEON, TUNED, assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
+from support import FLOAT_TUNED, NEON, assert_matches, assert_same, load, parse, random_inputs, run_onnx_runtime
 
 
 def block(extents, kernel, pads, channels=40, filters=50, batch=2):
@@ -45,10 +45,10 @@ def uses_winograd(model, **options):
 def test_patches_that_overhang_and_channels_with_tails(extents, kernel, pads, channels, filters):
     model = block(extents, kernel, pads, channels, filters)
     assert uses_winograd(model)
-    assert_matches(model, targets=TUNED + NEON * (channels % 4 > 0))
+    assert_matches(model, targets=FLOAT_TUNED + NEON * (channels % 4 > 0))
 
 
-@pytest.mark.parametrize("target", TUNED)
+@pytest.mark.parametrize("target", FLOAT_TUNED)
 def test_bounded_extents(target):
     model, dims = block(("h", "w"), (3, 3), [1, 1, 1, 1], batch="n"), {"n": (1, 3), "h": (1, 40), "w": (1, 40)}
     assert uses_winograd(model, dims=dims)
@@ -73,10 +73,10 @@ def test_a_residual_is_added_in_place():
         last=(16, 32, 1, 1),
     )
     assert uses_winograd(model)
-    assert_matches(model, targets=TUNED)
+    assert_matches(model, targets=FLOAT_TUNED)
 
 
-@pytest.mark.parametrize("target", TUNED + NEON)
+@pytest.mark.parametrize("target", FLOAT_TUNED + NEON)
 def test_a_nan_reaches_only_its_own_patches(target):
     model = block((24, 24), (3, 3), [1, 1, 1, 1], batch=1)
     feeds = random_inputs(model)

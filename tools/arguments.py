@@ -65,8 +65,8 @@ def _named(value: Callable[[str], Any], example: str, first: bool = False) -> Ca
     return parse
 
 
-def _once_each(flag: str, pairs: list[tuple[str, str]]) -> dict[str, str]:
-    found: dict[str, str] = {}
+def _once_each(flag: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
     for name, value in pairs:
         if found.setdefault(name, value) != value:
             raise CompileError(f"{flag} gives '{name}' both '{found[name]}' and '{value}'")
@@ -84,6 +84,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _axis_of(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"(.+):\s*(-?[0-9]{1,9})\s*", text, re.S)):
+        raise argparse.ArgumentTypeError(f"'{text}' names no axis; write it as logits:1")
+    return match[1], int(match[2])
+
+
 def _bound(text: str) -> tuple[str | None, int]:
     name, equals, number = text.rpartition("=")
     return name if equals else None, _count(number)
@@ -93,7 +99,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("target, shapes, inputs and outputs")
     add = group.add_argument
     add("--target", help="generic (ISO C99; the default), native, x86-64-v3, x86-64-v3-vnni, x86-64-v4, "
-        "x86-64-v4-vnni, aarch64, aarch64-dotprod, cortex-m4, cortex-m55, or one from a plugin")  # fmt: skip
+        "x86-64-v4-vnni, aarch64, aarch64-dotprod, aarch64-i8mm, cortex-m4, cortex-m55, "
+        "or one from a plugin")  # fmt: skip
     add("--input-shape", action="append", default=[], type=_named(_shape, "x=1,3,32..640"), metavar="NAME=SHAPE",
         help="fix or bound one input's shape, as in x=1,3,32..640")  # fmt: skip
     add("--dim", action="append", default=[], type=_named(_extent, "seq=1..256"), metavar="NAME=EXTENT",
@@ -104,6 +111,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="give this value in place of the model's outputs, and compile only what it needs")  # fmt: skip
     add("--state", action="append", default=[], type=_named(str, "h_out=h_in"), metavar="OUTPUT=INPUT",
         help="keep an output as the next call's input; 'present.*=past.*' pairs many")  # fmt: skip
+    add("--keep-last", action="append", default=[], type=_axis_of, metavar="OUTPUT:AXIS",
+        help="give and compute only an output's last step along an axis, as in logits:1")  # fmt: skip
     add("--max-extent", action="append", default=[], type=_bound, metavar="[VALUE=]N",
         help="bound the data-dependent extents that have no bound of their own, or lower any one value's")  # fmt: skip
     add("--open-outputs", action="store_true", default=None,
@@ -114,6 +123,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help=f"raise a limit on what a model may cost to compile: {', '.join(LIMITS)}")  # fmt: skip
     add("--weights", metavar="MODE",
         help="auto (the default: inline up to 2 MB, then incbin), inline, source, incbin or external")  # fmt: skip
+    add("--quantize-weights", metavar="TYPE", help="round the weights to float16, int8 or int4, with no calibration")
     add("--strict-float", action="store_true", default=None, help="no reassociation and no approximate math")
     add("--optimize", metavar="GOAL", help="speed (the default), or size for shorter code")
     add("--io-in-arena", action="store_true", default=None, help="keep the inputs and outputs in the arena")
@@ -172,10 +182,10 @@ def pipeline_options(args: argparse.Namespace) -> dict[str, Any]:
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, as keywords of `onnx_strata.compile`."""
     keys = ("target", "max_string", "max_sequence", "weights", "strict_float", "optimize", "io_in_arena", "ram_limit")
-    options = {key: getattr(args, key) for key in (*keys, "threads", "profile", "open_outputs")}
+    options = {key: getattr(args, key) for key in (*keys, "threads", "profile", "open_outputs", "quantize_weights")}
     options |= {"dims": dict(args.dim), "input_shapes": dict(args.input_shape), "max_extent": dict(args.max_extent)}
     options |= {"input_values": _once_each("--input-value", args.input_value), "outputs": tuple(args.outputs)}
-    options |= {"state": _once_each("--state", args.state)}
+    options |= {"state": _once_each("--state", args.state), "keep_last": _once_each("--keep-last", args.keep_last)}
     return {key: value for key, value in options.items() if value not in (None, {}, ())}
 
 

@@ -72,9 +72,14 @@ class Nest:
             self.axes = [part for each in self.axes for part in ((outer, inner) if each is axis else (each,))]
 
     def _divided_axis(self) -> tuple[Expr, Expr, Expr] | None:
-        addresses = [position_of(load) for load in self.hot_loads() if constant_of(load.tensor) is None]
-        for expr in walk(addresses):
-            if expr.op in ("floordiv", "mod") and (axis := expr.args[0]).op == "var":
+        """A constant can be packed instead, so it counts only where it has a value for each block of a sum."""
+        for load in self.hot_loads():
+            is_constant = constant_of(load.tensor) is not None
+            for expr in walk([position_of(load)]):
+                if expr.op not in ("floordiv", "mod") or (axis := expr.args[0]).op != "var":
+                    continue
+                if is_constant and (axis in self.axes or self.can_pack(load)):
+                    continue
                 count = index.divide_exactly(index.extent(axis), expr.args[1])
                 if count is not None and count != 1 and expr.args[1].lo > 0 and not expr.args[1].reads:
                     return axis, index.var(f"{axis.name}a", count), index.var(f"{axis.name}b", expr.args[1])

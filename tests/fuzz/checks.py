@@ -37,15 +37,21 @@ OWN = (
 )
 """`ram_limit` is a share of the arena. A smaller `cache`, `eager` passes and `shrunk` thresholds treat a small model
 like a large one. `schedules` seeds random ones. The last four are the forms in `fuzz.forms`."""
-EAGER = {"use-threads": {"cycles": 0}, "order-kernels": {"overlap": True}, "plan-buffers": {"overlap": True}}
+EAGER = {
+    "fuse-attention": {"queries": 16},
+    "use-threads": {"cycles": 0},
+    "order-kernels": {"overlap": True},
+    "plan-buffers": {"overlap": True},
+}
 
 
 def thresholds(size):
     """Every size at which a pass changes its ways, for a processor whose nearest cache has `size` bytes."""
     return {
         "loop.rows.fuse_rows": {"_NARROWEST": 4, "_UNIT": 1 + size // 128, "_PRODUCT_UNIT": 3},
-        "loop.scheduling.products": {"_FEW_ROWS": 2},
+        "loop.scheduling.products": {"_FEW_ROWS": 2, "_WORTH_WIDER_WEIGHTS": 0},
         "loop.scheduling.costs": {"_WINOGRAD_MARGIN": 100},
+        "loop.prefetch_weights": {"_STREAM_CACHES": 0},
         "tensor.streaming.fit_cache": {"_CALL": 0, "_SLOWER": 0, "_NEAR_BYTE": 0},
         "tensor.split_long_sums": {"_LONGEST_AXIS": size // 2, "_MOST_TERMS": size, "_BLOCK_TERMS": size // 4},
         "tensor.fuse_elementwise": {"MOST_OPS": size // 8, "MOST_OPERANDS": size // 4},

@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 
-from onnx_strata.dialects.dtypes import F32, I32, INDEX
-from onnx_strata.dialects.expr import Expr
-from onnx_strata.passes.formulas.language import Tensor, cast, compute, constant, equal, full, require, sum_over, where
+from onnx_strata.dialects.dtypes import F32, I8, I32, INDEX
+from onnx_strata.dialects.expr import Dim, Expr
+from onnx_strata.passes.formulas.builder import current
+from onnx_strata.passes.formulas.language import (
+    Tensor,
+    cast,
+    compute,
+    constant,
+    elementwise,
+    equal,
+    full,
+    reduce_axes,
+    require,
+    sum_over,
+    where,
+)
 from onnx_strata.passes.formulas.operands import chosen, require_all_below, require_choice
-from onnx_strata.passes.formulas.quantized.linear import dequantize_element
+from onnx_strata.passes.formulas.quantized.linear import dequantize_element, quantize_element
 from onnx_strata.passes.formulas.quantized.packing import bit_field, code_at, require_block_size
 from onnx_strata.passes.formulas.registry import lowers_contrib
 
@@ -42,7 +56,10 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """Each weight is decoded inside the sum, so no float copy of B exists. Float32 meets every `accuracy_level`."""
+    """Each weight is decoded inside the sum, so no float copy of B exists.
+
+    `accuracy_level` 4 allows A to be rounded to int8, which is done where the target has an instruction for it.
+    """
     require_choice("accuracy_level", accuracy_level, range(5))
     require(not weight_prepacked, "its weight is laid out for a GPU: export it with weight_prepacked = 0")
     require_block_size(block_size)
@@ -51,12 +68,29 @@ def matmul_n_bits(
         y = full((*a.shape[:-1], N), 0, F32)
     else:
         per_byte = chosen("bits", bits, {2: 4, 4: 2, 8: 1})
-        y = _packed_product(a, b, scales, zero_points, g_idx, K, N, block_size, per_byte)
+        is_regular = bits == 4 and g_idx is None and K % block_size == 0 and block_size <= 256
+        is_regular &= zero_points is None or zero_points.dtype.is_integer
+        settings = current().settings
+        rounds = accuracy_level == 4 and is_regular and settings.machine.nibble_matrix and not settings.strict_float
+        read = _rounded_to_bytes(a, block_size) if rounds else a.__getitem__
+        y = _packed_product(read, a.shape, b, scales, zero_points, g_idx, K, N, block_size, per_byte)
     return y if bias is None else y + _table(bias, 1, N, "the bias").reshape(N)
 
 
+def _rounded_to_bytes(a: Tensor, size: int) -> Callable[[Sequence[Expr]], Expr]:
+    """Reads each block of the last axis as int8 times a scale, with which its largest magnitude is 127."""
+    blocks = a.reshape(*a.shape[:-1], a.shape[-1] // size, size)
+    largest = reduce_axes("max", elementwise(abs, blocks), [blocks.rank - 1])
+    scales = elementwise(lambda top: top / 127, largest)
+    steps = elementwise(lambda x, scale: quantize_element(x, scale, None, I8), blocks, scales)
+    return lambda i: dequantize_element(
+        steps[*i[:-1], i[-1] // size, i[-1] % size], scales[*i[:-1], i[-1] // size, 0], None
+    )
+
+
 def _packed_product(
-    a: Tensor,
+    a: Callable[[Sequence[Expr]], Expr],
+    shape: Sequence[Dim],
     b: Tensor,
     scales: Tensor,
     zero_points: Tensor | None,
@@ -88,11 +122,11 @@ def _packed_product(
             position = block * blob + byte
             k, code = position * per_byte + slot, bit_field(b.at(i[-1], position), slot * bits, bits)
             own = block if g_idx is None else cast(g_idx[k], INDEX)
-            return where(k < depth, a[*i[:-1], k] * weight(i[-1], own, code), 0)
+            return where(k < depth, a((*i[:-1], k)) * weight(i[-1], own, code), 0)
 
         return sum_over((blocks, blob, per_byte), term)
 
-    return compute((*a.shape[:-1], columns), element)
+    return compute((*shape[:-1], columns), element)
 
 
 @lowers_contrib("MatMulBnb4")

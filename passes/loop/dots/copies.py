@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.expr import Dim, Expr, find, substitute
 from onnx_strata.dialects.loop import Statement
+from onnx_strata.dialects.targets import Matrix
 from onnx_strata.passes.loop.building import Body, even_turn, partly_unrolled
 from onnx_strata.passes.loop.tiling.tiler import Span, cut, in_registers
 
@@ -17,6 +18,15 @@ def is_run(value: Expr, axis: Expr) -> bool:
 def vector_load(first: Expr, count: int) -> Expr:
     """The element that `first` loads, and those after it."""
     return scalar.vload(first.buffer, scalar.address(first), count, first.dtype.vector(count))
+
+
+def matrix_step(matrix: Matrix, sums: Expr, x: Expr, w: Expr) -> Expr:
+    """The sums after one instruction, on the activations and the weights that start with these loads."""
+    if matrix.depth == 1:
+        return sums + scalar.cast(x, sums.dtype) * scalar.cast(w, sums.dtype)
+    count = matrix.columns * matrix.depth * matrix.weights.bits // w.dtype.bits
+    operands = [vector_load(x, matrix.rows * matrix.depth), vector_load(w, count)]
+    return scalar.vector_op("dot", [sums, *operands], matrix.signature, sums.dtype)
 
 
 def block_move(buffer: str, start: Dim, first: Expr, count: int) -> list[Statement]:

@@ -1,6 +1,7 @@
 """The dot algorithm: a product in tiles of one of the target's matrix instructions.
 
-A tile starts its sums, runs the instruction on each for every step of the depth, and runs the epilogue.
+A tile starts its sums, runs the instruction on each for every step of the depth, and runs the epilogue. Where
+weights have outliers, the panel's extra steps come before the epilogue.
 """
 
 from __future__ import annotations
@@ -12,14 +13,15 @@ from typing import Any
 import numpy as np
 
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.dtypes import I32
-from onnx_strata.dialects.expr import Expr, walk
+from onnx_strata.dialects.dtypes import I16, I32, INDEX
+from onnx_strata.dialects.expr import Expr, substitute, walk
 from onnx_strata.dialects.loop import Statement
 from onnx_strata.dialects.schedule import Schedule
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.contraction import Product
-from onnx_strata.passes.loop.building import counted, one_vector, partly_unrolled, unrolled
-from onnx_strata.passes.loop.dots.copies import vector_load
+from onnx_strata.passes.loop.building import Body, counted, one_vector, partly_unrolled, unrolled
+from onnx_strata.passes.loop.dots.copies import block_move, matrix_step, vector_load
+from onnx_strata.passes.loop.dots.outliers import ExtraSteps, in_steps, split_outliers
 from onnx_strata.passes.loop.dots.patch import PATCH, Activations, Patch, activations_for
 from onnx_strata.passes.loop.dots.staging import STAGED, staged
 from onnx_strata.passes.loop.tiling.nests import Nest, Replacement
@@ -27,6 +29,7 @@ from onnx_strata.passes.loop.tiling.panels import PANELS, Panels
 from onnx_strata.passes.loop.tiling.tiler import Span, Tile, tiled
 
 _STARTS, _COLUMN_SUMS = "starts", "column_sums"
+_EXTRA = ExtraSteps("extra_starts", "extra_steps", "extra_weights")
 
 
 def build_dot(nest: Nest, schedule: Schedule) -> Replacement:
@@ -36,7 +39,7 @@ def build_dot(nest: Nest, schedule: Schedule) -> Replacement:
     assert product and x
     first, scratch = list[Statement](), {}
     if schedule.activations == "staged" and (copy := staged(product, matrix, x, target.lanes)):
-        product, x, first, scratch[STAGED] = copy
+        product, x, first, scratch[STAGED] = copy.product, copy.x, copy.statements(), copy.type
     kernel = _Kernel(nest, product, x, schedule)
     scratch[PATCH] = TensorType.of(matrix.activations, [kernel.patch.height, kernel.patch.length])
     kind: loop.Kind = "parallel" if target.threads else "serial"
@@ -46,6 +49,11 @@ def build_dot(nest: Nest, schedule: Schedule) -> Replacement:
     )
 
 
+def _looked_up(table: str, position: Expr, most: int) -> Expr:
+    """An index from a constant, with the bounds that all of them are within."""
+    return scalar.minimum(scalar.maximum(scalar.cast(scalar.load(table, [position], I32), INDEX), 0), most)
+
+
 class _Kernel:
     def __init__(self, nest: Nest, product: Product, x: Activations, schedule: Schedule) -> None:
         self.nest, self.product, self.unroll = nest, product, schedule.unroll
@@ -53,19 +61,27 @@ class _Kernel:
         self.patch = Patch(product, self.matrix, x, schedule, nest.settings)
         self.batch = index.step_number(product.batch)
         weights = nest.evaluate(product.weight, product.batch, [product.column], product.depth)
-        # Plain C reads a column at a time.
-        self.panels = Panels(
-            self._in_steps(weights), schedule.tile[1] if self.matrix.depth > 1 else 1, self.matrix.columns
-        )
+        self.width = schedule.tile[1] if self.matrix.depth > 1 else 1  # plain C reads a column at a time
+        steps, self.extra = self._in_steps(weights), None
+        if self.matrix.sums is I32:
+            steps, self.extra = split_outliers(steps, self.matrix, self.width)
+        self.panels = Panels(self._as_read(steps), self.width, self.matrix.columns, turn=self.matrix.turn)
         self.constants = {PANELS: self.panels.array}
+        if self.extra is not None:
+            one_panel = self._as_read(self.extra.weights).swapaxes(0, 1)[None]
+            packed = Panels(one_panel, self.width, self.matrix.columns, turn=self.matrix.turn).array
+            self.constants |= dict(zip(_EXTRA, self.extra._replace(weights=packed)))
         self.given = self._fold_constants(weights.sum(-1, np.int64), x.offset) if self.matrix.sums is I32 else {}
         """What changes in the epilogue."""
 
     def _in_steps(self, weights: Any) -> Any:
         """As batch by columns by steps by what a step reads. Each run is filled up to whole steps."""
-        runs = weights.astype(self.matrix.weights.numpy).reshape(*weights.shape[:2], self.patch.runs, -1)
-        runs = np.pad(runs, [(0, 0)] * 3 + [(0, -runs.shape[3] % self.matrix.depth)])
-        return runs.reshape(*weights.shape[:2], -1, self.matrix.depth)[..., list(self.matrix.order) or slice(None)]
+        held = I16 if self.matrix.sums is I32 else self.matrix.weights
+        runs = weights.astype(held.numpy).reshape(*weights.shape[:2], self.patch.runs, -1)
+        return in_steps(runs, self.matrix).reshape(*weights.shape[:2], -1, self.matrix.depth)
+
+    def _as_read(self, steps: Any) -> Any:
+        return steps.astype(self.matrix.weights.numpy)[..., list(self.matrix.order) or slice(None)]
 
     def _fold_constants(self, column_sums: Any, offset: Expr) -> dict[Expr, Expr]:
         """Works out what the sums start as, and what is then left for the epilogue to add.
@@ -120,27 +136,53 @@ class _Kernel:
             value = first if lanes == 1 else vector_load(first, lanes)
             return loop.store("sums", [r * across + c], value if _STARTS in self.constants else scalar.zero(sum_type))
 
+        def activation(k: Expr, r: Expr) -> Expr:
+            return self.patch.element(r * matrix.rows, k * matrix.depth, tile.place(r))
+
         def step(k: Expr, r: Expr, c: Expr) -> Statement:
-            x = self.patch.element(r * matrix.rows, k * matrix.depth, tile.place(r))
             number = index.step_number(self.patch.taps) * steps + k
             if matrix.depth == 1:
                 w = self.panels.load(self.batch, Span(tile.columns.first + c), number, 0)
-                total = held(r, c) + scalar.cast(x, sum_type) * scalar.cast(w, sum_type)
             else:
                 w = self.panels.load(self.batch, tile.columns, number, c * matrix.columns)
-                operands = [vector_load(x, matrix.rows * matrix.depth), vector_load(w, matrix.columns * matrix.depth)]
-                total = scalar.vector_op("dot", [held(r, c), *operands], None, sum_type)
-            return loop.store("sums", [r * across + c], total)
+            return loop.store("sums", [r * across + c], matrix_step(matrix, held(r, c), activation(k, r), w))
 
-        def spill(r: Expr, c: Expr) -> Statement:
-            return loop.StoreOp.of(scalar.vwrite("totals", (r * across + c) * lanes, lanes, held(r, c)))
+        def extra_step(n: Expr, r: Expr, c: Expr) -> Statement:
+            number = _looked_up(_EXTRA.numbers, n, self.panels.steps - 1)
+            taps = index.at_step(number // steps, self.patch.taps) if self.patch.taps else {}
+            (x,) = substitute([activation(number % steps, r)], taps)
+            w = scalar.load(_EXTRA.weights, [(n * self.width + c * matrix.columns) * matrix.depth], matrix.weights)
+            return loop.store("sums", [r * across + c], matrix_step(matrix, held(r, c), x, w))
+
+        def spill(r: Expr, c: Expr) -> list[Statement]:
+            """Into `totals`, row by row."""
+            if matrix.rows == 1:
+                return [loop.StoreOp.of(scalar.vwrite("totals", (r * across + c) * lanes, lanes, held(r, c)))]
+
+            def row(n: Expr) -> list[Statement]:
+                start = ((r * matrix.rows + n) * across + c) * matrix.columns
+                return block_move(
+                    "totals", start, scalar.load("own", [n * matrix.columns], matrix.sums), matrix.columns
+                )
+
+            whole = loop.StoreOp.of(scalar.vwrite("own", 0, lanes, held(r, c)))
+            return [loop.local("own", matrix.sums, [lanes]), whole, *unrolled("n", matrix.rows, row)]
 
         run = partly_unrolled("k", steps, self.unroll, lambda k: each_sum(partial(step, k)))
         body = [loop.local("sums", sum_type, [down * across]), *each_sum(start)]
         body += loop.nest(self.patch.taps, run, "serial", unroll=self.unroll > steps)
+        body += self._extra_steps(tile.columns, lambda n: each_sum(partial(extra_step, n)))
         if lanes > 1:
-            body += [loop.local("totals", matrix.sums, [down * across * lanes]), *each_sum(spill)]
+            body += [loop.local("totals", matrix.sums, [down * across * lanes])]
+            body += unrolled("u", down, lambda r: unrolled("v", across, partial(spill, r)))
         return body + self._finish("totals" if lanes > 1 else "sums", across, tile)
+
+    def _extra_steps(self, columns: Span, step: Body) -> list[Statement]:
+        if self.extra is None:
+            return []
+        panel = self.batch * index.ceildiv(self.panels.columns, self.width) + columns.first // self.width
+        first, end = (_looked_up(_EXTRA.starts, panel + n, len(self.extra.numbers)) for n in (0, 1))
+        return counted("extra", scalar.maximum(end - first, 0), lambda n: step(first + n))
 
     def _finish(self, totals: str, across: int, tile: Tile) -> list[Statement]:
         """The epilogue, on a local that holds the registers' sums. It is unrolled where they are still in registers."""
@@ -149,9 +191,7 @@ class _Kernel:
         epilogue = loop.rewritten(self.nest.epilogue, given=self.given)
 
         def element(r: Expr, c: Expr) -> list[Statement]:
-            register = r // matrix.rows * across + c // matrix.columns
-            position = (register * matrix.rows + r % matrix.rows) * matrix.columns + c % matrix.columns
-            total = scalar.load(totals, [position], matrix.sums)
+            total = scalar.load(totals, [r * across * matrix.columns + c], matrix.sums)
             return loop.rewritten(loop.copied(epilogue, tile.place(r, c)), given={self.nest.total: total})
 
         def vector(n: Expr, r: Expr) -> list[Statement]:

@@ -162,6 +162,13 @@ class Patch:
 
         if self._moves(value, run):
             return block_move(PATCH, self.position(row, start), value_at(value, run, 0), count)
+        depth = self.matrix.depth
+
+        def one_step(n: Expr) -> list[Statement]:
+            return block_move(PATCH, self.position(row, start + n * depth), value_at(value, run, n * depth), depth)
+
+        if lanes > 1 and is_run(value, run) and count % depth == 0:  # interleaved, and `start` is a multiple of count
+            return partly_unrolled(run.name, count // depth, even_turn(count // depth, 8), one_step)
         if lanes > 1 and count > 2:
             return in_vectors(run, lanes, at)
         return partly_unrolled(run.name, count, even_turn(count, 2 * self.matrix.depth) if self._unrolls else 1, at)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -57,7 +57,7 @@ class Staged(NamedTuple):
 
     product: Product
     x: Activations
-    statements: list[Statement]
+    statements: Callable[[], list[Statement]]
     type: TensorType
 
 
@@ -82,7 +82,10 @@ def staged(product: Product, matrix: Matrix, x: Activations, lanes: int) -> Stag
     if slack and matrix.sums.is_float:  # a weight of zero does not hide an infinity past the run
         return None
     origin = substitute([source], dict.fromkeys(axes, index.ZERO))[0]
-    statements = copy.block(dimensions, origin, 0) + copy.fill(size, slack)
+
+    def statements() -> list[Statement]:
+        return copy.block(dimensions, origin, 0) + copy.fill(size, slack)
+
     return Staged(reading, x._replace(value=value), statements, TensorType.of(matrix.activations, [size + slack]))
 
 

@@ -31,7 +31,7 @@ class StoreUnsigned(Pass):
     levels = ("loop",)
 
     def run(self, module: ModuleOp) -> None:
-        if any(matrix.activations is I8 for matrix in Settings.of(module).machine.matrices):
+        if any(matrix.activations is matrix.weights is I8 for matrix in Settings.of(module).machine.matrices):
             return
         kernels = loop.kernels_by_name(module)
         program = loop.program_of(module).statements()

@@ -10,6 +10,7 @@ from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.schedule import Schedule
 from onnx_strata.passes.calls.hand_offs import TileHandOff, hand_offs_in_use
 from onnx_strata.passes.loop.dots.kernel import build_dot
+from onnx_strata.passes.loop.dots.nibble_dots import build_packed_dot
 from onnx_strata.passes.loop.scheduling import costs
 from onnx_strata.passes.loop.scheduling.choices import Choices
 from onnx_strata.passes.loop.scheduling.formulas import (
@@ -26,10 +27,12 @@ from onnx_strata.passes.loop.scheduling.formulas import (
 from onnx_strata.passes.loop.scheduling.products import (
     choose_dot,
     choose_packed,
+    choose_packed_dot,
     choose_winograd,
     dot_pays,
     matrices_for,
     packed_applies,
+    packed_dot_applies,
     winograd_applies,
     winograd_pays,
 )
@@ -74,6 +77,15 @@ def _always(*_: object) -> bool:
 
 
 ALGORITHMS = {
+    "winograd": Algorithm(
+        "a convolution of stride 1 with one or two windows, channels last, constant weights, and a target with "
+        "vectors: in float32 with 3 to 5 taps, finite weights, results that are not compared or rounded, and no "
+        "--strict-float; or in bytes with 3 taps, sums with 6 bits to spare, and a matrix instruction for int16",
+        winograd_applies,
+        winograd_pays,
+        choose_winograd,
+        build_winograd,
+    ),
     "dot": Algorithm(
         "a product with constant weights, whose types one of the target's matrix instructions holds",
         lambda nest: bool(matrices_for(nest)),
@@ -81,20 +93,20 @@ ALGORITHMS = {
         choose_dot,
         build_dot,
     ),
+    "packed-dot": Algorithm(
+        "a product of int8 activations and constant 4-bit weights in blocks, a target with a matrix instruction for "
+        "those, and no --strict-float",
+        packed_dot_applies,
+        _always,
+        choose_packed_dot,
+        build_packed_dot,
+    ),
     "packed": Algorithm(
         "a product of floats and constant 4-bit weights in blocks, a target with vectors, and no --strict-float",
         packed_applies,
         _always,
         choose_packed,
         build_packed,
-    ),
-    "winograd": Algorithm(
-        "a float32 convolution of stride 1 with one or two windows of 3 to 5 taps, channels last, finite constant "
-        "weights, results that are not compared or rounded, a target with vectors, and no --strict-float",
-        winograd_applies,
-        winograd_pays,
-        choose_winograd,
-        build_winograd,
     ),
     "partial-sums": Algorithm(
         "one reduction that vectors can run along, without padding, and for a float sum no --strict-float",

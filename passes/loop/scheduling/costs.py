@@ -32,6 +32,8 @@ _TRANSFORM_CYCLES = 3.0
 """To take a vector to or from one of Winograd's points."""
 _WINOGRAD_MARGIN = 0.85
 """The share of the direct form's time that Winograd must stay under, since it rounds more and has more weights."""
+_BESIDE_ADDS = 0.6
+"""What an instruction costs among integer multiplications and additions, which overlap."""
 _SHARING_ROWS = 192
 """So many rows hide the time in which a panel comes from memory."""
 _DECODING_TILES = 6
@@ -143,6 +145,13 @@ def decoding_shapes(target: Target, vectors: int) -> list[Shape]:
     return [(max(target.registers // 2 // max(v, 2) // share, 1), v) for v in widths for share in (1, 2)]
 
 
+def block_shapes(target: Target, rows: Dim, vectors: int) -> list[Shape]:
+    """For a tile that sums each block in integers, beside its float sums and its unpacked nibbles. Rows share those."""
+    unpacked = target.nibble_matrix.depth // 4 if target.nibble_matrix else 0
+    fitting = [(r, v) for r, v in _all_shapes(rows, vectors) if (2 * r + unpacked) * v + 3 <= target.registers]
+    return sorted(fitting or [(1, 1)], key=lambda shape: (1.5 / shape[0] + 0.5 / shape[1], shape))
+
+
 def depth_blocks(target: Target, panel_bytes: float, row_bytes: float, rows: Dim) -> int:
     """Into how many the depth is cut, where a panel, or the rows that should share it, would leave the last cache."""
     count, cache = min(at_share(rows, 1), _SHARING_ROWS), target.last_cache
@@ -206,15 +215,20 @@ def _overlapped(arithmetic: float, reading: float) -> float:
     return max(arithmetic, reading) + 0.2 * min(arithmetic, reading)
 
 
-def winograd_plans(convolution: Convolution, settings: Settings, model_bytes: int) -> list[WinogradPlan]:
-    """For filters of each size and every tile, the best first."""
+def winograd_plans(
+    convolution: Convolution, settings: Settings, model_bytes: int, integers: tuple[float, Matrix] | None = None
+) -> list[WinogradPlan]:
+    """For filters of each size and every tile, the best first.
+
+    With `integers`, the direct form takes so many instructions for a row, and Winograd's products use that matrix.
+    """
     product = convolution.product
     sizes = [[points - taps + 1 for points in PAIRS if points > taps > 2] for taps in convolution.taps]
     columns, channels = (int(index.extent(axis)) for axis in (product.column, product.depth[-1]))
     patches = tuple((outputs, index.size(convolution.patches(outputs))) for outputs in itertools.product(*sizes))
     is_resident = model_bytes <= settings.machine.last_cache
     layer = index.points(product.rows), columns, channels, tuple(convolution.taps)
-    return _winograd_plans(settings.machine, settings.threads, is_resident, layer, patches)
+    return _winograd_plans(settings.machine, settings.threads, is_resident, layer, patches, integers)
 
 
 @lru_cache(maxsize=1 << 8)
@@ -224,25 +238,32 @@ def _winograd_plans(
     is_resident: bool,
     layer: tuple[Dim, int, int, tuple[int, ...]],
     patches: Sequence[tuple[tuple[int, ...], Dim]],
+    integers: tuple[float, Matrix] | None,
 ) -> list[WinogradPlan]:
     (rows, columns, channels, taps), costs = layer, target.costs
     bandwidth = costs.cache_bandwidth if is_resident else costs.memory_bandwidth
     vectors, depth = math.ceil(columns / target.lanes), channels * math.prod(taps)
-    per_row = depth * columns / target.lanes / costs.multiply_adds * 1.1
-    direct = [_overlapped(at_share(rows, share) * per_row, 4 * columns * depth / bandwidth) for share in _SHARES]
+    instructions, steps, weight_bytes, factor_bytes = depth * columns / target.lanes, float(channels), 4, 4
+    if integers is not None:
+        instructions, pairs = integers
+        steps, weight_bytes, factor_bytes = channels / pairs.depth * pairs.instructions, 1, 2
+        if pairs.instructions > 1:
+            instructions, steps = instructions * _BESIDE_ADDS, steps * _BESIDE_ADDS
+    per_row, read = instructions / costs.multiply_adds * 1.1, weight_bytes * columns * depth / bandwidth
+    direct = [_overlapped(at_share(rows, share) * per_row, read) for share in _SHARES]
     plans = []
     for outputs, count in patches:
         points = math.prod(m + n - 1 for m, n in zip(outputs, taps))
         transforms = points * (math.ceil(channels / target.lanes) + vectors) * _TRANSFORM_CYCLES
-        size = 4 * points * channels * vectors * target.lanes
+        size = factor_bytes * points * channels * vectors * target.lanes
         stays = size <= target.last_cache
         again = size / (costs.cache_bandwidth if stays else costs.memory_bandwidth)
         for height, across in (shape for shape in _all_shapes(count, vectors, widest=4) if _fits(target, *shape)):
             # Weights that leave the cache are read again for each block, which is worth larger blocks.
-            room = max(target.last_cache // (4 if stays else 1) // (4 * points * channels * height), 1)
+            room = max(target.last_cache // (4 if stays else 1) // (factor_bytes * points * channels * height), 1)
             tiles = max(math.ceil(at_share(count, 1) / height), 1)
             blocks = math.ceil(tiles / room)
-            per_patch = points * (channels * tile_cycles(target, count, vectors, (height, across)) + vectors)
+            per_patch = points * (steps * tile_cycles(target, count, vectors, (height, across)) + vectors)
             shares = []
             for used, alone in zip((at_share(count, share) for share in _SHARES), direct):
                 reading = size / bandwidth + max(math.ceil(used / height / math.ceil(tiles / blocks)) - 1, 0) * again

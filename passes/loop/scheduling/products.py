@@ -8,10 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx_strata.dialects import index
-from onnx_strata.dialects.dtypes import F32, I32
+from onnx_strata.dialects.dtypes import F32, I8, I32, U4
 from onnx_strata.dialects.schedule import ALL_ROWS
 from onnx_strata.dialects.targets import Matrix
 from onnx_strata.passes.loop.building import even_turn
+from onnx_strata.passes.loop.dots.nibble_dots import as_bytes
+from onnx_strata.passes.loop.dots.outliers import in_steps, split_outliers
 from onnx_strata.passes.loop.dots.patch import activations_for, lies_in_place, reads_anywhere
 from onnx_strata.passes.loop.dots.staging import staged
 from onnx_strata.passes.loop.scheduling import costs
@@ -29,30 +31,58 @@ from onnx_strata.passes.loop.scheduling.fields import (
 from onnx_strata.passes.loop.tiling.nests import Nest
 from onnx_strata.passes.loop.tiling.nibbles import as_nibbles
 from onnx_strata.passes.loop.tiling.tiler import row_axes
-from onnx_strata.passes.loop.winograd.kernel import as_convolution
+from onnx_strata.passes.loop.winograd.kernel import as_convolution, is_exact, pair_matrix
 
 _FEW_STEPS = 4
 """A run of up to so many matrix instructions on vectors is unrolled whole."""
+_EXTRA_STEP = 1.25
+"""The cost of an extra step, which looks up its place, over that of a usual one."""
+_WORTH_WIDER_WEIGHTS = 128
+"""Results for each filter. With fewer, integer Winograd saves little time for several times the bytes."""
 _FEW_ROWS = 16
 """Up to this many, decoding packed weights for each tile costs less than storing them."""
 
 
 def matrices_for(nest: Nest, among: Sequence[Matrix] = ()) -> list[int]:
-    """The instructions, by default of the target, whose types hold the operands."""
+    """The instructions, by default of the target, whose types hold the operands.
+
+    The target's own may leave weights of up to twice their range to extra steps, where they have vectors of sums.
+    """
     product, matrices = nest.product, among or nest.settings.machine.matrices
     if product is None or not is_rectangular(nest) or 0 in index.extents([product.column, *product.depth]):
         return []
 
     def holds(matrix: Matrix) -> bool:
         if matrix.sums is I32:
-            low, high = nest.value_range(product.weight)
-            return matrix.weights.limits[0] <= low and high <= matrix.weights.limits[1]
+            reach = 2 if matrix.weights is I8 and matrix.columns > 1 and not among else 1
+            (low, high), (lowest, highest) = nest.weight_range, matrix.weights.limits
+            return matrix.weights is not U4 and reach * lowest <= low and high <= reach * highest + reach - 1
         weights = nest.values_in(product.weight)
         is_exact = np.isfinite(weights).all() and (weights.astype(matrix.weights.numpy) == weights).all()
         return is_exact and not nest.settings.strict_float
 
     own = [n for n, each in enumerate(matrices) if each.sums is nest.total.dtype and activations_for(product, each)]
     return [n for n in own if holds(matrices[n])]
+
+
+def _instructions(nest: Nest, matrix: Matrix) -> float:
+    """How many the product takes for each row, with its extra steps. Those are counted for a sample of the columns."""
+    product = nest.product
+    assert product is not None
+    rows, columns, depth = (index.most_points(axes) for axes in (product.rows, [product.column], product.depth))
+    steps, share = math.ceil(depth / matrix.depth), 1.0
+    if matrix.sums is I32 and matrix.columns > 1:
+        sample, width = in_steps(nest.sampled_weights, matrix), 2 * matrix.columns
+        if (extra := split_outliers(sample[None], matrix, width)[1]) is not None:
+            share += _EXTRA_STEP * len(extra.numbers) / (math.ceil(len(sample) / width) * steps)
+    filled = math.ceil(max(rows, 1) / matrix.rows) / max(rows, 1) * math.ceil(columns / matrix.columns)
+    reordering = 4 * steps + columns if matrix.rows > 1 else 0  # of the rows' activations, and of their sums
+    return matrix.instructions * filled * steps * share + reordering
+
+
+def _ranked_matrices(nest: Nest) -> list[int]:
+    matrices = nest.settings.machine.matrices
+    return sorted(matrices_for(nest), key=lambda n: (_instructions(nest, matrices[n]), matrices[n].rows))
 
 
 def dot_pays(nest: Nest) -> bool:
@@ -63,7 +93,7 @@ def dot_pays(nest: Nest) -> bool:
 
 def choose_dot(nest: Nest, choices: Choices) -> None:
     product, settings, target = nest.product, nest.settings, nest.settings.machine
-    matrix = target.matrices[choices.pick("instruction", matrices_for(nest))]
+    matrix = target.matrices[choices.pick("instruction", _ranked_matrices(nest))]
     x = product and activations_for(product, matrix)
     assert product and x
     in_place = lies_in_place(product, matrix, x.value)
@@ -125,22 +155,50 @@ def choose_packed(nest: Nest, choices: Choices) -> None:
     choices.pick("order", [(product.column.name, ALL_ROWS)])
 
 
+def packed_dot_applies(nest: Nest) -> bool:
+    weights = as_nibbles(nest) if nest.settings.machine.nibble_matrix and packed_applies(nest) else None
+    return weights is not None and as_bytes(nest, weights) is not None
+
+
+def choose_packed_dot(nest: Nest, choices: Choices) -> None:
+    product, target = nest.product, nest.settings.machine
+    assert product is not None
+    rows, vectors, lanes = index.points(product.rows), vectors_of(product, target.lanes), target.lanes
+    choices.pick("along", [ALL_ROWS])
+    _, width = pick_tile(choices, [(1, min(n, vectors)) for n in (4, 2, 8, 1)], (1, lanes), "decode_tile")
+    choices.pick("decode_rows", [1, 0, 2], "it counts rows", lambda count: 0 <= count <= 1 << 30)
+    tiles = [(r, v * lanes) for r, v in costs.block_shapes(target, rows, vectors) if width // lanes % v == 0]
+    choices.pick("tile", tiles, "it fits the registers, and its columns divide those of decode_tile")
+    choices.pick("order", [(product.column.name, ALL_ROWS), (ALL_ROWS, product.column.name)])
+
+
 def _winograd_plans(nest: Nest) -> list[costs.WinogradPlan]:
-    convolution = as_convolution(nest.product) if nest.product and nest.total.dtype is F32 else None
-    return costs.winograd_plans(convolution, nest.settings, nest.program.weight_bytes) if convolution else []
+    convolution = as_convolution(nest.product) if nest.product and nest.total.dtype in (F32, I32) else None
+    if convolution is None:
+        return []
+    if nest.total.dtype is F32:
+        return costs.winograd_plans(convolution, nest.settings, nest.program.weight_bytes)
+    target = nest.settings.machine
+    if (pairs := pair_matrix(target)) is None or not (ranked := _ranked_matrices(nest)):
+        return []
+    direct = _instructions(nest, target.matrices[ranked[0]]), pairs
+    plans = costs.winograd_plans(convolution, nest.settings, nest.program.weight_bytes, direct)
+    exact = {outputs for outputs in {plan.outputs for plan in plans} if is_exact(nest, convolution, outputs)}
+    return [plan for plan in plans if plan.outputs in exact]
 
 
 def winograd_applies(nest: Nest) -> bool:
-    if nest.settings.strict_float or nest.kernel.exact or not has_vectors(nest) or not _winograd_plans(nest):
+    if not (nest.product and has_vectors(nest) and is_rectangular(nest) and _winograd_plans(nest)):
         return False
-    assert nest.product is not None
-    return is_rectangular(nest) and bool(np.isfinite(nest.values_in(nest.product.weight)).all())
+    may_round = not (nest.settings.strict_float or nest.kernel.exact)
+    return nest.total.dtype is I32 or (may_round and bool(np.isfinite(nest.values_in(nest.product.weight)).all()))
 
 
 def winograd_pays(nest: Nest) -> bool:
     settings = nest.settings
     has_room = settings.machine.spends_memory and settings.ram_limit is None and not settings.compact
-    return has_room and _winograd_plans(nest)[0].pays
+    is_reused = nest.total.dtype is F32 or index.most_points(nest.contraction.rows) >= _WORTH_WIDER_WEIGHTS
+    return has_room and is_reused and not settings.quantize_weights and _winograd_plans(nest)[0].pays
 
 
 def choose_winograd(nest: Nest, choices: Choices) -> None:

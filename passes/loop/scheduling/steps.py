@@ -59,6 +59,8 @@ class _Build(Pass):
 
     levels = ("loop",)
     algorithms: ClassVar[tuple[str, ...]]
+    inherits: ClassVar[tuple[str, ...]] = ()
+    """The algorithms of an earlier pass, whose nests it takes if that pass has left them."""
     is_last: ClassVar[bool] = False
     """Whether it takes all nests that are left, as when the pass for their algorithm is disabled."""
 
@@ -76,10 +78,11 @@ class _Build(Pass):
         schedules = _schedules(kernel, nests)
         for n, nest in enumerate(nests):
             is_own = schedules[n].get("algorithm", algorithms[0]) in algorithms
-            if not (is_own or self.is_last):
+            if not (is_own or self.is_last or schedules[n]["algorithm"] in self.inherits):
                 continue
             choices = Choices(schedules[n] if is_own else {}, lenient=True)
-            schedule = schedule_for(nest, choices, algorithms if self.is_last else None)
+            among = algorithms if self.is_last else [name for name in all_algorithms() if name not in self.inherits]
+            schedule = schedule_for(nest, choices, among)
             if schedule.algorithm in algorithms:
                 schedules[n] = choices.made
                 kernel.set_schedules(schedules)
@@ -112,14 +115,15 @@ class UseDotProducts(_Build):
 
     name = "use-dot-products"
     algorithms = ("dot",)
+    inherits = ("winograd",)
 
 
 @dataclass(frozen=True)
 class UnpackNibbles(_Build):
-    """Builds the products whose algorithm is `packed`, in which vectors decode 4-bit weights."""
+    """Builds the products whose algorithm is `packed` or `packed-dot`, in which vectors decode 4-bit weights."""
 
     name = "unpack-nibbles"
-    algorithms = ("packed",)
+    algorithms = ("packed", "packed-dot")
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,14 @@ from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.loop.building import partly_unrolled
 from onnx_strata.passes.loop.tiling.nests import Nest, Replacement
 from onnx_strata.passes.loop.tiling.panels import PANELS, Panels
+from onnx_strata.passes.loop.tiling.tables import Table
 from onnx_strata.passes.loop.tiling.tiler import Tile, block_of, in_registers, tiled
 
 _DECODED, _PARTIAL = "decoded", "partial"
 
 
 def packed_load(nest: Nest) -> Expr | None:
-    """The largest load of an outer product that moves with the column, if it is of a constant that packs to its size."""
+    """The largest load of an outer product that moves with the column, if it reads a constant that packs tightly."""
     contraction = nest.contraction
     if not (contraction.is_outer_product and contraction.depth):
         return None
@@ -70,6 +71,7 @@ class _Kernel:
             inside = scalar.load(self.load.buffer, [address], self.load.dtype, scalar.within([address], [size]))
             weights = nest.evaluate(inside, self.outer, [self.contraction.column], self.steps)
             self.panels = Panels(weights, schedule.tile[1], self.lanes)
+            self.tables = [Table(weights[0], self.panels.element)] if len(weights) == 1 else []
 
     def build(self) -> Replacement:
         column, scratch = self.contraction.column, {}
@@ -79,7 +81,9 @@ class _Kernel:
             scratch[_DECODED] = TensorType.of(F32, [index.most_points(self.depth), self.schedule.tile[1]])
         prologues = {} if self.weight is None else {column.name: self._decode}
         statements = tiled(self.contraction, self.schedule, self.lanes, self._tile, prologues, slabs=self.slabs)
-        return Replacement(statements, {} if self.load is None else {PANELS: self.panels.array}, scratch)
+        if self.load is None:
+            return Replacement(statements, {}, scratch)
+        return Replacement(statements, {PANELS: self.panels.array}, scratch, self.tables)
 
     def _block(self) -> dict[Expr, Dim]:
         """The axes whose loops are within the column's, with their extents in one cache block."""

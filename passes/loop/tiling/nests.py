@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from onnx_strata.dialects import index, loop, scalar
 from onnx_strata.dialects.constants import Constant
 from onnx_strata.dialects.evaluation import Evaluator
-from onnx_strata.dialects.expr import Expr, walk
+from onnx_strata.dialects.expr import Expr, substitute, walk
 from onnx_strata.dialects.loop import CallOp, ForOp, IfOp, KernelOp, Statement
 from onnx_strata.dialects.primitives import REDUCERS
 from onnx_strata.dialects.settings import Settings
@@ -22,9 +22,11 @@ from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.base import erase, insert_before
 from onnx_strata.passes.contraction import Contraction, Product, as_product, spell_axes
 from onnx_strata.passes.loop.rewriting import loops_of, perfect_nest
+from onnx_strata.passes.loop.tiling.tables import Table, only_looks_up, read_from_panels
 
 TILED = ("direct", "partial-sums", "transposed", "plain")
 """The algorithms that take any formula, and that `tile` builds. The others need a whole kernel."""
+_SAMPLED_COLUMNS = 64
 
 
 class Replacement(NamedTuple):
@@ -33,6 +35,7 @@ class Replacement(NamedTuple):
     statements: list[Statement]
     constants: Mapping[str, Any] = {}
     scratch: Mapping[str, TensorType] = {}
+    tables: Sequence[Table] = ()
 
 
 class Program:
@@ -40,6 +43,7 @@ class Program:
 
     def __init__(self, module: ModuleOp) -> None:
         self.settings, self.kernels = Settings.of(module), loop.kernels_of(module)
+        self.module = module
         self.statements = [s for op in module.ops if isinstance(op, loop.ProgramOp) for s in op.statements()]
         self.weights = {op.buffer: op for op in loop.ops_in(self.statements, loop.WeightOp)}
         self.weight_bytes = sum(op.constant.array.nbytes for op in self.weights.values())
@@ -80,6 +84,28 @@ class Program:
                 pairs.append((loop.Parameter(name, scratch.type, written=True, scratch=True), scratch.buffer))
             call.redirect(call.callee, (buffer for _, buffer in pairs))
         kernel.set_parameters(replace(p, reuses=tuple(filter(used.__contains__, p.reuses))) for p, _ in pairs)
+        for table in new.tables if len(builds) == 1 else ():
+            self._share(table, {p.name: self.weights[buffer] for p, buffer in pairs if p.name in new.constants})
+
+    def _share(self, table: Table, panels: Mapping[str, loop.WeightOp]) -> None:
+        """Turns the look-ups in equal weights to the panels, unless something else needs those weights."""
+        for weight in filter(table.is_held_by, self.weights.values()):
+            readers = [
+                (kernel, call, parameter.name)
+                for kernel in self.kernels
+                for call in self.calls[kernel.symbol]
+                if weight.buffer in call.buffers
+                for parameter, buffer in kernel.arguments(call)
+                if buffer == weight.buffer
+            ]
+            if readers and all(len(self.calls[k.symbol]) == 1 and only_looks_up(k, name) for k, _, name in readers):
+                for each in panels.values():
+                    each.detach()
+                    insert_before(
+                        loop.program_of(self.module).statements()[0], each
+                    )  # the look-ups may come before the product
+                for kernel, call, name in readers:
+                    read_from_panels(kernel, call, name, table, panels)
 
     def _declare(self, name: str, constant: Constant, old: loop.WeightOp) -> loop.WeightOp:
         """Where the `old` weights are, which keeps all in the order of their use."""
@@ -233,6 +259,22 @@ class Nest:
         source = source if source.dtype.is_integer else integer
         values = self.values_in(source).astype(source.dtype.widened.numpy, copy=False)
         return int(values.min(initial=0)), int(values.max(initial=0))
+
+    @cached_property
+    def weight_range(self) -> tuple[int, int]:
+        """That of a product of integers."""
+        assert self.product is not None
+        return self.value_range(self.product.weight)
+
+    @cached_property
+    def sampled_weights(self) -> Any:
+        """Some columns of a product of integers, by its depth."""
+        assert self.product is not None
+        columns = int(index.extent(self.product.column))
+        column = index.var("sample", min(columns, _SAMPLED_COLUMNS))
+        place = {self.product.column: column * (columns // int(index.extent(column)))}
+        (weight,) = substitute([self.product.weight], place | dict.fromkeys(self.product.batch, index.ZERO))
+        return self.evaluate(weight, [column], self.product.depth).astype(np.int16)
 
     def __str__(self) -> str:
         if not (self.reductions and self.axes):

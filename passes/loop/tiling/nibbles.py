@@ -6,21 +6,24 @@ sum. More rows share one panel at a time, decoded into the arena.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.dtypes import F32, I8, I32
+from onnx_strata.dialects.dtypes import F32, I8, I32, U8
 from onnx_strata.dialects.expr import Expr, substitute
 from onnx_strata.dialects.loop import IfOp, Statement
 from onnx_strata.dialects.schedule import Schedule
+from onnx_strata.dialects.targets import Matrix
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.loop.building import counted
 from onnx_strata.passes.loop.tiling.nests import Nest, Replacement
 from onnx_strata.passes.loop.tiling.panels import Panels
-from onnx_strata.passes.loop.tiling.tiler import Span, Tile, in_registers, tiled
+from onnx_strata.passes.loop.tiling.tables import Table
+from onnx_strata.passes.loop.tiling.tiler import MicroKernel, Span, Tile, in_registers, tiled
 
 _DECODED = "decoded"
 _PER_WORD = 8
@@ -70,20 +73,78 @@ def _is_integer(factor: Expr) -> bool:
     return source is I32 or (source.is_integer and source.bits < 32)
 
 
+class PackedWeights:
+    """The codes, scales and zero points in panels of `width` columns. The codes are in the order of a `matrix`."""
+
+    def __init__(self, nest: Nest, weights: Nibbles, width: int, matrix: Matrix | None = None) -> None:
+        self.order = matrix.order or range(matrix.depth) if matrix else range(_PER_WORD)
+        self.width, lanes, pairs = width, nest.settings.machine.lanes, _pairs_of_codes(nest, weights)
+        codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(len(pairs), -1, len(self.order))[..., list(self.order)]
+        words = np.ascontiguousarray(codes[..., ::2] | codes[..., 1::2] << 4).view("<i4")
+        padding = [(0, -len(pairs) % width), (0, 0)]
+        self.codes = Panels(np.pad(words, [*padding, (0, 0)])[None], width, lanes, "codes", turn=1)
+        self.scales = Panels(weights.scales[None], width, width, "scales")
+        self.zero = int(weights.zeros.flat[0])
+        self.zeros = Panels(weights.zeros[None], width, width, "zeros") if (weights.zeros != self.zero).any() else None
+        self.constants = {panels.name: panels.array for panels in (self.codes, self.scales, self.zeros) if panels}
+        self.tables = [Table(pairs, self._pair), Table(weights.scales, self.scales.element)]
+
+    def load(self, panels: Panels, columns: Span, step: Expr, column: Expr) -> Expr:
+        """For a tile whose `columns` are some of a panel's."""
+        within = columns.first % self.width
+        return panels.load(0, Span(columns.first - within, self.width), step, within + column)
+
+    def _pair(self, column: Expr, place: Expr, mask: Expr) -> Expr:
+        """Two neighbouring codes as a byte, the first in its low half."""
+
+        def code(k: Expr) -> Expr:
+            stored = index.ZERO
+            for n, own in enumerate(self.order):
+                stored = scalar.select(index.is_zero(k % len(self.order) - own), n, stored)
+            word = self.codes.element(column, k // len(self.order), mask, stored // _PER_WORD)
+            return word >> scalar.cast(stored % _PER_WORD * 4, I32) & 15
+
+        return scalar.cast(code(2 * place) | code(2 * place + 1) << 4, U8)
+
+
+def _pairs_of_codes(nest: Nest, weights: Nibbles) -> Any:
+    """As columns by bytes."""
+    assert nest.product is not None
+    columns, parts = int(index.extent(nest.product.column)), []
+    chunk = max(_AT_ONCE // int(index.points(nest.product.depth)), 1)
+    for left in range(0, columns, chunk):
+        column = index.var("column", min(chunk, columns - left))
+        (code,) = substitute([weights.code], {nest.product.column: left + column})
+        codes = nest.evaluate(code, [column], [weights.block, weights.step]).astype(np.uint8)
+        parts.append(codes[:, ::2] | codes[:, 1::2] << 4)
+    return np.concatenate(parts)
+
+
+def either_form(
+    nest: Nest,
+    schedule: Schedule,
+    for_few: MicroKernel,
+    for_many: MicroKernel,
+    prologues: Mapping[str, MicroKernel] = {},
+) -> list[Statement]:
+    """The tiles for up to `decode_rows` rows or those for more, and both where only the run tells."""
+    product, lanes = nest.product, nest.settings.machine.lanes
+    assert product is not None
+    few, forms = index.lift(index.points(product.rows)) <= schedule.decode_rows, []
+    if few is not index.FALSE:
+        forms.append(tiled(product, replace(schedule, tile=schedule.decode_tile), lanes, for_few))
+    if few is not index.TRUE:
+        forms.append(tiled(product, schedule, lanes, for_many, prologues))
+    return forms[0] if len(forms) == 1 else [IfOp.of(few, *forms)]
+
+
 def build_packed(nest: Nest, schedule: Schedule) -> Replacement:
-    """Where the number of rows is not known until run time, the kernel has both forms."""
     weights = as_nibbles(nest)
     assert nest.product and weights
-    kernel, product, lanes = _Kernel(nest, weights, schedule), nest.product, nest.settings.machine.lanes
-    few = index.lift(index.points(product.rows)) <= schedule.decode_rows
-    forms = []
-    if few is not index.FALSE:
-        forms.append(tiled(product, replace(schedule, tile=schedule.decode_tile), lanes, kernel.decoding_tile))
-    if few is not index.TRUE:
-        forms.append(tiled(product, schedule, lanes, kernel.decoded_tile, {product.column.name: kernel.decode}))
-    constants = {panels.name: panels.array for panels in (kernel.codes, kernel.scales, kernel.zeros) if panels}
-    decoded = TensorType.of(F32, [index.points(product.depth), schedule.tile[1]])
-    return Replacement(forms[0] if len(forms) == 1 else [IfOp.of(few, *forms)], constants, {_DECODED: decoded})
+    kernel, column = _Kernel(nest, weights, schedule), nest.product.column.name
+    statements = either_form(nest, schedule, kernel.decoding_tile, kernel.decoded_tile, {column: kernel.decode})
+    decoded = TensorType.of(F32, [index.points(nest.product.depth), schedule.tile[1]])
+    return Replacement(statements, kernel.packed.constants, {_DECODED: decoded}, kernel.packed.tables)
 
 
 def _accumulated(name: str, steps: list[Statement]) -> list[Statement]:
@@ -101,40 +162,18 @@ class _Kernel:
         assert nest.product is not None
         self.nest, self.product, self.lanes = nest, nest.product, nest.settings.machine.lanes
         self.blocks, self.words = int(index.extent(weights.block)), int(index.extent(weights.step)) // _PER_WORD
-        self.width, self.decoded_width = schedule.decode_tile[1], schedule.tile[1]
-        self.codes = Panels(self._words(weights)[None], self.width, self.width, "codes")
-        self.scales = Panels(weights.scales[None], self.width, self.width, "scales")
-        self.zero = int(weights.zeros.flat[0])
-        differ = (weights.zeros != self.zero).any()
-        self.zeros = Panels(weights.zeros[None], self.width, self.width, "zeros") if differ else None
-
-    def _words(self, weights: Nibbles) -> Any:
-        """As columns by words."""
-        columns, words = int(index.extent(self.product.column)), []
-        chunk = max(_AT_ONCE // int(index.points(self.product.depth)), 1)
-        for left in range(0, columns, chunk):
-            column = index.var("column", min(chunk, columns - left))
-            (code,) = substitute([weights.code], {self.product.column: left + column})
-            codes = self.nest.evaluate(code, [column], [weights.block, weights.step]).astype(np.uint32)
-            shifted = codes.reshape(len(codes), -1, _PER_WORD) << np.arange(0, 32, 4, dtype=np.uint32)
-            words.append(np.bitwise_or.reduce(shifted, -1))
-        return np.concatenate(words).view(np.int32)
-
-    def _load(self, panels: Panels, columns: Span, step: Expr, column: Expr) -> Expr:
-        within = columns.first % self.width
-        return panels.load(0, Span(columns.first - within, self.width), step, within + column)
+        self.packed, self.decoded_width = PackedWeights(nest, weights, schedule.decode_tile[1]), schedule.tile[1]
 
     def _centred(self, columns: Span, block: Expr, word: Expr, nibble: int, column: Expr) -> Expr:
         """code - zero, exactly. The code stays where it is, as part of a float in which that place counts one."""
-        bits = self._load(self.codes, columns, block * self.words + word, column) >> (nibble // 4 * 16)
-        place = nibble % 4 * 4
+        packed, place = self.packed, nibble % 4 * 4
+        bits = packed.load(packed.codes, columns, block * self.words + word, column) >> (nibble // 4 * 16)
         base = np.float32(2.0 ** (23 - place))
         raised = scalar.bitcast((bits & (15 << place)) | int(base.view(np.int32)), F32)
-        if self.zeros is None:
-            return raised - (float(base) + self.zero)
-        return raised - (
-            scalar.cast(scalar.cast(self._load(self.zeros, columns, block, column), I32), F32) + float(base)
-        )
+        if packed.zeros is None:
+            return raised - (float(base) + packed.zero)
+        zero = scalar.cast(packed.load(packed.zeros, columns, block, column), I32)
+        return raised - (scalar.cast(zero, F32) + float(base))
 
     def _step(self, block: Expr, word: Expr, nibble: int) -> Expr:
         return (block * self.words + word) * _PER_WORD + nibble
@@ -156,7 +195,7 @@ class _Kernel:
                 steps = counted(
                     "k", self.words, lambda k: [s for n in range(_PER_WORD) for s in nibble(b, k, n)], "reduce"
                 )
-                scale = self._load(self.scales, tile.columns, b, column)
+                scale = self.packed.load(self.packed.scales, tile.columns, b, column)
                 return _accumulated("part", steps) + _added("sum", scalar.load("part", (), F32) * scale)
 
             body = _accumulated("sum", counted("b", self.blocks, block, "reduce"))
@@ -170,7 +209,7 @@ class _Kernel:
         def nibble(block: Expr, word: Expr, n: int) -> list[Statement]:
             def element(_: Expr, column: Expr) -> list[Statement]:
                 weight = self._centred(tile.columns, block, word, n, column)
-                scale = self._load(self.scales, tile.columns, block, column)
+                scale = self.packed.load(self.packed.scales, tile.columns, block, column)
                 return [
                     loop.store(_DECODED, [self._step(block, word, n) * self.decoded_width + column], weight * scale)
                 ]

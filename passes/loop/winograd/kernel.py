@@ -5,6 +5,8 @@ for each block of patches:
     for each panel of columns:
         products[point, patch, column] = the sum over channels of factors * transformed weights
         the result = the epilogue of each patch's products, transformed back
+
+For bytes the factors and the weights are int16, and the products wrap in int32, which leaves the results exact.
 """
 
 from __future__ import annotations
@@ -15,18 +17,24 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from onnx_strata.dialects import index, loop, scalar
-from onnx_strata.dialects.dtypes import F32
+from onnx_strata.dialects.dtypes import F32, I16, I32, DType
 from onnx_strata.dialects.expr import Dim, Expr, find, substitute, to_dim
 from onnx_strata.dialects.loop import ForOp, IfOp, Statement
 from onnx_strata.dialects.schedule import Schedule
+from onnx_strata.dialects.targets import Matrix, Target
 from onnx_strata.dialects.types import TensorType
 from onnx_strata.passes.contraction import Product, Window
-from onnx_strata.passes.loop.building import counted, one_vector
+from onnx_strata.passes.loop.building import counted, one_vector, partly_unrolled, unrolled
+from onnx_strata.passes.loop.dots.copies import matrix_step
+from onnx_strata.passes.loop.dots.outliers import in_steps
 from onnx_strata.passes.loop.tiling.direct import with_unrolled_depth
 from onnx_strata.passes.loop.tiling.nests import Nest, Replacement
 from onnx_strata.passes.loop.tiling.panels import PANELS, Panels
 from onnx_strata.passes.loop.tiling.tiler import Span, block_of, cut, in_registers
+from onnx_strata.passes.loop.winograd.integers import IntegerFilter, exact_quotient, fits
 from onnx_strata.passes.loop.winograd.transforms import Filter, transformed_weights
 
 _FACTORS, _PRODUCTS = "factors", "products"
@@ -65,6 +73,24 @@ def as_convolution(product: Product) -> Convolution | None:
     return Convolution(product, windows) if suits and 0 < len(windows) == len(taps) <= 2 else None
 
 
+def pair_matrix(target: Target) -> Matrix | None:
+    """The instruction for the products of a convolution in integers."""
+    suiting = (each for each in target.matrices if each.activations is each.weights is I16 and not each.reach)
+    return next((each for each in suiting if each.columns == target.lanes > 1 and not each.order), None)
+
+
+def is_exact(nest: Nest, convolution: Convolution, outputs: Sequence[int]) -> bool:
+    """Whether patches of that size give a convolution of integers without overflow."""
+    product, pairs = convolution.product, pair_matrix(nest.settings.machine)
+    if pairs is None or set(convolution.taps) != {3} or index.extent(product.depth[-1]) % pairs.depth:
+        return False
+    if not product.x.hi - product.x.lo < 1 << 16:
+        return False
+    weights = nest.evaluate(product.weight, [product.column], product.depth)
+    inputs = min(int(product.x.lo), 0), max(int(product.x.hi), 0)
+    return fits([IntegerFilter(count, 3) for count in outputs], inputs, weights)
+
+
 def build_winograd(nest: Nest, schedule: Schedule) -> Replacement:
     convolution = nest.product and as_convolution(nest.product)
     assert convolution
@@ -79,22 +105,24 @@ class _Step(NamedTuple):
     after: int
 
 
-def _transform(steps: Sequence[_Step], source: Callable[[list[Expr]], Expr]) -> tuple[list[Statement], str]:
+def _transform(
+    steps: Sequence[_Step], source: Callable[[list[Expr]], Expr], dtype: DType
+) -> tuple[list[Statement], str]:
     """Applies the steps to the axes in turn. `source` gives the element at a place, and the result is in a local."""
     shape, statements, name = [step.before for step in steps], list[Statement](), ""
     for axis, (apply, before, after) in enumerate(steps):
         shape[axis], name = after, f"stage{axis}"
         others = [index.var(f"q{n}", extent) for n, extent in enumerate(shape) if n != axis]
         places = [[*others[:axis], index.lift(n), *others[axis:]] for n in range(max(before, after))]
-        body = [loop.local("line", F32, [before])]
+        body = [loop.local("line", dtype, [before])]
         body += [loop.store("line", [n], source(places[n])) for n in range(before)]
-        results = apply([scalar.load("line", [n], F32) for n in range(before)])
+        results = apply([scalar.load("line", [n], dtype) for n in range(before)])
         body += [loop.store(name, place, value) for place, value in zip(places, results)]
         lines = loop.nest(
             others or [index.var("once", 1)], body, "serial", unroll=True
         )  # a loop is the scope of `line`
-        statements += [loop.local(name, F32, shape), *lines]
-        source = partial(scalar.load, name, dtype=F32)
+        statements += [loop.local(name, dtype, shape), *lines]
+        source = partial(scalar.load, name, dtype=dtype)
     return statements, name
 
 
@@ -102,7 +130,10 @@ class _Kernel:
     def __init__(self, nest: Nest, convolution: Convolution, schedule: Schedule) -> None:
         self.nest, self.schedule, self.lanes = nest, schedule, nest.settings.machine.lanes
         self.product, self.windows = product, _ = convolution
-        self.filters = list(map(Filter, schedule.outputs, convolution.taps))
+        self.dtype = nest.total.dtype
+        self.pairs = pair_matrix(nest.settings.machine) if self.dtype is I32 else None
+        self.factor_type = I16 if self.pairs else F32
+        self.filters = list(map(IntegerFilter if self.pairs else Filter, schedule.outputs, convolution.taps))
         self.counts = convolution.patches(schedule.outputs)
         self.patches, (self.height, self.width) = index.size(self.counts), schedule.tile
         self.channels, self.columns = (int(index.extent(axis)) for axis in (product.depth[-1], product.column))
@@ -113,7 +144,13 @@ class _Kernel:
         self.planes = {_FACTORS: self.slots * self.channels + _SKEW, _PRODUCTS: self.slots * self.width + _SKEW}
         """The elements that each scratch buffer has for each point."""
         weights = transformed_weights(nest.evaluate(product.weight, [product.column], product.depth), self.filters)
-        self.panels = Panels(weights.reshape(1, self.columns, -1), self.width, self.lanes)
+        weights = weights.reshape(1, self.columns, -1)
+        if self.pairs:
+            self.panels = Panels(
+                in_steps(weights.astype(np.int16), self.pairs), self.width, self.lanes, turn=self.pairs.turn
+            )
+        else:
+            self.panels = Panels(weights, self.width, self.lanes)
 
     def build(self) -> Replacement:
         first = self.block.number * self.slots
@@ -125,7 +162,8 @@ class _Kernel:
 
         body = counted("patch", count, partial(self._spread, first))
         body += cut("panel", self.columns, self.width, self.lanes, panel)
-        scratch = {name: TensorType.of(F32, [self.points, size]) for name, size in self.planes.items()}
+        types = {_FACTORS: self.factor_type, _PRODUCTS: self.dtype}
+        scratch = {name: TensorType.of(types[name], [self.points, size]) for name, size in self.planes.items()}
         return Replacement(loop.nest([self.block.number], body, "parallel"), {PANELS: self.panels.array}, scratch)
 
     def _corner(self, patch: Expr) -> dict[Expr, Expr]:
@@ -151,12 +189,15 @@ class _Kernel:
                     values |= {row: corner[row] + step, tap: index.ZERO}
                     inside &= values[row] < index.extent(row) + index.extent(tap) - 1
                 x, guard = substitute([product.x, product.guard], values)
-                return scalar.masked(x, inside & guard, scalar.zero(F32))
+                return scalar.masked(x, inside & guard, scalar.zero(self.dtype))
 
-            statements, result = _transform([_Step(f.spread, f.points, f.points) for f in self.filters], source)
+            steps = [_Step(each.spread, each.points, each.points) for each in self.filters]
+            statements, result = _transform(steps, source, self.dtype)
             place = [index.var(f"q{n}", each.points) for n, each in enumerate(self.filters)]
             position = self._point(place) * self.planes[_FACTORS] + slot * self.channels + c
-            kept = loop.store(_FACTORS, [position], scalar.load(result, place, F32))
+            kept = loop.store(
+                _FACTORS, [position], scalar.cast(scalar.load(result, place, self.dtype), self.factor_type)
+            )
             return statements + loop.nest(place, [kept], "serial", unroll=True)
 
         return self._vectors(self.channels, channel)
@@ -178,9 +219,38 @@ class _Kernel:
 
         def micro_kernel(rows: Span) -> list[Statement]:
             width = self.panels.padded(columns.size)
+            if self.pairs:
+                return self._integer_tile(self.pairs, point, Span(rows.first - first, rows.size), columns)
             return in_registers(rows.size, width, self.lanes, lambda row, column: element(rows.first + row, column))
 
         return cut("tile", self.patches, self.height, 1, micro_kernel, "serial", self.block)
+
+    def _integer_tile(self, pairs: Matrix, point: Expr, slots: Span, columns: Span) -> list[Statement]:
+        across, vector = self.panels.padded(columns.size) // self.lanes, I32.vector(self.lanes)
+        steps = self.channels // pairs.depth
+
+        def each_sum(body: Callable[[Expr, Expr, Expr], Statement]) -> list[Statement]:
+            return unrolled(
+                "u",
+                int(slots.size),
+                lambda r: unrolled("v", across, lambda c: [body(r * across + c, slots.first + r, c * self.lanes)]),
+            )
+
+        def step(k: Expr, n: Expr, slot: Expr, column: Expr) -> Statement:
+            x = scalar.load(_FACTORS, [point * self.planes[_FACTORS] + slot * self.channels + k * pairs.depth], I16)
+            w = self.panels.load(0, columns, point * steps + k, column)
+            return loop.store("sums", [n], matrix_step(pairs, scalar.load("sums", [n], vector), x, w))
+
+        def kept(n: Expr, slot: Expr, column: Expr) -> Statement:
+            position = point * self.planes[_PRODUCTS] + slot * self.width + column
+            return loop.StoreOp.of(scalar.vwrite(_PRODUCTS, position, self.lanes, scalar.load("sums", [n], vector)))
+
+        return [
+            loop.local("sums", vector, [int(slots.size) * across]),
+            *each_sum(lambda n, *_: loop.store("sums", [n], scalar.zero(vector))),
+            *partly_unrolled("k", steps, self.schedule.unroll, lambda k: each_sum(partial(step, k))),
+            *each_sum(kept),
+        ]
 
     def _gather(self, first: Expr, slot: Expr, columns: Span) -> list[Statement]:
         """Transforms a patch's products back for one panel, and runs the epilogue."""
@@ -189,14 +259,15 @@ class _Kernel:
         def column(c: Expr) -> list[Statement]:
             def source(place: list[Expr]) -> Expr:
                 position = self._point(place) * self.planes[_PRODUCTS] + slot * self.width + c
-                return scalar.load(_PRODUCTS, [position], F32)
+                return scalar.load(_PRODUCTS, [position], self.dtype)
 
-            statements, result = _transform([_Step(f.gather, f.points, f.outputs) for f in self.filters], source)
+            steps = [_Step(each.gather, each.points, each.outputs) for each in self.filters]
+            statements, result = _transform(steps, source, self.dtype)
             place = [index.var(f"q{n}", each.outputs) for n, each in enumerate(self.filters)]
             rows = {row: corner[row] + step for (row, *_), step in zip(self.windows, place)}
-            ending = self.nest.finish(
-                corner | rows | {product.column: columns.first + c}, scalar.load(result, place, F32)
-            )
+            total = scalar.load(result, place, self.dtype)
+            total = exact_quotient(total, self.filters) if self.pairs else total
+            ending = self.nest.finish(corner | rows | {product.column: columns.first + c}, total)
             inside = scalar.all_of(position < index.extent(row) for row, position in rows.items())
             return statements + loop.nest(place, [IfOp.of(inside, ending)], "serial", unroll=True)
 

@@ -42,6 +42,11 @@ class _Array:
     def fill(self, value: Expr | float) -> list[Statement]:
         return plain_nest(self.axes, [self.set(value)])
 
+    def clear(self) -> list[Statement]:
+        """All of it, whatever the block."""
+        n = index.var("n", self.type.size)
+        return plain_nest([n], [scalar.write(self.name, [n], scalar.zero(self.type.dtype))])
+
 
 def _part(axis: Expr, name: str, counter: str, most: int) -> tuple[Expr, Expr, Expr]:
     """Cuts an axis: the counter of the parts, that within one, and where a part starts."""
@@ -91,7 +96,7 @@ class Blocks:
         """`shapes` are those of the results."""
         attention, top, total = self.attention, self.top, self.total
         padded = [self.queries, *self.masks.values()] if self.u is not self.real else []
-        body = [op for array in [*padded, self.sums, total] for op in array.fill(0)]
+        body = [op for array in [*padded, self.sums, total] for op in array.clear()]
         body += top.fill(-math.inf) + self._only_real(self.queries.fill(self.q))
         body += loop.nest([self.block], self._one_block(), "serial")
         given = {TOP: top.get, TOTAL: total.get / self.share, **self.place}

@@ -21,10 +21,13 @@ from onnx_strata.passes.tensor.attention.matching import Attention, attention_of
 from onnx_strata.passes.tensor.axes import Nest
 from onnx_strata.passes.tensor.layouts.layout import in_axis_order, order_for_reader
 
+_MANY_STRIPS, _WIDER = 16, 3
+"""Each strip reads all keys and values again. Where there would be many, that outweighs what a mask hides of one."""
+
 
 @dataclass(frozen=True)
 class FuseAttention(Pass):
-    """Computes a product, a softmax and a product with it in blocks, for strips of so many `queries`.
+    """Computes a product, a softmax and a product with it in blocks, for strips of `queries` or more.
 
     A block has as many keys as keep its scores in the first cache. One that a mask hides is skipped. Fewer queries than
     half a vector's lanes, as in decoding, keep the plain formulas, and so does everything under `--strict-float`.
@@ -87,6 +90,8 @@ def _install(attention: Attention, queries: int, keys: int, lanes: int) -> None:
     applies = _condition(attention, lanes)
     if isinstance(count, int) and count < 4 * keys:  # a short last block would show
         keys = math.ceil(count / math.ceil(count / keys))
+    if attention.query.hi >= _MANY_STRIPS * queries:
+        queries *= _WIDER
     assert last.parent is not None
     ops = sorted(attention.ops, key=last.parent.get_operation_index)
     fused = _fused(attention, ops, Blocks(attention, queries, keys, lanes))

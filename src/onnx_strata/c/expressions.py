@@ -125,7 +125,8 @@ class ExprWriter:
 
     def move(self, write: Expr) -> str:
         """The store of a loaded vector, as a copy of its bytes."""
-        size = f"{self(write.args[2], 5)} * sizeof *{self._name(write)}", 5
+        count = self(write.args[2]) if write.args[2].op == "const" else f"(size_t){self(write.args[2], ATOM)}"
+        size = f"{count} * sizeof *{self._name(write)}", 5
         return _call("strata_move", [self._address(write), self._address(write.args[0]), size])[0]
 
     def _get(self, expr: Expr) -> Spelling:
@@ -154,9 +155,7 @@ class ExprWriter:
             case "lane":
                 return f"{bound(args[0], ATOM)}[{args[1][0]}]", ATOM
             case "dot":
-                x, w = expr.args[1:]
-                places = [self._address(load) for load in (x, w)]
-                return _call(f"strata_dot_{x.dtype.element}_{w.dtype.element}", [args[0], *places])
+                return _call(f"strata_dot_{expr.name}", [args[0], *map(self._address, expr.args[1:])])
             case "across":
                 return _call(f"strata_across_{expr.reducer}_{_suffix(expr.args[0].dtype)}", args)
             case "select" if expr.dtype.lanes == 1:

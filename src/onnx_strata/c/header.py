@@ -67,7 +67,8 @@ def _provenance(module: ModuleOp, weights: str) -> list[str]:
 
 def _flags(flag: str, value: object) -> list[str]:
     if isinstance(value, dict):
-        return [f"{flag}={quoted(name)}={quoted(x) if isinstance(x, str) else x}" for name, x in value.items()]
+        joint = ":" if flag == "--keep-last" else "="
+        return [f"{flag}={quoted(name)}{joint}{quoted(x) if isinstance(x, str) else x}" for name, x in value.items()]
     if isinstance(value, tuple):
         return [f"{flag}={quoted(name)}" for name in value]
     return [flag if value is True else f"{flag}={value}"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_strata.c.text import c_type
-from onnx_strata.dialects.dtypes import BF16, F16, I32, DType
+from onnx_strata.dialects.dtypes import BF16, F16, I32, U4, DType
 from onnx_strata.dialects.targets import Matrix
 
 _WIDENED = {F16: "strata_decode({}, 5, 10, STRATA_IEEE)", BF16: "strata_f32_from_bits((uint32_t){} << 16)"}
@@ -23,6 +23,9 @@ static inline {sums} {function}({sums} sums, const {x} *x, const {w} *w) {{
 
 def portable_dot(matrix: Matrix) -> str:
     depth, columns, lanes = matrix.depth, matrix.columns, matrix.rows * matrix.columns
+    turn = matrix.turn or depth
+    place = f"(k / {turn} * {columns} + l % {columns}) * {turn} + k % {turn}"
+    nibble = f"(w[k / 8 * {columns} + l] >> k % 8 * 4 & 15)"
     return _DEFINITION.format(
         function=matrix.function,
         depth=depth,
@@ -35,9 +38,9 @@ def portable_dot(matrix: Matrix) -> str:
         total="uint32_t" if matrix.sums is I32 else "float",  # integers wrap
         sum="sums[l]" if lanes > 1 else "sums",
         x=c_type(matrix.activations),
-        w=c_type(matrix.weights),
+        w=c_type(I32 if matrix.weights is U4 else matrix.weights),
         activation=_widened(f"x[l / {columns} * {depth} + order[k]]", matrix.activations),
-        weight=_widened(f"w[l % {columns} * {depth} + k]", matrix.weights),
+        weight=nibble if matrix.weights is U4 else _widened(f"w[{place}]", matrix.weights),
     )
 
 

@@ -31,6 +31,7 @@ from onnx_strata.reading.overrides import with_bounds
 from onnx_strata.reading.selection import select
 from onnx_strata.reports.costs import costs_of
 from onnx_strata.reports.report import PassRecord, make_report, report_file, require_report_suffix
+from onnx_strata.reports.weight_growth import growth_notes, stored_bytes
 from onnx_strata.running.session import Session
 from onnx_strata.tuning.schedules import with_schedule
 from onnx_strata.verifying import verification
@@ -125,6 +126,8 @@ def compile(
     input_values: Mapping[str, Any] | None = None,
     outputs: str | Sequence[str] | None = None,
     state: Mapping[str, str] | None = None,
+    keep_last: Mapping[str, int] | None = None,
+    quantize_weights: str | None = None,
     max_extent: int | Mapping[str | None, int] | None = None,
     open_outputs: bool = False,
     max_string: int = Settings.max_string,
@@ -153,7 +156,7 @@ def compile(
 ) -> Program:
     """Compiles a model, given as a path, a file's bytes or a ModelProto. The keywords are the flags of `onnx-compile`.
 
-    `state` maps each output to the input that it is fed back into.
+    `state` maps each output to the input that it is fed back into, and `keep_last` to an axis.
     `max_extent` is one bound for all, or bounds by value name with None as the key for the rest. `progress` is called
     with the name of each step as it starts. `report` is a file to write, or True to fill in `Program.report` only.
     """
@@ -174,6 +177,8 @@ def compile(
         max_sequence=max_sequence,
         outputs=(outputs,) if isinstance(outputs, str) else tuple(outputs or ()),
         state=dict(state) if isinstance(state, Mapping) else state or {},
+        keep_last=dict(keep_last) if isinstance(keep_last, Mapping) else keep_last or {},
+        quantize_weights=quantize_weights,
     )
     settings = with_bounds(settings, max_extent)
     if sanitize and not verify and test_data is None:
@@ -192,6 +197,7 @@ def compile(
         with reported_in(source.path):
             source, settings = select(source, settings, input_values)
         module, notes = prepare(source, settings, dims, input_shapes)
+        stored = stored_bytes(module)
         compiled = Compiled(module, source, lambda: prepare(source, settings, dims, input_shapes)[0])
         with reported_in(source.path):
             kept = None if schedule is None else Path(schedule)
@@ -205,6 +211,7 @@ def compile(
         read += machine.read_files
         with reported_in(source.path):
             program = Program(module, notes + manager.notes, [*read, kept] if kept else read)
+        program.notes += growth_notes(module, stored)
         if verify or data:
             announce("build and verify")
             program.verification, agrees, measured = verification.verify(compiled, verify, data, sanitize)

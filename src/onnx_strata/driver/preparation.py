@@ -56,7 +56,7 @@ def prepare(
         notes = close_input_shapes(module)
         refuse_open_inputs(graph_of(module))
         infer_types(module)
-    return module, notes + _state_notes(module)
+    return module, [*model.notes, *notes, *_state_notes(module)]
 
 
 def _state_notes(module: ModuleOp) -> list[str]:

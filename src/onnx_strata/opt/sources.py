@@ -23,6 +23,7 @@ from onnx_strata.reading.selection import select
 
 STDIN = "<stdin>"
 SEPARATOR = "// -----"
+_FOR_MODELS = ("outputs", "input_values", "keep_last", "quantize_weights")
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,14 @@ class Source:
         """`options` are keywords of `compile`, which override what IR carries."""
         options = dict(options)
         if self.model:
-            chosen = Settings(outputs=options.pop("outputs", ()), state=options.get("state", {}))
-            model, chosen = select(self.model, chosen, options.pop("input_values", None))
+            changes = {key: options.pop(key) for key in _FOR_MODELS if key in options}
+            values = changes.pop("input_values", None)
+            model, chosen = select(self.model, Settings(state=options.get("state", {}), **changes), values)
+            notes += model.notes
             module = import_model(model, chosen)
         else:
             module = parse_text(self.text, self.name, self.side_files, self.first_line)
-            if late := [key for key in ("outputs", "input_values") if key in options]:
+            if late := [key for key in _FOR_MODELS if key in options]:
                 raise CompileError(
                     f"{flag_of(late[0])} takes a model, and this is IR", help="give it when the model is first read"
                 )

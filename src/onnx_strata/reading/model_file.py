@@ -58,11 +58,12 @@ class ModelFile:
     path: str = ""
     sha256: str = ""
     positions: Sequence[int] | None = None
-    """Once the model has been cut down: where each of its nodes stands in the file."""
+    """Once the model has been changed: where each of its nodes stands in the file."""
     unread: Sequence[str] = ()
     """The inputs that it has no use for since then."""
     data_files: Sequence[Path] = ()
     """Where its external data came from."""
+    notes: Sequence[str] = ()
 
     @property
     def files(self) -> list[Path]:

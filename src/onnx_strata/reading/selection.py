@@ -1,4 +1,4 @@
-"""Cuts a model down to what `--output`, `--input-value` and `--state` ask for."""
+"""Changes a model as its flags ask. Here it is cut down to what `--output`, `--input-value` and `--state` need."""
 
 from __future__ import annotations
 
@@ -16,10 +16,25 @@ from onnx_strata.dialects.state_pairs import state_pairs
 from onnx_strata.dialects.types import UNKNOWN
 from onnx_strata.reading.declared_types import declared_type
 from onnx_strata.reading.input_values import fitted, spelt
+from onnx_strata.reading.last_steps import with_last_steps
 from onnx_strata.reading.model_file import ModelFile
+from onnx_strata.reading.narrow_weights import with_narrow_weights
 
 
 def select(
+    model: ModelFile, settings: Settings, input_values: Mapping[str, Any] | None = None
+) -> tuple[ModelFile, Settings]:
+    """The model that is compiled and verified."""
+    model, settings = _with_outputs(model, settings, input_values)
+    if settings.keep_last:
+        states = state_pairs(settings.state, [value.name for value in graph_inputs(model.proto.graph)]).values()
+        model = with_last_steps(model, settings.keep_last, states)
+    if settings.quantize_weights:
+        model = with_narrow_weights(model, settings.quantize_weights)
+    return model, settings
+
+
+def _with_outputs(
     model: ModelFile, settings: Settings, input_values: Mapping[str, Any] | None = None
 ) -> tuple[ModelFile, Settings]:
     """The model with the chosen outputs and then the states' new values as its outputs, and only the nodes behind them.

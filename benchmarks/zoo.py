@@ -5,8 +5,6 @@
 An error is a share of the output's largest value, against ONNX Runtime without its optimisations.
 """
 
-import os
-
 import onnx
 
 import onnx_strata
@@ -41,7 +39,6 @@ def one_node_seconds():
 
 def main():
     parser = folder_command_line(__doc__)
-    os.environ["ONNX_STRATA_CACHE_MB"] = "0"
     print_table(map(measure, chosen_models(parser, parser.parse_args())))
     print(f"\nOne node, from ModelProto to a loaded library: {one_node_seconds():.2f} s")
 

@@ -18,7 +18,18 @@ def python(*arguments):
 
 
 def test_those_that_need_no_further_packages_import():
-    names = ("generic", "mcu", "peers.__main__", "peers.first_result", "ram_limit", "revision", "scale", "steps", "zoo")
+    names = (
+        "aarch64",
+        "generic",
+        "mcu",
+        "peers.__main__",
+        "peers.first_result",
+        "ram_limit",
+        "revision",
+        "scale",
+        "steps",
+        "zoo",
+    )
     python("-c", "; ".join(f"import benchmarks.{name}" for name in names))
 
 

@@ -2,12 +2,13 @@
 
 
 def draw_chart(speeds, file):
-    """`speeds` has, for each model, our speed over each peer's."""
+    """`speeds` has, for each model, our speed over each peer's. Up to two peers that ran every model are drawn."""
     from matplotlib import pyplot, rcParams
 
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "axes.spines.top": False, "axes.spines.right": False})
     figure, axes = pyplot.subplots(figsize=(7, 1 + 0.34 * len(speeds)), layout="constrained")
-    for n, peer in enumerate(next(iter(speeds.values()))):
+    common = [peer for peer in next(iter(speeds.values())) if all(peer in each for each in speeds.values())]
+    for n, peer in enumerate(common[:2]):
         places = [row + 0.4 * n - 0.2 for row in range(len(speeds))]
         bars = axes.barh(places, [each[peer] for each in speeds.values()], 0.38, label=f"over {peer}")
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)

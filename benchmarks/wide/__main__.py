@@ -1,6 +1,6 @@
 """Writes the models of the wide benchmark into FOLDER/profiled and FOLDER/unseen, for `benchmarks.peers`.
 
-    pip install -e '.[benchmark]'
+    pip install -e '.[wide]'
     python -m benchmarks.wide FOLDER [NAME ...]
 
 The unseen models are only ever timed whole, so that they show what a user's own model will meet.

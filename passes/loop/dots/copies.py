@@ -31,6 +31,8 @@ def matrix_step(matrix: Matrix, sums: Expr, x: Expr, w: Expr) -> Expr:
 
 def block_move(buffer: str, start: Dim, first: Expr, count: int) -> list[Statement]:
     """Copies the element that `first` loads, and those after it."""
+    if count == 1:
+        return [loop.store(buffer, [start], first)]
     return [loop.StoreOp.of(scalar.vwrite(buffer, start, count, vector_load(first, count)))]
 
 

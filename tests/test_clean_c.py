@@ -171,3 +171,8 @@ def test_a_comparison_that_looks_like_a_slip_builds_cleanly(nodes, tmp_path):
     onnx_strata.compile(model).write(tmp_path / "net.c")
     for compiler in ("gcc", "clang"):
         build(tmp_path, compiler, *WARNINGS, "-O2", "-c", "net.c")
+
+
+def test_a_hoisted_value_within_another_leaves_no_unused_variable():
+    model = parse("(float[1,1] x) => (float y) { t = Tile(x, twice) y = Softplus(t) }", twice=[2, 2])
+    assert_matches(model, targets=["native"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_strata.dialects import loop, scalar
@@ -33,9 +34,10 @@ class HoistScalars(KernelPass):
         values = [splat.args[0] for splat in find(loop.expressions_in(body), "splat") if is_fixed(splat.args[0])]
         if not values or loops_of(body, "threads"):
             return
-        start, held = list[Statement](), {}
+        starts, held = dict[Expr, Sequence[Statement]](), {}
         first_free = len({op.buffer for op in loop.ops_in(body, loop.LocalOp)})
         for n, value in enumerate(values, first_free):
-            statements, held[value] = loop.variable(f"fixed{n}", value)
-            start += statements
-        kernel.set_statements(start + loop.rewritten(body, given=held))
+            starts[value], held[value] = loop.variable(f"fixed{n}", value)
+        body = loop.rewritten(body, given=held)
+        used = loop.buffers_in(body)  # a value may occur only within another
+        kernel.set_statements([op for value in values if held[value].buffer in used for op in starts[value]] + body)

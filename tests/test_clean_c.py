@@ -11,7 +11,7 @@ from onnx_strata.c.runtime import support_for
 from onnx_strata.dialects.diagnostics import CompileError
 from onnx_strata.dialects.targets import TARGETS, Target
 from onnx_strata.running import session
-from support import ISO_C99, WARNINGS, assert_matches, parse, random_inputs, require
+from support import ISO_C99, WARNINGS, assert_matches, assert_same, parse, random_inputs, require, run_onnx_runtime
 
 NETWORK = """(float[1,3,9,h] x, int64[2] picks) => (float y, int64 best, int8 q, float16 half)
 <float s = {0.05}, int8 z = {3}> {
@@ -176,3 +176,11 @@ def test_a_comparison_that_looks_like_a_slip_builds_cleanly(nodes, tmp_path):
 def test_a_hoisted_value_within_another_leaves_no_unused_variable():
     model = parse("(float[1,1] x) => (float y) { t = Tile(x, twice) y = Softplus(t) }", twice=[2, 2])
     assert_matches(model, targets=["native"])
+
+
+def test_a_run_time_number_of_lanes_is_not_taken_for_uninitialised():
+    graph = "(float[n,5] x, float[n,5] s) => (float y) { y = com.microsoft.SkipSimplifiedLayerNormalization(x, s, g) }"
+    model = parse(graph, 9, {"com.microsoft": 1}, g=(5,))
+    session = onnx_strata.compile(model, target="native", dims={"n": (1, 3)}).load([*WARNINGS, "-O1"])
+    feeds = random_inputs(model, n=2)
+    assert_same(session.run(None, feeds), run_onnx_runtime(model, feeds))

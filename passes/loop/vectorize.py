@@ -241,6 +241,9 @@ class _Vectorizer:
                 return steps <= scalar.splat(scalar.cast(first, I32), self.lanes)
         held = scalar.cast(expr, I32) if expr.dtype in (BOOL, *_NARROW) else expr
         name = self._array(held.dtype)
+        if self.count.op != "const":  # GCC warns of the masked load if the loop may take no step
+            zeros = scalar.zero(held.dtype.vector(self.lanes))
+            self.before.append(loop.StoreOp.of(scalar.vwrite(name, 0, self.lanes, zeros)))
         self.before.append(self._each_lane(scalar.write(name, [self.lane], held)))
         loaded = scalar.vload(name, 0, self.count, held.dtype.vector(self.lanes))
         return scalar.cast(loaded, dtype)

@@ -6,10 +6,8 @@ import pytest
 
 import onnx_strata
 from onnx_strata.dialects import loop
-from onnx_strata.dialects.targets import TARGETS
-from support import HOST_TARGETS, NEON, assert_same, load, parse
+from support import FLOAT_TUNED, NEON, assert_same, load, parse
 
-TUNED = [name for name in HOST_TARGETS + NEON if TARGETS[name].caches and "vnni" not in name]
 FORMS = ["MatMulNBits", "MatMulNBits with zero points", "int4", "uint4 with zero points"]
 
 
@@ -39,7 +37,7 @@ def activations(rows, depth):
     return np.random.default_rng(rows).standard_normal((rows, depth), np.float32)
 
 
-@pytest.mark.parametrize("target", TUNED)
+@pytest.mark.parametrize("target", FLOAT_TUNED + NEON)
 @pytest.mark.parametrize("form", FORMS)
 def test_few_rows_and_many(form, target):
     model, weights = product(form, "rows", 768, 379, 16 << FORMS.index(form))

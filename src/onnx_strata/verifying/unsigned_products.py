@@ -17,6 +17,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from onnx_strata.dialects.onnx_protos import with_subgraphs
+from onnx_strata.reading.additions import opset_of
 
 
 class _Product(NamedTuple):
@@ -46,7 +47,7 @@ def with_unsigned_products(model: onnx.ModelProto) -> onnx.ModelProto:
     if not any(_product(node) for body in with_subgraphs([model.graph, *model.functions]) for node in body.node):
         return model
     copy, numbers = deepcopy(model), count()
-    opset = max((each.version for each in copy.opset_import if each.domain in ("", "ai.onnx")), default=13)
+    opset = opset_of(copy) or 13
     owners: list[onnx.ModelProto | onnx.FunctionProto] = [copy, *copy.functions]
     for owner in owners:
         if not any(each.domain in ("", "ai.onnx") for each in owner.opset_import):
